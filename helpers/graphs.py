@@ -1,9 +1,10 @@
 """Random graph families, edge orders, and the split between training and evaluation graphs."""
 
 import zlib
-from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import chain, pairwise
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice, pairwise
 from random import Random
+from typing import Any
 
 from helpers.problems import MAX_NODES, Edge, Node, Problem, children_of, distances
 
@@ -132,9 +133,8 @@ def arrange(rng: Random, edges: Sequence[Edge], order: str, start: Node) -> list
     return listed if order == "forward" else listed[::-1]
 
 
-def sample(
+def stream(
     family: str,
-    n: int,
     *,
     seed: int = 0,
     order: str = "shuffled",
@@ -142,26 +142,29 @@ def sample(
     edges: int | None = None,
     labels: int | None = None,
     lengths: Collection[int] | None = None,
-) -> list[Problem]:
-    """`n` held-out problems. A smaller `n` gives a prefix; another `order`, the same graphs.
-
-    Nodes are named from `range(labels)`, by default 16 or `nodes` if that is more.
-    `lengths` keeps only problems whose shortest path has one of those numbers of edges.
-    """
+) -> Iterator[Problem]:
     edges = edge_count(family, nodes, edges)
     choose("order", order, ORDERS)
     labels = labels or max(16, nodes)
-    if n < 0 or not nodes <= labels <= MAX_NODES:
-        raise ValueError(f"n must be 0 or more, and labels from {nodes} to {MAX_NODES}.")
+    if not nodes <= labels <= MAX_NODES:
+        raise ValueError(f"labels is {labels}. Choose from {nodes} to {MAX_NODES}.")
     rng, order_rng = Random(f"{family} {seed}"), Random(f"order {seed}")
-    problems: list[Problem] = []
     misses = 0
-    while len(problems) < n:
+    while (misses := misses + 1) < 20_000:
         shape = graph, start, goal = FAMILIES[family](rng, nodes, edges)
-        if (misses := misses + 1) > 50_000:
-            raise ValueError(f"No {family} graph of {nodes} nodes has a path length in {lengths}.")
         if lengths is None or distances(children_of(graph), start)[goal] in lengths:
             for graph, start, goal in relabel(rng, [shape], labels, held_out=True):
-                problems.append(Problem(arrange(order_rng, graph, order, start), start, goal))
+                yield Problem(arrange(order_rng, graph, order, start), start, goal)
                 misses = 0
-    return problems
+    raise ValueError(f"{family} graphs of {nodes} nodes have no paths of length {lengths}.")
+
+
+def sample(family: str, n: int, **options: Any) -> list[Problem]:
+    """`n` held-out problems. A smaller `n` gives a prefix; another `order`, the same graphs.
+
+    The options are `seed`, `order`, `nodes`, `edges`, `labels` (nodes are named from this many
+    numbers: 16, or `nodes` if that is more) and `lengths` (keep only paths of so many edges).
+    """
+    if n < 0:
+        raise ValueError(f"n is {n}. Ask for 0 or more problems.")
+    return list(islice(stream(family, **options), n))

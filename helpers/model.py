@@ -1,7 +1,7 @@
 """A plain pre-norm transformer whose parameters have TransformerLens's names."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -80,14 +80,12 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(width, config.heads) for _ in range(config.layers))
         self.ln_final = nn.LayerNorm(width)
         self.unembed = nn.Linear(width, vocab)
-        self.depth = config.layers
+        self.in_use = tuple(range(config.layers))  # fewer while the model grows
 
     @property
     def active(self) -> dict[int, Block]:
-        """The `depth` blocks in use while the model grows: the first few, and the last."""
-        last = self.config.layers - 1
         blocks = [module for module in self.blocks if isinstance(module, Block)]
-        return {layer: blocks[layer] for layer in (*range(self.depth - 1), last)}
+        return {layer: blocks[layer] for layer in self.in_use}
 
     def read_in(self, tokens: Ids, position_ids: Ids) -> Resid:
         device = self.embed.weight.device
@@ -122,7 +120,9 @@ class Transformer(nn.Module):
             x = after
 
     @torch.no_grad()
-    def initialise(self, seed: int, sinusoids: bool, grow: bool) -> "Transformer":
+    def initialise(
+        self, seed: int, sinusoids: bool = False, first: Collection[int] = ()
+    ) -> "Transformer":
         generator = torch.Generator().manual_seed(seed)
         scale = 0.8 / math.sqrt(self.config.width)
         for name, weight in self.named_parameters():
@@ -132,7 +132,7 @@ class Transformer(nn.Module):
                 weight.zero_()
         for layer, block in self.active.items():
             # A block that is switched on later starts quiet, so as not to upset what is learnt.
-            quiet = 0.1 if grow and 0 < layer < self.config.layers - 1 else 1
+            quiet = 0.1 if first and layer not in first else 1
             for projection in (block.attn["o"], block.mlp["out"]):
                 projection.get_parameter("weight").mul_(quiet / math.sqrt(2 * self.config.layers))
         if sinusoids:

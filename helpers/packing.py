@@ -77,7 +77,7 @@ def pack(recipe: Recipe, step: int) -> Packed:
     rng, stage = Random(f"train {recipe.seed} {step}"), recipe.stage(step)
     layout = Layout(recipe.nodes, recipe.edges)
     offset = 3 * recipe.stage_edges(stage)
-    room = max(stage.nodes + 2, 3 * stage.nodes + 3 if recipe.packed else 0)
+    room = max(stage.nodes + 2, recipe.room * stage.nodes + 3 if recipe.packed else 0)
     rows = []
     cells: list[int] = []
     weights: list[float] = []

@@ -1,20 +1,21 @@
 """A trained model, with the means to pose problems to it."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path as FilePath
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from helpers import checkpoints, files, graphs
 from helpers.model import Logits, Transformer, causal
 from helpers.problems import LARGER, Path, Problem, parents_of, parse
-from helpers.tokens import Batch
+from helpers.tokens import CHUNK, Batch
 
 if TYPE_CHECKING:
     from transformer_lens import ActivationCache
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 Hook = tuple[str, Callable[..., Tensor | None]]
 Posed = str | Problem
-CHUNK = 64  # rows run at once: bounds memory, and keeps activations in the CPU's cache
 
 
 def load(checkpoint: str | os.PathLike[str]) -> "Planner":
@@ -63,18 +63,26 @@ class Planner:
         self.net.load_state_dict(model.state_dict(), assign=True)
         return model.eval()
 
+    @property
+    def hooked(self) -> bool:
+        """Whether the user has left hooks on `model`, which the fast path would ignore."""
+        return "model" in vars(self) and any(h.fwd_hooks for h in self.model.hook_dict.values())
+
     def untrained(self, seed: int = 0) -> "Planner":
         """The same architecture with random weights: a control."""
-        net = Transformer(self.config).initialise(seed, sinusoids=False, grow=False)
+        net = Transformer(self.config).initialise(seed)
         return Planner(net, {}, None)
 
-    def sample(self, family: str, n: int, **options: Any) -> list[Problem]:
-        """`helpers.sample`, at this model's size unless `options` give another."""
+    def stream(self, family: str, **options: Any) -> Iterator[Problem]:
         graphs.choose("family", family, graphs.TASKS[self.config.task])
         size = (
             {} if "nodes" in options else {"nodes": self.config.nodes, "edges": self.config.edges}
         )
-        return graphs.sample(family, n, **(size | {"labels": self.config.nodes} | options))
+        return graphs.stream(family, **(size | {"labels": self.config.nodes} | options))
+
+    def sample(self, family: str, n: int, **options: Any) -> list[Problem]:
+        """`helpers.sample`, at this model's size unless `options` give another."""
+        return list(islice(self.stream(family, **options), n))
 
     def check(self, posed: Posed) -> Problem:
         """Parse a prompt if need be, and refuse what this model cannot take."""
@@ -122,6 +130,18 @@ class Planner:
                 raise ValueError(f"The path {path} must begin at the start and stay in the graph.")
         return Batch(self.layout, problems, paths)
 
+    @torch.no_grad()
+    def last_logits(self, batch: Batch) -> Float[Tensor, "batch vocab"]:
+        """The prediction after each row's last token."""
+        results = []
+        for _, part in batch.chunks():
+            if self.hooked:
+                logits = self.run(part)[:, part.start :]
+            else:
+                logits = self.net(part.tokens, part.position_ids, causal(part.real), part.start)
+            results.append(logits[torch.arange(len(part)), part.last - part.start])
+        return torch.cat(results)
+
     def _inputs(self, batch: Batch) -> dict[str, Tensor]:
         device = self.model.cfg.device
         inputs = {"input": batch.tokens, "position_ids": batch.position_ids}
@@ -147,12 +167,11 @@ class Planner:
         A path ends in `None` if the model emits a token that names no step, or fails to stop.
         """
         problems = self._check_all(posed)
-        hooked = "model" in vars(self) and any(h.fwd_hooks for h in self.model.hook_dict.values())
         paths = []
         for first in range(0, len(problems), 4 * CHUNK):
             some = problems[first : first + 4 * CHUNK]
             batch = Batch(self.layout, some, [[problem.start] for problem in some])
-            if hooks or hooked:
+            if hooks or self.hooked:
                 answers = self._generate_with_hooks(batch, hooks)
             else:
                 answers = self._generate(batch)

@@ -11,9 +11,10 @@ PRESETS = ("smoke", "quick", "full", "original")
 
 class Stage(NamedTuple):
     steps: int
-    layers: int
+    layers: tuple[int, ...]  # those in use
     nodes: int
     batch: int  # graphs a step
+    rate: float = 1.0  # times the recipe's learning rate
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Recipe:
     warmup: int = 100  # steps
     cooldown: float = 0.6  # the share of steps over which the rate falls to zero
     packed: bool = True
+    room: int = 3  # tokens of packed queries a node
     small_graphs: float = 0.1  # the share of graphs drawn at a smaller size
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
 
@@ -65,7 +67,11 @@ class Recipe:
 
     def rate(self, step: int) -> float:
         left = (self.steps - step) / (self.cooldown * self.steps) if self.cooldown else 1
-        return self.learning_rate * min(1, (step + 1) / max(1, self.warmup), left)
+        return (
+            self.learning_rate
+            * self.stage(step).rate
+            * min(1, (step + 1) / max(1, self.warmup), left)
+        )
 
 
 # (steps, graphs a step) at full size, after growth.
@@ -73,6 +79,7 @@ SCHEDULES = {
     "trees": {"quick": [(5000, 64)], "full": [(4000, 64), (32000, 256)]},
     "scc": {"quick": [(3500, 64)], "full": [(3000, 64), (20000, 128)]},
 }
+ANCHOR = 3
 FAMILY_MIX = {"trees": {"uniform": 0.15, "deep": 0.7, "twin": 0.15}, "scc": {"scc": 1.0}}
 ORDER_MIX = {"trees": (0.6, 0.3, 0.1), "scc": (0.8, 0.1, 0.1)}
 
@@ -80,8 +87,11 @@ ORDER_MIX = {"trees": (0.6, 0.3, 0.1), "scc": (0.8, 0.1, 0.1)}
 def _growth(layers: int, nodes: int) -> list[Stage]:
     """A layer and two nodes a stage, from two layers on six nodes."""
     steps = [700, 400, 400, 400, *[500] * max(1, layers - 5), 200]
+    joining = dict.fromkeys([0, min(ANCHOR, layers - 1), *range(layers)])
     return [
-        Stage(length, min(layers, 2 + index), min(nodes, max(6, 4 + 2 * index)), 32)
+        Stage(
+            length, tuple(sorted(list(joining)[: 2 + index])), min(nodes, max(6, 4 + 2 * index)), 32
+        )
         for index, length in enumerate(steps)
     ]
 
@@ -131,15 +141,16 @@ def make_recipe(
     tuned = preset != "original"
     grow = tuned and not init if grow is None else grow
     if preset == "smoke":
-        growth, schedule = [Stage(4, min(2, layers), 6, 8)], [(8, 8)]
+        growth, schedule = [_growth(layers, nodes)[0]._replace(steps=4, batch=8)], [(8, 8)]
     else:
         growth = _growth(layers, nodes)
         schedule = SCHEDULES[task][preset] if tuned else [(234_000, 64)]
-    stages = [Stage(length, layers, nodes, batch) for length, batch in schedule]
+    every = tuple(range(layers))
+    stages = [Stage(length, every, nodes, batch) for length, batch in schedule]
     if grow:
         stages = growth + stages
     elif tuned:  # the same number of steps and graphs as with growth
-        stages = [Stage(sum(s.steps for s in growth), layers, nodes, growth[0].batch), *stages]
+        stages = [Stage(sum(s.steps for s in growth), every, nodes, growth[0].batch), *stages]
     if steps is not None:  # every stage shrinks or stretches alike
         total = sum(stage.steps for stage in stages)
         *early, last = (stage._replace(steps=stage.steps * steps // total) for stage in stages)

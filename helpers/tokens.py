@@ -6,7 +6,8 @@
 The edge list is right-aligned by position ids, so the goal has one position in graphs of any size.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -19,6 +20,7 @@ from torch import Tensor
 from helpers.problems import Edge, Node, Path, Problem
 
 COMMA, COLON, BAR = 0, 1, 2
+CHUNK = 48  # rows run at once: bounds memory, and keeps activations in the CPU's cache
 EDGE_PARTS = ("source", "target", "separator")
 Mask = Bool[Tensor, "batch pos"]
 
@@ -92,14 +94,20 @@ class Batch:
     def __len__(self) -> int:
         return len(self.problems)
 
-    def __getitem__(self, rows: slice) -> "Batch":
+    def __getitem__(self, rows: slice | list[int]) -> "Batch":
         """Some rows, at this batch's width, so that its masks still line up."""
-        part = object.__new__(Batch)
-        vars(part).update(vars(self))
-        for name in ("problems", "paths", "numbers", "real", "tokens", "position_ids", "last"):
+        rows = list(range(len(self))[rows]) if isinstance(rows, slice) else rows
+        part = copy(self)
+        for name in ("problems", "paths", "numbers"):
+            setattr(part, name, [getattr(self, name)[row] for row in rows])
+        for name in ("real", "tokens", "position_ids", "last"):
             setattr(part, name, getattr(self, name)[rows])
         vars(part).pop("hops", None)
         return part
+
+    def chunks(self) -> Iterator[tuple[slice, "Batch"]]:
+        for first in range(0, len(self), CHUNK):
+            yield slice(first, first + CHUNK), self[first : first + CHUNK]
 
     def labels(self, row: int = 0) -> list[str]:
         """A row's tokens in the problem's own node labels; padding is blank."""

@@ -120,7 +120,7 @@ def _start(recipe: Recipe, state: Path) -> tuple[Transformer, dict[str, Any], di
         print(f"Resuming from step {info['step']}.")
         return net, info, tensors
     net = Transformer(Config(**{f: getattr(recipe, f) for f in Config.__dataclass_fields__}))
-    net.initialise(recipe.seed, recipe.sinusoids, recipe.grow)
+    net.initialise(recipe.seed, recipe.sinusoids, first=recipe.stage(0).layers)
     if recipe.init:
         source = load(recipe.init).net
         if source.config != net.config:
@@ -150,7 +150,7 @@ def _fit(
     for batch in _batches(recipe, range(step, recipe.steps), device):
         if stage is not recipe.stage(step):
             stage = recipe.stage(step)
-            net.depth = stage.layers
+            net.in_use = stage.layers
             long = stage.steps * stage.batch > WORTH_COMPILING or device.type == "cuda"
             backprop = Backprop(net, bf16, batch, speed_up=tuned and long)
             if str(backprop) != machine:

@@ -1,0 +1,102 @@
+"""Estimates with 95% intervals, and the one rule that turns them into verdicts."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.stats import binomtest
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+    n: int
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f} [{self.low:.2f}, {self.high:.2f}]"
+
+
+UNDEFINED = Estimate(math.nan, math.nan, math.nan, 0)
+
+
+def proportion(hits: int, n: int) -> Estimate:
+    """With Wilson's interval, which stays honest near 100%."""
+    if not n:
+        return UNDEFINED
+    low, high = binomtest(int(hits), int(n)).proportion_ci(method="wilson")
+    return Estimate(float(hits / n), float(low), float(high), int(n))
+
+
+def estimate(values: ArrayLike, per: ArrayLike | None = None) -> Estimate:
+    """The mean of one value a graph, or the ratio of two means, with a bootstrap interval."""
+    top = np.asarray(values)
+    if top.dtype == bool and per is None:
+        return proportion(top.sum(), len(top))
+    bottom = np.ones(len(top)) if per is None else np.asarray(per, float)
+    if not bottom.sum():
+        return UNDEFINED
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(top), size=len(top)) for _ in range(1000))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        ratios = [top[rows].sum() / bottom[rows].sum() for rows in draws]
+        low, high = np.nanpercentile(ratios, [2.5, 97.5])
+    return Estimate(float(top.sum() / bottom.sum()), float(low), float(high), len(top))
+
+
+@dataclass(frozen=True)
+class Check:
+    """A measurement that a claim needs to be at least `threshold`, or at most if `upper`."""
+
+    name: str
+    measured: Estimate
+    control: Estimate
+    threshold: float
+    upper: bool = False
+
+    @property
+    def margin(self) -> float:
+        """1 or more if the whole interval passes, and 0.5 or more if it comes half way."""
+        if not self.measured.n:
+            return 0
+        if self.upper:
+            return self.threshold / max(self.measured.high, 1e-9)
+        if self.measured.low <= self.control.value:
+            return 0
+        return self.measured.low / self.threshold
+
+    @property
+    def criterion(self) -> str:
+        bound = "at most" if self.upper else "above the control and at least"
+        return f"{self.name}: {bound} {self.threshold}"
+
+
+def verdict(checks: list[Check]) -> str:
+    passed = sum(check.margin >= 1 for check in checks)
+    if passed == len(checks):
+        return "supported" if checks else "not applicable"
+    half_way = all(check.margin >= 0.5 for check in checks)
+    return "partly" if half_way or passed > len(checks) / 2 else "refuted"
+
+
+def claim_record(id: str, claim: str, checks: list[Check]) -> dict[str, Any]:
+    """A claim as claims.json stores it. Its own figures are those of its weakest check."""
+
+    def rounded(number: float) -> float | None:
+        return round(number, 4) if math.isfinite(number) else None
+
+    details = [
+        {
+            "value": rounded(check.measured.value),
+            "interval": [rounded(check.measured.low), rounded(check.measured.high)],
+            "control": rounded(check.control.value),
+            "criterion": check.criterion,
+            "n": check.measured.n,
+        }
+        for check in sorted(checks, key=lambda check: check.margin)
+    ]
+    absent = {"value": None, "interval": None, "control": None, "n": 0}
+    weakest = details[0] if checks else absent | {"criterion": "needs a model or layer not given"}
+    return {"id": id, "claim": claim, "verdict": verdict(checks), **weakest, "checks": details}
