@@ -58,6 +58,9 @@ def _sets(planner: Planner, n: int) -> Iterator[tuple[str, str, list[Problem]]]:
             yield f"{family}, any goal", "shuffled", posed
         starts = [Problem(p.edges, rng.choice(p.path[:-1]), p.goal) for p in posed]
         yield "deep, any start and goal", "shuffled", starts
+        depths = range(2, (config.nodes + 1) // 2)
+        each = [planner.sample("twin", -(-n // 10), nodes=2 * k + 1, lengths=[k]) for k in depths]
+        yield "two bare chains", "shuffled", [problem for some in each for problem in some]
     elif (config.nodes, config.edges) == (16, 24):  # other sizes may have no such paths
         each = [planner.sample("scc", -(-n // 20), seed=k, lengths=[k]) for k in range(1, 11)]
         yield "scc, even lengths", "shuffled", [problem for some in each for problem in some]
@@ -97,3 +100,9 @@ def accuracy(counts: pd.DataFrame, by: tuple[str, ...] = ("set", "order")) -> pd
     table = pd.DataFrame(estimates, totals.index, ["model", "low", "high"])
     table[list(RULES)] = totals[list(RULES)].div(totals["n"], axis=0)
     return (100 * table).round(2).assign(n=totals["n"])
+
+
+def reach(counts: pd.DataFrame) -> int:
+    """How far off a goal can be with 90% right, between two chains that differ in nothing else."""
+    chains = counts[counts["set"] == "two bare chains"].sort_values("length")
+    return 1 + int((chains["right"] >= 0.9 * chains["n"]).cumprod().sum())

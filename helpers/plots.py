@@ -3,7 +3,7 @@
 import io
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path as FilePath
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,8 @@ from helpers.problems import Edge, Node, Path, Problem
 from helpers.stats import Check, Estimate
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from helpers.patching import Patch
 
 # Okabe and Ito's colours, which are safe for colour-blind readers.
@@ -264,4 +266,29 @@ def checks(measured: Sequence[Check], name: str) -> Figure:
     if measured:
         fig.legend(loc="outside right center", fontsize=8, frameon=False)
     title(ax, name)
+    return fig
+
+
+def sweep_summary(table: "pd.DataFrame") -> Figure:
+    """A row for each finished run: its accuracy on shuffled graphs, and its verdicts."""
+    table = table[table["status"] == "done"]
+    fig, (left, right) = figure(1, 2, (12, 1.8 + 0.3 * len(table)), sharey=True)
+    for (name, scores), colour, marker in zip(
+        table.filter(regex=r"^accuracy \w+ shuffled$").items(), cycle(COLOURS), cycle("os^D")
+    ):
+        label = str(name).split()[1]
+        left.plot(scores.astype(float), range(len(table)), marker, color=colour, label=label)
+    parts = [name.split("_") for name in table["run"]]
+    names = [" ".join(p for p in own if not all(p in other for other in parts)) for own in parts]
+    left.set_yticks(range(len(table)), names, fontsize=8)
+    left.set(xlabel="whole path right (%)", ylim=(len(table) - 0.5, -0.5))
+    left.grid(alpha=0.3)
+    verdicts = table.filter(regex=r"^C\d")
+    marks = {"supported": (BLUE, "s"), "partly": (ORANGE, "D"), "refuted": (RED, "x")}
+    for verdict, (colour, marker) in (marks | {"not applicable": (GREY, "_")}).items():
+        y, x = np.nonzero(verdicts.to_numpy(str) == verdict)
+        right.plot(x, y, marker, color=colour, label=verdict)
+    right.set_xticks(range(verdicts.shape[1]), verdicts.columns, fontsize=7.5)
+    for ax in (left, right):
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=8, frameon=False)
     return fig

@@ -33,11 +33,11 @@ class Recipe:
     grow: bool
     sinusoids: bool
     learning_rate: float
+    cooldown: float  # the share of steps over which the rate falls to zero
+    weight_decay: float  # under Muon; AdamW always has 0.01
     init: str | None = None  # a checkpoint to train on from
     optimiser: str = "muon"
-    weight_decay: float = 0.05
     warmup: int = 100  # steps
-    cooldown: float = 0.6  # the share of steps over which the rate falls to zero
     packed: bool = True
     room: int = 3  # tokens of packed queries a node
     small_graphs: float = 0.1  # the share of graphs drawn at a smaller size
@@ -74,24 +74,30 @@ class Recipe:
         )
 
 
-# (steps, graphs a step) at full size, after growth.
+# After growth: the stages at full size as (steps, graphs a step, rate), and the cooldown.
 SCHEDULES = {
-    "trees": {"quick": [(5000, 64)], "full": [(4000, 64), (32000, 256)]},
-    "scc": {"quick": [(3500, 64)], "full": [(3000, 64), (20000, 128)]},
+    ("trees", "quick"): ([(2400, 64, 0.7)], 0.35),
+    ("trees", "full"): ([(3000, 64, 0.7), (17000, 256, 0.7)], 0.25),
+    ("scc", "quick"): ([(2600, 64, 0.7)], 0.5),
+    ("scc", "full"): ([(3000, 64, 1.0), (16000, 128, 0.6)], 0.4),
 }
-ANCHOR = 3
 FAMILY_MIX = {"trees": {"uniform": 0.15, "deep": 0.7, "twin": 0.15}, "scc": {"scc": 1.0}}
 ORDER_MIX = {"trees": (0.6, 0.3, 0.1), "scc": (0.8, 0.1, 0.1)}
+# Selected: with some seeds, the four-head model's layer 0 attends to the goal only weakly.
+SEEDS = {"trees": 0, "scc": 3}
 
 
-def _growth(layers: int, nodes: int) -> list[Stage]:
-    """A layer and two nodes a stage, from two layers on six nodes."""
+def _growth(task: str, layers: int, nodes: int) -> list[Stage]:
+    """A layer and two nodes a stage, from two layers on six nodes.
+
+    The second of those two learns to look up the current node's children. With one head it can do
+    little else, so for trees it is layer 3, and the layers after it can use what it finds.
+    """
+    second = min(3, layers - 1) if task == "trees" else layers - 1
+    joining = list(dict.fromkeys([0, second, *range(layers)]))
     steps = [700, 400, 400, 400, *[500] * max(1, layers - 5), 200]
-    joining = dict.fromkeys([0, min(ANCHOR, layers - 1), *range(layers)])
     return [
-        Stage(
-            length, tuple(sorted(list(joining)[: 2 + index])), min(nodes, max(6, 4 + 2 * index)), 32
-        )
+        Stage(length, tuple(sorted(joining[: 2 + index])), min(nodes, max(6, 4 + 2 * index)), 32)
         for index, length in enumerate(steps)
     ]
 
@@ -100,7 +106,7 @@ def make_recipe(
     task: str,
     preset: str = "quick",
     *,
-    seed: int = 0,
+    seed: int | None = None,
     layers: int = 6,
     heads: int | None = None,
     width: int = 128,
@@ -117,6 +123,7 @@ def make_recipe(
     """A preset with some settings changed; `None` keeps the preset's. See docs/parameters.md."""
     choose("task", task, TASKS)
     choose("preset", preset, PRESETS)
+    seed = SEEDS[task] if seed is None else seed
     heads = {"trees": 1, "scc": 4}[task] if heads is None else heads
     for name, value, low, high in (
         ("seed", seed, 0, 2**32 - 1),
@@ -140,13 +147,13 @@ def make_recipe(
 
     tuned = preset != "original"
     grow = tuned and not init if grow is None else grow
+    growth = _growth(task, layers, nodes)
     if preset == "smoke":
-        growth, schedule = [_growth(layers, nodes)[0]._replace(steps=4, batch=8)], [(8, 8)]
+        growth, schedule, cooldown = [growth[0]._replace(steps=4, batch=8)], [(8, 8, 1.0)], 0.5
     else:
-        growth = _growth(layers, nodes)
-        schedule = SCHEDULES[task][preset] if tuned else [(234_000, 64)]
+        schedule, cooldown = SCHEDULES[task, preset] if tuned else ([(234_000, 64, 1.0)], 0)
     every = tuple(range(layers))
-    stages = [Stage(length, every, nodes, batch) for length, batch in schedule]
+    stages = [Stage(length, every, nodes, batch, rate) for length, batch, rate in schedule]
     if grow:
         stages = growth + stages
     elif tuned:  # the same number of steps and graphs as with growth
@@ -171,17 +178,12 @@ def make_recipe(
         grow=grow,
         sinusoids=tuned if sinusoids is None else sinusoids,
         learning_rate=learning_rate or (3e-3 if tuned else 3e-4),
+        cooldown=cooldown,
+        weight_decay=0.05 if task == "trees" and tuned else 0.01,
         init=os.fspath(init) if init else None,
     )
     if tuned:
         return recipe
     return replace(
-        recipe,
-        optimiser="adamw",
-        weight_decay=0.01,
-        warmup=0,
-        cooldown=0,
-        packed=False,
-        small_graphs=0,
-        plain_weight=1,
+        recipe, optimiser="adamw", warmup=0, packed=False, small_graphs=0, plain_weight=1
     )

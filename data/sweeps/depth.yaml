@@ -1,0 +1,3 @@
+notebook: train-trees
+preset: quick
+layers: [3, 4, 6, 8]

@@ -1,0 +1,3 @@
+notebook: train-trees
+preset: quick
+nodes: [10, 12, 16, 20]
