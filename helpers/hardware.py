@@ -89,7 +89,7 @@ class Backprop:
             self._compile(example)
 
     def __str__(self) -> str:
-        place = f"CPU, {torch.get_num_threads()} threads"
+        place = f"CPU x{torch.get_num_threads()}"
         if self.device.type != "cpu":
             place = torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type
         return f"{self.mode} {'bf16' if self.bf16 else 'fp32'} on {place}"

@@ -146,15 +146,16 @@ def _fit(
     began = time.monotonic() - (log[-1]["seconds"] if log else 0)
     queries = log[-1]["queries"] if log else 0
     losses: list[Tensor] = []
-    progress, stage, machine = Progress(recipe, step), None, info.get("machine")
+    progress, stage, machine = Progress(recipe, step), None, info.get("machine", "")
     for batch in _batches(recipe, range(step, recipe.steps), device):
         if stage is not recipe.stage(step):
             stage = recipe.stage(step)
             net.in_use = stage.layers
             long = stage.steps * stage.batch > WORTH_COMPILING or device.type == "cuda"
             backprop = Backprop(net, bf16, batch, speed_up=tuned and long)
-            if str(backprop) != machine:
-                print(f"Training: {(machine := str(backprop))}.", flush=True)
+            if not machine.endswith(str(backprop)):
+                machine = f"{machine}, then {backprop}" if machine else str(backprop)
+                print(f"Training: {backprop}.", flush=True)
         losses.append(backprop(batch).clone())
         for optimiser in optimisers:
             optimiser.param_groups[0]["lr"] = recipe.rate(step)
