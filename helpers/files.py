@@ -19,6 +19,11 @@ def checkpoint_path(name: str | os.PathLike[str]) -> Path:
     return ROOT / "checkpoints" / f"{name}.safetensors" if name in SHIPPED else Path(name)
 
 
+def example(name: str) -> str:
+    """A prompt from data/examples.json."""
+    return str(json.loads((ROOT / "data" / "examples.json").read_text(encoding="utf-8"))[name])
+
+
 def write(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Replace the file whole or not at all."""
     path = Path(path)

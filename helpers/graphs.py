@@ -12,6 +12,10 @@ Shape = tuple[list[Edge], int, int]  # edges, start and goal, on nodes 0..n-1
 ORDERS = ("shuffled", "backward", "forward")
 
 
+class NoSuchProblem(ValueError):
+    """No problem, or pair of problems, has what was asked for."""
+
+
 def uniform(rng: Random, nodes: int, edges: int) -> Shape:
     """A uniformly random rooted tree: the first visits of a random walk (Aldous-Broder)."""
     tree: list[Edge] = []
@@ -156,7 +160,7 @@ def stream(
             for graph, start, goal in relabel(rng, [shape], labels, held_out=True):
                 yield Problem(arrange(order_rng, graph, order, start), start, goal)
                 misses = 0
-    raise ValueError(f"{family} graphs of {nodes} nodes have no paths of length {lengths}.")
+    raise NoSuchProblem(f"{family} graphs of {nodes} nodes have no paths of length {lengths}.")
 
 
 def sample(family: str, n: int, **options: Any) -> list[Problem]:

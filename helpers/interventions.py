@@ -171,6 +171,14 @@ def _hooks(planner: Planner, edit: Edit, value: Tensor, rows: slice) -> list[Hoo
     return [(site.hook, send), (f"{norm}.hook_in", add)]
 
 
+def switch_off(planner: Planner, sites: Sequence[Site]) -> list[Hook]:
+    """Hooks for `Planner.solve` that zero whole heads or MLPs."""
+    for site in sites:
+        site.check(planner)
+    zero, rows = torch.zeros(()), slice(None)
+    return [hook for site in sites for hook in _hooks(planner, Edit(site, "zero"), zero, rows)]
+
+
 @torch.no_grad()
 def intervene(
     planner: Planner,

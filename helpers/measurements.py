@@ -12,6 +12,7 @@ from helpers.problems import distances
 from helpers.tokens import Batch, Mask
 
 Patterns = Float[Tensor, "batch layer head query key"]
+TARGETS = ["goal", *(f"edge {k} back" for k in range(1, 8)), "edges out of start", "itself"]
 
 
 @torch.no_grad()
@@ -22,11 +23,12 @@ def patterns(planner: Planner, batch: Batch, queries: slice = slice(None)) -> Pa
     return torch.cat([one(part) for _, part in batch.chunks()])
 
 
-def backtracking(planner: Planner, batch: Batch) -> Float[Tensor, "batch layer head k"]:
-    """Attention from the start node to the goal (k = 0) and to the edges k steps back from it."""
+def start_attention(planner: Planner, batch: Batch) -> Float[Tensor, "batch layer head target"]:
+    """Attention from the start node to each of `TARGETS`; target k is k steps back from the goal."""
     seen = patterns(planner, batch, slice(batch.start, batch.start + 1))[:, :, :, 0]
-    targets = torch.stack([batch.back(k) for k in range(planner.config.layers + 2)], -1)
-    return seen @ targets[:, None].float()
+    leaving = batch.edges(lambda problem, edge: edge[0] == problem.start)
+    targets = [*map(batch.back, range(8)), leaving, batch.at(batch.start)]
+    return seen @ torch.stack(targets, -1)[:, None].float()
 
 
 def edge_steps(batch: Batch) -> Int[Tensor, "batch query key"]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
@@ -10,17 +10,18 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from helpers.graphs import is_held_out, relabel
+from helpers.graphs import NoSuchProblem, is_held_out, relabel
 from helpers.measurements import patterns
 from helpers.planner import Planner, Posed
 from helpers.problems import Node, Path, Problem, children_of, distances
+from helpers.stats import Estimate, estimate
 from helpers.tokens import Batch
 
 MIN_GAP = 1e-3  # in logits; dividing by less would magnify rounding error
 FinalLogits = Float[Tensor, "batch *cells vocab"]
 
 
-class Unusable(ValueError):
+class Unusable(NoSuchProblem):
     """A pair that cannot be patched: refused on its own, and counted in a population."""
 
     def __init__(self, reason: str, advice: str) -> None:
@@ -127,6 +128,10 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.clean)
 
+    def __getitem__(self, rows: list[int]) -> "Pairs":
+        parts = self.clean[rows], self.corrupted[rows], self.steps[rows], self.logits[rows]
+        return Pairs(*parts, self.excluded)
+
     def difference(self, logits: FinalLogits) -> Float[Tensor, "batch *cells"]:
         steps = self.steps.view(len(self), *[1] * (logits.ndim - 2), 2)
         ours, theirs = logits.take_along_dim(steps, -1).unbind(-1)
@@ -141,15 +146,14 @@ class Pairs:
     def gap(self) -> Float[Tensor, " batch"]:
         return self.recovered(self.logits[:, 0])
 
+    def effect(self, recovered: Float[Tensor, " batch"]) -> Estimate:
+        """A ratio of means. Signs are aligned, or an untrained model's gaps would cancel out."""
+        return estimate(recovered * self.gap.sign(), per=self.gap.abs())
+
     def turned(self, logits: FinalLogits) -> Bool[Tensor, " batch"]:
         """The corrupted run took its own right step, and once patched takes the clean run's."""
         before = self.logits[:, 1].argmax(-1) == self.steps[:, 1]
         return before & (logits.argmax(-1) == self.steps[:, 0])
-
-    def on(self, planner: Planner) -> "Pairs":
-        """The same pairs for another model, such as a control."""
-        logits = [planner.last_logits(batch) for batch in (self.clean, self.corrupted)]
-        return Pairs(self.clean, self.corrupted, self.steps, torch.stack(logits, 1), self.excluded)
 
 
 def line_up(planner: Planner, posed: Sequence[tuple[Posed, Posed]]) -> Pairs:
@@ -160,7 +164,8 @@ def line_up(planner: Planner, posed: Sequence[tuple[Posed, Posed]]) -> Pairs:
         if any(theirs.get(node, number) != number for node, number in ours.items()):
             raise Unusable("the prompts do not line up", "Give both graphs the same nodes.")
     ids = torch.stack([b.step_ids(step) for b, step in zip(batches, steps, strict=True)], 1)
-    return Pairs(batches[0], batches[1], ids, torch.empty(0)).on(planner)
+    logits = torch.stack([planner.last_logits(batch) for batch in batches], 1)
+    return Pairs(batches[0], batches[1], ids, logits)
 
 
 def population(
@@ -187,8 +192,7 @@ def population(
     rows = usable.nonzero()[:n, 0].tolist()
     if not rows:
         raise Unusable("it has no logit gap", "The model ignores this change in every pair.")
-    kept = pairs.clean[rows], pairs.corrupted[rows], pairs.steps[rows], pairs.logits[rows]
-    return Pairs(*kept, +excluded)
+    return replace(pairs[rows], excluded=+excluded)
 
 
 def _held_out(planner: Planner, rng: Random, a: Problem, b: Problem) -> tuple[Problem, Problem]:

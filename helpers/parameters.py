@@ -23,7 +23,7 @@ TYPES: dict[str, type] = {
     **dict.fromkeys(("preset", "checkpoint", "device", "out", "trees", "scc", "table"), str),
     "overwrite": bool,
 }
-OPTIONAL = {*SETTINGS, "checkpoint", "trees", "scc"} - {"seed"}
+OPTIONAL = {*SETTINGS, "checkpoint", "trees", "scc"}
 TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 

@@ -74,19 +74,18 @@ def sweep(
     reverse: bool = False,
 ) -> Float[Tensor, "batch layer cell"]:
     """The logit difference recovered by each cell at each layer; divide by `pairs.gap`."""
-    source, base = (pairs.corrupted, pairs.clean) if reverse else (pairs.clean, pairs.corrupted)
     Site(site, 0, head=head).check(planner)
     fast = site == "resid_pre" and not planner.hooked
     recovered = torch.empty(len(pairs), planner.config.layers, cells.shape[1])
-    for rows in base.last.argsort(stable=True).split(32):  # rows of a length waste no padding
-        some = rows.tolist()
-        part = Pairs(
-            pairs.clean[some], pairs.corrupted[some], pairs.steps[rows], pairs.logits[rows]
-        )
+    for rows in pairs.clean.last.argsort(stable=True).split(
+        32
+    ):  # rows of a length waste no padding
+        part = pairs[rows.tolist()]
+        source, base = (part.corrupted, part.clean) if reverse else (part.clean, part.corrupted)
         if fast:
-            logits = _resid_sweep(planner, source[some], base[some], cells[rows])
+            logits = _resid_sweep(planner, source, base, cells[rows])
         else:
-            logits = _hooked_sweep(planner, source[some], base[some], cells[rows], site, head)
+            logits = _hooked_sweep(planner, source, base, cells[rows], site, head)
         recovered[rows] = part.recovered(logits)
     return recovered
 
@@ -107,6 +106,7 @@ def _resid_sweep(planner: Planner, source: Batch, base: Batch, cells: Cells) -> 
     the last layer everything but the fork.
     """
     net, end = planner.net, int(base.last.max()) + 1
+    source, base, cells = source.trimmed(), base.trimmed(), cells[..., :end]
     donors, runs = [x for x, *_ in net.trace(source)], list(net.trace(base))
     visible, layers = causal(base.real), len(runs)
     unpatched = net.read_out(runs[-1][-1][torch.arange(len(base)), base.last])

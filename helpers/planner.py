@@ -134,7 +134,7 @@ class Planner:
     def last_logits(self, batch: Batch) -> Float[Tensor, "batch vocab"]:
         """The prediction after each row's last token."""
         results = []
-        for _, part in batch.chunks():
+        for part in (chunk.trimmed() for _, chunk in batch.chunks()):
             if self.hooked:
                 logits = self.run(part)[:, part.start :]
             else:

@@ -12,6 +12,7 @@ import networkx as nx
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.image import AxesImage
 from matplotlib.patches import FancyArrowPatch
 from numpy.typing import ArrayLike
@@ -31,6 +32,7 @@ BLUE, ORANGE, GREEN, RED, PINK, SKY = COLOURS = (
     "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 )  # fmt: skip
 GREY, HEAT = "#AAAAAA", "Purples"
+SIGNED = LinearSegmentedColormap.from_list("signed", ["#B2182B", "white", "#124984"], 255)
 Places = dict[Node, tuple[float, float]]
 
 
@@ -63,14 +65,14 @@ def figure(
     return fig, fig.subplots(rows, columns, **options)
 
 
-def _plain(label: object, longest: int = 14) -> str:
+def plain(label: object, longest: int = 14) -> str:
     """A user's label as text: never mathematics, and never wider than the plot."""
     text = str(label)
     return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")
 
 
 def title(ax: Axes, text: str) -> None:
-    ax.set_title(_plain(text, 200), fontsize=10)
+    ax.set_title(plain(text, 200), fontsize=10, y=1)  # placing it by hand saves a layout pass
 
 
 @lru_cache(maxsize=64)
@@ -104,13 +106,12 @@ def graph(
 ) -> None:
     """The start is green, the goal orange and the path blue; a `path` that errs is dashed red.
 
-    `heat` paints edges and `rings` nodes, from 0 to 1. `like` lends its layout, and edges that it
-    lacks are pink.
+    `heat` paints edges and `rings` nodes, from 0 to 1. Edges that `like` lacks are pink.
     """
     places = _places(frozenset(problem.edges))
-    if like and like.children.keys() == problem.children.keys():
-        places = _places(frozenset(like.edges))
     tree = len(problem.edges) < len(places)
+    if like and not tree and like.children.keys() == problem.children.keys():
+        places = _places(frozenset(like.edges))
     true = path if path and problem.is_shortest(path) else problem.path
 
     def arrow(edge: Edge, colour: Any, width: float, bend: float = 0, **style: Any) -> None:
@@ -123,7 +124,7 @@ def graph(
 
     for edge in problem.edges:
         new = like is not None and edge not in like.edges
-        bend = 0.25 if new else 0.15 * (not tree and edge[::-1] in problem.edges)
+        bend = 0.15 * (not tree and edge[::-1] in problem.edges)
         if heat and (mass := heat.get(edge, 0)) > 0.02:
             glow = colormaps[HEAT](0.25 + 0.6 * mass)
             arrow(edge, glow, 4 + 14 * mass, bend, arrowstyle="-", shrinkA=0, shrinkB=0)
@@ -139,7 +140,7 @@ def graph(
     x, y = np.array(list(places.values())).T
     ax.scatter(x, y, 280, [fills.get(n, "white") for n in places], edgecolors="#444", zorder=3)
     for node, place in places.items():
-        ax.text(*place, _plain(node), ha="center", va="center_baseline", fontsize=8, zorder=4)
+        ax.text(*place, plain(node), ha="center", va="center_baseline", fontsize=8, zorder=4)
     ax.margins(0.07, 0.13)
     ax.set_axis_off()
     title(ax, name)
@@ -157,17 +158,20 @@ def heatmap(
 ) -> AxesImage:
     """`signed` centres the colours on zero. A small grid shows its numbers."""
     grid = np.asarray(values, float)
-    colours, low = ("RdBu", -limit) if signed else (HEAT, 0)
+    colours, low = (SIGNED, -limit) if signed else (HEAT, 0)
     image = ax.imshow(grid, colours, vmin=low, vmax=limit, aspect="auto", interpolation="nearest")
     for axis, labels in ((ax.xaxis, columns), (ax.yaxis, rows or range(len(grid)))):
-        many = len(labels) > 24
+        many = len(labels) > 20
         # Separators need no label, and the others are legible without them.
-        shown = {i: _plain(x, 30) for i, x in enumerate(labels) if not (many and x == ",")}
+        shown = {i: plain(x, 30) for i, x in enumerate(labels) if not (many and x == ",")}
         axis.set_ticks(list(shown), list(shown.values()), fontsize=6.5 if many else 8)
         axis.set_tick_params(length=1.5, pad=1.5)
-    if len(columns) > 24 or max(len(str(label)) for label in columns) > 4:
-        ax.tick_params("x", rotation=90 if len(columns) > 24 else 35, labelrotation_mode="xtick")
-    for (y, x), value in np.ndenumerate(grid) if max(grid.shape) <= 12 else ():
+    if len(columns) > 20:
+        ax.tick_params("x", rotation=90)
+    elif any(len(str(label)) > 4 for label in columns):
+        for label in ax.get_xticklabels():
+            label.set(rotation=35, ha="right", rotation_mode="anchor")
+    for (y, x), value in np.ndenumerate(grid) if grid.shape[1] <= 14 else ():
         if abs(value) >= 0.05 * limit:
             ink = "white" if abs(value) > 0.6 * limit else "black"
             ax.text(x, y, f"{value:.2f}", ha="center", va="center", fontsize=7, color=ink)
@@ -176,7 +180,11 @@ def heatmap(
 
 
 def attention_grid(
-    panels: Mapping[str, ArrayLike], labels: Sequence[str], columns: int = 2, signed: bool = False
+    panels: Mapping[str, ArrayLike],
+    labels: Sequence[str],
+    columns: int = 2,
+    signed: bool = False,
+    problem: Problem | None = None,
 ) -> Figure:
     """Whole attention patterns: each row is a token, and shows what that token reads."""
     rows = -(-len(panels) // columns)
@@ -187,6 +195,8 @@ def attention_grid(
         ax.set(xlabel="key: the token read", ylabel="query: the token reading")
     for ax in axes.flat[len(panels) :]:
         ax.set_axis_off()
+    if problem and len(panels) < axes.size:
+        graph(axes.flat[-1], problem)
     fig.colorbar(image, ax=axes, shrink=0.7 / rows, pad=0.01, label="attention")
     return fig
 
@@ -292,3 +302,14 @@ def sweep_summary(table: "pd.DataFrame") -> Figure:
     for ax in (left, right):
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=8, frameon=False)
     return fig
+
+
+def accuracy_by_length(ax: Axes, table: "pd.DataFrame", name: str) -> None:
+    """`evaluation.accuracy` by order and length: the model in each order, then the rules."""
+    series: dict[str, dict] = {}
+    for (order, length), row in table.sort_index().iterrows():
+        series.setdefault(f"model, {order}", {})[length] = tuple(row[["model", "low", "high"]])
+    for rule, scores in table.drop(columns=["model", "low", "high", "n"]).items():
+        if len(scores := scores.dropna().sort_index()):
+            series[str(rule)] = scores.droplevel("order").to_dict()
+    curves(ax, series, title=name, xlabel="path length", ylabel="whole path right (%)")

@@ -62,6 +62,8 @@ def cores() -> int:
 def _start_worker(threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends workers and kernels together
     os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
+    # Kernels inherit these, which stop glibc from returning activations' memory after each use.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 28), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
 
 
 @contextmanager

@@ -52,9 +52,9 @@ class Check:
 
     name: str
     measured: Estimate
-    control: Estimate
     threshold: float
     upper: bool = False
+    control: Estimate = UNDEFINED
 
     @property
     def margin(self) -> float:

@@ -105,6 +105,13 @@ class Batch:
         vars(part).pop("hops", None)
         return part
 
+    def trimmed(self) -> "Batch":
+        """Without the padding that all rows have on the right."""
+        part, end = self[:], int(self.last.max()) + 1
+        for name in ("real", "tokens", "position_ids", "index"):
+            setattr(part, name, getattr(self, name)[..., :end])
+        return part
+
     def chunks(self) -> Iterator[tuple[slice, "Batch"]]:
         for first in range(0, len(self), CHUNK):
             yield slice(first, first + CHUNK), self[first : first + CHUNK]

@@ -45,7 +45,8 @@ def train(
     recipe = make_recipe(task, preset, **settings)
     if snapshot_every < 0:
         raise ValueError(f"snapshot_every is {snapshot_every}. Give a number of steps, or 0.")
-    default = f"results/checkpoints/{task}-{preset}-seed{recipe.seed}.safetensors"
+    suffix = "" if settings.get("seed") is None else f"-seed{recipe.seed}"
+    default = f"results/checkpoints/{task}-{preset}{suffix}.safetensors"
     path = files.checkpoint_path(checkpoint or default)
     run(recipe, path, snapshot_every, overwrite, pick_device(device))
     return load(path)
