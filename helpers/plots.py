@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import cycle, pairwise
 from pathlib import Path as FilePath
+from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
 import matplotlib.figure
@@ -163,7 +164,7 @@ def heatmap(
     for axis, labels in ((ax.xaxis, columns), (ax.yaxis, rows or range(len(grid)))):
         many = len(labels) > 20
         # Separators need no label, and the others are legible without them.
-        shown = {i: plain(x, 30) for i, x in enumerate(labels) if not (many and x == ",")}
+        shown = {i: plain(x, 40) for i, x in enumerate(labels) if not (many and x == ",")}
         axis.set_ticks(list(shown), list(shown.values()), fontsize=6.5 if many else 8)
         axis.set_tick_params(length=1.5, pad=1.5)
     if len(columns) > 20:
@@ -313,3 +314,24 @@ def accuracy_by_length(ax: Axes, table: "pd.DataFrame", name: str) -> None:
         if len(scores := scores.dropna().sort_index()):
             series[str(rule)] = scores.droplevel("order").to_dict()
     curves(ax, series, title=name, xlabel="path length", ylabel="whole path right (%)")
+
+
+def circuit(lanes: Mapping[str, Sequence[str]], across: Sequence[float]) -> Figure:
+    """Two columns of boxes, a row a layer. `across` is how much the second reads of the first."""
+    fig, ax = figure(size=(11, 1 + 0.85 * len(across)))
+    for x, (name, boxes), colour in zip((0.04, 0.56), lanes.items(), (SKY, ORANGE), strict=True):
+        ax.text(x + 0.21, -0.65, name, ha="center", weight="bold")
+        for layer, text in enumerate(boxes):
+            ax.fill_between([x, x + 0.42], layer - 0.36, layer + 0.36, color=colour, alpha=0.25)
+            wrapped = "\n".join(fill(line, 72) for line in text.splitlines())
+            ax.text(x + 0.01, layer, wrapped, va="center", fontsize=8)
+            if layer:
+                ends = (x + 0.21, layer - 0.36), (x + 0.21, layer - 0.64)
+                ax.annotate("", *ends, arrowprops={"arrowstyle": "->"})
+    for layer, mass in enumerate(across):
+        ax.text(0.03, layer, f"layer {layer}", ha="right", va="center")
+        style = {"width": 7 * mass, "headwidth": 3 + 11 * mass, "color": GREY}
+        ax.annotate("", (0.56, layer), (0.46, max(0, layer - 0.7)), arrowprops=style)
+    ax.set(xlim=(-0.03, 1), ylim=(len(across) - 0.5, -0.9))
+    ax.set_axis_off()
+    return fig

@@ -9,10 +9,12 @@ from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
 import papermill
 import psutil
+from traitlets.config import Config
 
 from helpers import files, report
 
@@ -34,13 +36,20 @@ def execute(name: str, out: Path, parameters: dict[str, Any], log: TextIO | None
     out.mkdir(parents=True, exist_ok=True)
     running = out / f"{name}.running.ipynb"  # papermill writes in place, cell after cell
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this Python's kernel, not the user's default
-    for tries_left in (2, 1, 0):
+    with TemporaryDirectory() as sockets:
+        # Over TCP, kernels that start together race for ports.
+        local = {"transport": "ipc", "ip": f"{sockets}/kernel"} if os.name == "posix" else {}
+        options = {"kernel_name": "python3", "config": Config(KernelManager=local)}
         try:
             papermill.execute_notebook(
-                source, running, given, kernel_name="python3", progress_bar=False, stdout_file=log
+                source,
+                running,
+                given,
+                progress_bar=False,
+                stdout_file=log,
+                start_timeout=180,
+                **options,
             )
-            running.replace(target)
-            return
         except papermill.PapermillExecutionError as error:
             failed = running.replace(out / f"{name}.failed.ipynb")
             raise NotebookError(
@@ -48,11 +57,9 @@ def execute(name: str, out: Path, parameters: dict[str, Any], log: TextIO | None
                 f"{error.source.splitlines()[0]!r}\n{error.ename}: {error.evalue}\nSee {failed}"
             ) from None
         except RuntimeError as error:
-            # Kernels that start together can race for a port.
-            if not tries_left or not ("kernel_info" in str(error) or "respond" in str(error)):
-                raise NotebookError(
-                    f"{name}.ipynb lost its kernel: {error}. See {running}"
-                ) from None
+            raise NotebookError(f"{name}.ipynb lost its kernel: {error}. See {running}") from None
+    running.replace(target)
+    (out / f"{name}.failed.ipynb").unlink(missing_ok=True)
 
 
 def cores() -> int:

@@ -21,7 +21,8 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # most pass; and otherwise **refuted**. A check that asks for "at least" must also beat its control,
 # which is an untrained model unless stated. The thresholds were fixed before the tests were first
 # run: 0.8 for "carries the effect", 0.1 for "has little effect", 0.5 for "attends to" or "holds",
-# and 0.25 for one effect among several. A verdict is about these models, not the paper's.
+# 0.25 for one effect among several, and 0.95 for finding the path.
+# A verdict is about these models, not the paper's.
 
 # %% tags=["parameters"]
 trees = "trees"  # a shipped model's name, or a checkpoint's path
@@ -137,9 +138,11 @@ def backtracking_heads(planner, k):
     return (score >= score.max() / 2).nonzero()[:, 0].tolist()
 
 
-def turns(planner, n, k):
+@cache
+def turns(planner, n, k, colon):
     some = population(planner, n, k)
-    sites = [Site("z", k, some.clean.path, head) for head in backtracking_heads(planner, k)]
+    where = some.clean.path | some.clean.at(some.clean.start - 1) & colon
+    sites = [Site("z", k, where, head) for head in backtracking_heads(planner, k)]
     logits = intervene(planner, some.corrupted, [Edit(site, some.clean) for site in sites])
     name = f"share turned by layer {k}'s output, {TARGETS[k]} changed"
     return Check(name, estimate(some.turned(logits)), 0.8)
@@ -147,22 +150,40 @@ def turns(planner, n, k):
 
 @claim("C1", "Layer 0 copies the goal to the path positions.", tree_model, 0)
 def _(planner, n):
-    return [turns(planner, n, 0)]
+    return [turns(planner, n, 0, colon=False)]
 
 
 @claim(
     "C2", "Layer 1 reads the edge into the goal, layer 2 the edge into its parent.", tree_model, 2
 )
 def _(planner, n):
-    return [turns(planner, n, 1), turns(planner, n, 2)]
+    return [turns(planner, n, 1, colon=False), turns(planner, n, 2, colon=False)]
 
 
 @claim(
     "C10", "The same goal, one-back and two-back heads appear in layers 0, 1 and 2.", scc_model, 2
 )
 def _(planner, n):
-    return [turns(planner, n, k) for k in range(3)]
+    return [turns(planner, n, k, colon=False) for k in range(3)]
 
+
+# %% [markdown] tags=["report-73"]
+# **The colon.** This follow-up was added after the verdicts were seen, and does not change them. The
+# `:` between goal and start can see the goal too, so it can run a second copy of the search, which
+# would weaken any patch of the path positions alone. Here are the shares of pairs turned in C1, C2 and
+# C10 when the same heads are patched at the colon as well.
+
+# %% tags=["report-74"]
+pd.DataFrame(
+    {
+        (planner.config.task, name): {
+            f"layer {k}": str(turns(planner, n, k, colon=colon).measured)
+            for k in range(min(3, planner.config.layers))
+        }
+        for planner in filter(None, (tree_model, scc_model))
+        for name, colon in (("path positions", False), ("and the colon", True))
+    }
+)
 
 # %% [markdown] tags=["report-75"]
 # **Several routes at once?** The paper never patched its strongly connected model. Take two starts

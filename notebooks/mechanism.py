@@ -1,0 +1,529 @@
+# %% tags=["setup"]
+# Does nothing locally. On Colab it installs the project, and keeps what Colab already has.
+import subprocess
+import sys
+from importlib import metadata, util
+
+REPOSITORY = ""  # written by `make colab URL=...`
+if "google.colab" in sys.modules and not util.find_spec("helpers"):
+    if not REPOSITORY:
+        raise ValueError("Set REPOSITORY, above, to the git URL of this project.")
+    kept = [f"{name}=={metadata.version(name)}" for name in ("torch", "numpy", "ipywidgets")]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet"]
+    subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
+
+# %% [markdown] tags=["report-100"]
+# ## An account of every layer
+#
+# The tree model reads edges, a goal and a start, and writes the path. The paper explains its first
+# three layers (read the goal, then the edge into it, then the edge before) and ends confused about
+# the last two. That much could decide a fork three edges from the goal; the model decides forks a
+# dozen away. This part asks what is stored, how a step is made, and how the distance is covered.
+# Unless stated, graphs are held-out `deep` trees, and the fork is at the root.
+
+# %% tags=["parameters"]
+trees = "trees"  # a shipped model's name, or a checkpoint's path
+n = 1000  # graphs in each population
+out = "results"
+
+# %%
+from helpers import parameters
+
+parameters.check(globals())
+
+# %%
+from itertools import pairwise
+from random import Random
+
+import pandas as pd
+import torch
+from torch.nn.functional import one_hot
+
+import helpers
+from helpers import plots, scrubbing
+from helpers.graphs import ORDERS, arrange
+from helpers.interventions import Edit, Site, intervene
+from helpers.measurements import TARGETS, edge_steps, patterns, probe, start_attention, stream
+from helpers.problems import distances
+from helpers.stats import estimate
+
+torch.set_grad_enabled(False)
+planner = helpers.load(trees)
+if (planner.config.task, planner.config.layers, planner.config.nodes) != ("trees", 6, 16):
+    raise ValueError(
+        f"This account is of six layers on 16-node trees. Give such a model, not {planner}."
+    )
+LAYERS, STREAM = range(6), ["input", *(f"after {layer}" for layer in range(6))]
+
+
+def at_root(problems):
+    return planner.encode(problems, [[problem.start] for problem in problems])
+
+
+def below(problem, node):
+    return distances(problem.children, node)
+
+
+def decoy(problem):
+    """The nodes of the root's other branch, with their depths in it."""
+    return below(problem, next(c for c in problem.children[problem.start] if c != problem.path[1]))
+
+
+def takes(batch, nodes, edits=()):
+    return intervene(planner, batch, edits).argmax(-1) == batch.step_ids(nodes)
+
+
+# %% [markdown] tags=["report-110"]
+# ### What is stored
+#
+# Linear probes read a node from the residual stream, on paths of 7 to 14 edges. Each is fitted on
+# one set of graphs and marked on another. Chance is 1 in 16; the controls are shuffled labels and an
+# untrained model. "An edge" is one of the path's, picked at random.
+
+# %% tags=["report-111"]
+problems, rng = planner.sample("deep", 3 * n, lengths=range(7, 15)), Random(0)
+batch = planner.encode(problems)
+picks = [rng.randrange(3, len(p.path) - 1) for p in problems]
+chosen = {p: p.path[i] for p, i in zip(problems, picks, strict=True)}
+edge = batch.edges(lambda p, edge: edge[1] == chosen[p])
+tokens = {
+    "start": batch.at(batch.start),
+    "a later step": batch.at(batch.start + torch.tensor(picks)),
+    "colon": batch.at(batch.start - 1),
+    "an edge's target": edge & batch.part("target"),
+    "an edge's separator": edge & batch.part("separator"),
+}
+where = torch.stack([mask.int().argmax(1) for mask in tokens.values()], 1)
+
+
+def ancestor(k):
+    return torch.tensor([p.path[-1 - k] for p in problems])
+
+
+def along(k):
+    """The node `k` steps on from the chosen edge's target."""
+    return torch.tensor([p.path[i + k] for p, i in zip(problems, picks, strict=True)])
+
+
+children = torch.tensor([p.children[p.start] for p in problems])
+questions = {
+    ("an edge's target", "its source"): along(-1),
+    ("an edge's target", "2 nodes above"): along(-2),
+    ("an edge's target", "3 nodes above"): along(-3),
+    ("an edge's target", "the node below"): along(1),
+    ("an edge's separator", "its source"): along(-1),
+    ("an edge's separator", "2 nodes above"): along(-2),
+    ("a later step", "the goal"): ancestor(0),
+    ("colon", "the goal's ancestor 2"): ancestor(2),
+    ("start", "the goal"): ancestor(0),
+    **{("start", f"the goal's ancestor {k}"): ancestor(k) for k in range(1, 7)},
+    ("start", "both its children"): children,
+}
+states, blank = (
+    dict(zip(tokens, stream(model, batch, where).unbind(2), strict=True))
+    for model in (planner, planner.untrained())
+)
+shuffle = torch.randperm(3 * n, generator=torch.Generator().manual_seed(0))
+panels = {
+    "model": (states, slice(None)),
+    "shuffled labels": (states, shuffle),
+    "untrained": (blank, slice(None)),
+}
+fig, axes = plots.figure(1, 3, (12, 5.2), sharey=True)
+held = {}
+for ax, (name, (source, rows)) in zip(axes, panels.items(), strict=True):
+    held[name] = [
+        [probe(x, labels[rows], n).float().mean() for x in source[token]]
+        for (token, _), labels in questions.items()
+    ]
+    plots.heatmap(ax, held[name], STREAM, [f"{token}: {what}" for token, what in questions], name)
+print(f"Accuracy on {n:,} graphs; every 95% interval is within ±{0.98 / n**0.5:.2f}.")
+fig
+
+# %% [markdown]
+# The logit lens reads the stream with the model's own output layer: when does the answer appear?
+
+# %%
+lens = {}
+for length in (2, 4, 6, 8, 12):
+    some = at_root(planner.sample("deep", max(8, n // 4), lengths=[length]))
+    guesses = planner.net.read_out(stream(planner, some, some.last)).argmax(-1)
+    right = guesses == some.step_ids([p.path[1] for p in some.problems])
+    lens[f"goal {length} away"] = dict(zip(STREAM, map(estimate, right), strict=True))
+fig, ax = plots.figure(size=(7, 3))
+plots.curves(ax, lens, ylabel="right step on top", title=f"logit lens, {len(some)} graphs a line")
+fig
+
+# %% [markdown] tags=["report-120"]
+# ### How a step is made
+#
+# A node's *direction* is the mean state of the tokens that hold it. In that basis a head's QK and OV
+# circuits are 16 by 16 matrices. A backtracking head should match the node that the search holds with
+# an edge's **target** (top row), not its source (middle). It should then hand on that edge's
+# **source**: the bottom row sends its output, skipping the MLP, straight into the match made by the
+# next such head. A head that looks up children does the reverse, and hands on to the logits. Each title
+# counts the rows whose largest entry is on the diagonal; chance is one.
+
+
+# %% tags=["report-121"]
+def by_node(vectors, nodes):
+    members = one_hot(nodes, 16).float()
+    return members.T @ (vectors - vectors.mean(0)) / members.sum(0).clamp(min=1)[:, None]
+
+
+def projected(layer, token, which):
+    return (
+        planner.net.active[layer]
+        .project(states[token][layer][None])["qkv".index(which)][0]
+        .transpose(0, 1)
+        .flatten(1)
+    )
+
+
+EDGE, ends = "an edge's target", {"target": along(0), "source": along(-1)}
+starts = torch.tensor([p.start for p in problems])
+heads = {  # layer: what its query holds, what it hands on, and the layer that reads that
+    1: ("the goal", ancestor(0), "source", 2),
+    2: ("ancestor 1", ancestor(1), "source", 4),
+    3: ("the current node", starts, "target", None),
+    4: ("ancestor 2", ancestor(2), "source", 5),
+}
+fig, axes = plots.figure(3, 4, (11, 8))
+for column, (layer, (what, nodes, handed, reader)) in zip(axes.T, heads.items(), strict=True):
+    queries = by_node(projected(layer, "start", "q"), nodes)
+    matrices = {
+        f"QK: {end}": queries @ by_node(projected(layer, EDGE, "k"), ends[end]).T for end in ends
+    }
+    written = (
+        by_node(projected(layer, EDGE, "v"), ends[handed])
+        @ planner.net.active[layer].attn["o"].weight.T
+    )
+    if reader:
+        block = planner.net.active[reader]
+        read = (
+            by_node(projected(reader, EDGE, "k"), ends["target"])
+            @ block.attn["q"].weight
+            * block.ln1.weight
+        )
+    else:
+        read = planner.net.unembed.weight[planner.layout.step(0) :] * planner.net.ln_final.weight
+    matrices[f"OV: {handed} to {f'layer {reader}' if reader else 'logits'}"] = written @ read.T
+    scale = max(float(m.abs().max()) for m in list(matrices.values())[:2])
+    for ax, (name, matrix) in zip(column, matrices.items(), strict=True):
+        hits = int((matrix.argmax(1) == torch.arange(16)).sum())
+        limit = float(matrix.abs().max()) if "OV" in name else scale
+        plots.heatmap(
+            ax, matrix, [], [], f"layer {layer} {name} ({hits}/16)", signed=True, limit=limit
+        )
+        ax.set(yticks=[], ylabel=f"edge's {handed}" if "OV" in name else what)
+fig
+
+# %% [markdown] tags=["report-130"]
+# ### How six layers cover more than six steps
+#
+# Each row takes one possible route away, and shows the accuracy that is lost at the fork.
+#
+# | route | taken away by |
+# | --- | --- |
+# | search from the goal | averaging the output of layers 1 and 2 at the colon and the fork |
+# | edge backtracking | stopping edges from attending to the edges above them |
+# | edge lookahead | stopping edges from attending to the edges below them |
+# | registers | averaging the stream at the separators, the goal and the colon, after layer 0 |
+# | lookahead | stopping the fork from attending to the edges out of its children |
+# | ruling out | hiding the other branch, below its first edge, after layer 0 |
+# | counting | moving every node off the path into the other branch |
+# | control | stopping edges from attending to unrelated edges, picked by another graph's mask |
+#
+# From 8 steps on, the goal's subtree is the larger wherever the nodes are moved, so counting gets a
+# second test below.
+
+
+# %% tags=["report-131"]
+def knockout(mask):
+    return [Edit(Site("pattern", layer, mask), "zero") for layer in LAYERS[1:]]
+
+
+def outweighed(problem, order):
+    other = [problem.start, *decoy(problem)]
+    other += [node for node in problem.children if node not in (*problem.path, *other)]
+    edges = arrange(rng, [*pairwise(problem.path), *pairwise(other)], order, problem.start)
+    return helpers.Problem(edges, problem.start, problem.goal)
+
+
+def without_each_route(batch, order):
+    above, fork = edge_steps(batch), batch.path
+    spare = batch.real & ~(batch.part("source") | batch.part("target") | fork)
+    query = fork | batch.at(batch.start - 1)
+    ahead = batch.edges(lambda p, edge: edge[0] in p.children[p.start])
+    other = batch.edges(lambda p, edge: edge[0] in decoy(p))
+    routes = {
+        "search from the goal": [Edit(Site("attn_out", k, query), "mean") for k in (1, 2)],
+        "edge backtracking": knockout(above > 0),
+        "edge lookahead": knockout(above.mT > 0),
+        "registers": [Edit(Site("resid_pre", k, spare), "mean") for k in LAYERS[1:]],
+        "lookahead": knockout(fork[:, :, None] & ahead[:, None]),
+        "ruling out": knockout(~other[:, :, None] & other[:, None]),
+        "control": knockout((above.roll(1, 0) > 0) & (above == -1) & (above.mT == -1)),
+    }
+    steps = [p.path[1] for p in batch.problems]
+    right = {name: takes(batch, steps, edits) for name, edits in routes.items()}
+    right["counting"] = takes(at_root([outweighed(p, order) for p in batch.problems]), steps)
+    right["control"] = right.pop("control")
+    return {name: takes_it.float() for name, takes_it in right.items()}, takes(batch, steps).float()
+
+
+DISTANCES, each = range(2, 14), max(2, n // 12)
+fig, axes = plots.figure(3, 1, (9, 8))
+lost, uses = {}, {}
+for ax, order in zip(axes, ORDERS, strict=True):
+    some = [
+        p for d in DISTANCES for p in planner.sample("deep", each, seed=d, order=order, lengths=[d])
+    ]
+    right, intact = without_each_route(at_root(some), order)
+    lost[order] = {name: (intact - r).view(-1, each) for name, r in right.items()}
+    grid = torch.stack(list(lost[order].values())).mean(-1)
+    plots.heatmap(
+        ax,
+        grid,
+        DISTANCES,
+        list(right),
+        f"{order}: accuracy lost, of {intact.mean():.1%}",
+        limit=0.6,
+    )
+    for name, cells in lost[order].items():
+        needed = [
+            str(d) for d, cell in zip(DISTANCES, cells, strict=True) if estimate(cell).low > 0.02
+        ]
+        uses.setdefault(order, {})[name] = " ".join(needed) or "never"
+    unexplained = [
+        str(d) for d in DISTANCES if not any(str(d) in ds.split() for ds in uses[order].values())
+    ]
+    uses[order]["none of these alone"] = " ".join(unexplained) or "never"
+axes[-1].set(xlabel=f"edges from the fork to the goal ({each} graphs a cell)")
+fig
+
+# %% [markdown] tags=["report-132"]
+# The distances at which the model needs each route: the whole 95% interval of the loss is above two
+# points. Routes can stand in for each other, so "never" means never *needed*.
+
+# %% tags=["report-133"]
+pd.DataFrame(uses)
+
+# %% [markdown] tags=["report-134"]
+# **Does it count?** Name a goal that is not in the tree, so that only a rule that ignores the goal is
+# left, and use trees in which size and depth do not point the same way. Chance is a half.
+
+# %% tags=["report-135"]
+cases = {"larger, but no deeper": [], "deeper, but no larger": []}
+for problem in planner.sample("deep", 20 * n, nodes=15, lengths=range(2, 14)):
+    shape = {
+        c: (len(b := below(problem, c)), max(b.values())) for c in problem.children[problem.start]
+    }
+    for (child, (size, depth)), (_, (other_size, other_depth)) in (
+        shape.items(),
+        reversed(shape.items()),
+    ):
+        if size > other_size and depth <= other_depth:
+            cases["larger, but no deeper"].append((problem, child))
+        if depth > other_depth and size <= other_size:
+            cases["deeper, but no larger"].append((problem, child))
+preference = {}
+for name, found in cases.items():
+    some, branch = zip(*found[:n], strict=True)
+    blind = at_root(some)
+    absent = [({*range(16)} - {*p.children}).pop() for p in some]
+    blind.tokens[:, blind.goal] = torch.tensor([planner.layout.bare(node) for node in absent])
+    other = [
+        next(c for c in p.children[p.start] if c != b) for p, b in zip(some, branch, strict=True)
+    ]
+    logits = planner.last_logits(blind)
+    ours, theirs = (logits[range(len(some)), blind.step_ids(nodes)] for nodes in (branch, other))
+    preference[name] = {"share preferred": str(estimate(ours > theirs)), "n": len(some)}
+pd.DataFrame(preference).T
+
+# %% [markdown] tags=["report-140"]
+# ### Causal scrubbing
+#
+# The hypothesis says which inputs each layer treats as equivalent at the fork. It was formed on other
+# graphs (seed 1), from the shipped model. Two trees are equivalent if the path has the same length and
+# they agree on these nodes, and on the order of the edges between them:
+#
+# | layer | its attention output depends only on |
+# | --- | --- |
+# | 0 | the goal |
+# | 1 | the goal and its parent |
+# | 2 | the goal and 4 ancestors: the edge read, and what that edge's token has gathered |
+# | 3 | the fork and its two children |
+# | 4 | the goal and 7 ancestors |
+# | 5 | the fork, its children, and the first 3 edges of the path |
+#
+# Everything else is redrawn. The score is the share of the fork's loss recovered, from 0 for an output
+# taken from an unrelated tree to 1 for the intact model. Beside it are the paper's picture carried on (layer
+# k depends on the edge k back alone), and a wrong hypothesis (only the other branch matters, or for
+# layer 3 only the goal). Layer 5's class fixes the answer, so its score shows that the layer needs
+# nothing more, not how it finds those edges.
+
+
+# %% tags=["report-141"]
+def last_nodes(count):
+    return lambda p: p.path[-count:]
+
+
+def fork_nodes(p):
+    return [p.start, *p.children[p.start]]
+
+
+def other_branch(p):
+    return [p.start, *decoy(p)]
+
+
+hypotheses = {
+    "ours": [
+        *map(last_nodes, (1, 2, 5)),
+        fork_nodes,
+        last_nodes(8),
+        lambda p: p.path[:4] + fork_nodes(p),
+    ],
+    "an edge a layer": [lambda p, k=k: p.path[-k - 1 :][:2] for k in LAYERS],
+    "wrong": [last_nodes(1) if k == 3 else other_branch for k in LAYERS],
+    "nothing": [lambda p: []] * 6,
+}
+batch = at_root(planner.sample("deep", n, lengths=range(2, 14)))
+length = torch.tensor([len(p.path) - 1 for p in batch.problems])
+intact, loss, redrawn = scrubbing.fork_loss(planner, batch), {}, {}
+for name, classes in hypotheses.items():
+    edits = []
+    for layer, kept in enumerate(classes):
+        donor = scrubbing.donors(planner, batch, kept, seed=layer)
+        edits.append(Edit(Site("attn_out", layer, batch.path), donor))
+        shared = [
+            len({*a.edges} & {*b.edges})
+            for a, b in zip(batch.problems, donor.problems, strict=True)
+        ]
+        redrawn[name, layer] = 1 - sum(shared) / (15 * n)
+        loss[name, layer] = scrubbing.fork_loss(planner, batch, edits[-1:])
+    loss[name, "all"] = scrubbing.fork_loss(planner, batch, edits)
+
+
+def recovered(name, layer, rows=slice(None)):
+    worst = loss["nothing", layer][rows]
+    return estimate(worst - loss[name, layer][rows], per=worst - intact[rows])
+
+
+ROWS, SHOWN = [*LAYERS, "all"], list(hypotheses)[:-1]
+spans = {f"{low}-{low + 1}": (length == low) | (length == low + 1) for low in range(2, 14, 2)}
+fig, axes = plots.figure(1, 3, (11, 3.4), sharey=True)
+for ax, name in zip(axes, SHOWN, strict=True):
+    grid = [[recovered(name, layer, rows).value for rows in spans.values()] for layer in ROWS]
+    plots.heatmap(ax, grid, list(spans), ROWS, f"loss recovered: {name}", signed=True)
+    ax.set(xlabel="path length")
+axes[0].set(ylabel="layer scrubbed")
+fig
+
+# %% tags=["report-142"]
+scores = pd.DataFrame({name: {k: str(recovered(name, k)) for k in ROWS} for name in SHOWN})
+scores["edges redrawn under ours"] = [f"{redrawn['ours', k]:.0%}" for k in LAYERS] + [""]
+scores["loss at stake"] = [f"{(loss['nothing', k] - intact).mean():.2f}" for k in ROWS]
+scores.rename_axis(f"layer ({n:,} graphs)")
+
+# %% [markdown] tags=["report-150"]
+# ### Steering
+#
+# If the state entering a layer is "the search has reached this node", writing another node there
+# should turn the model toward it. In `twin` trees, at the fork and the colon, we subtract the
+# directions of the goal and its ancestors and add twice the direction of the node as deep in the other
+# branch. The factor was chosen on other graphs; a plain swap of one direction for another is shown too.
+# The control is a random direction of the same size.
+
+# %% tags=["report-151"]
+twins = at_root(planner.sample("twin", n))
+mirrored = [
+    helpers.Problem(
+        p.edges, p.start, next(v for v, depth in decoy(p).items() if depth == len(p.path) - 2)
+    )
+    for p in twins.problems
+]
+toward = [p.path[1] for p in mirrored]
+
+
+def chain(problems):
+    """One-hot codes of the goal and four ancestors: (graph, ancestor, node)."""
+    return one_hot(torch.tensor([p.path[:-6:-1] for p in problems]), 16).float()
+
+
+steered, noise = {}, torch.Generator().manual_seed(0)
+for layer, k in {1: 0, 2: 1, 3: 2, 4: 2}.items():  # the ancestor that the search has reached
+    state = torch.cat([states["colon"][layer], states["start"][layer]], 1)
+    directions = torch.linalg.lstsq(
+        chain(problems).flatten(1), state - state.mean(0), 1e-4, driver="gelsd"
+    ).solution.unflatten(0, (5, 16))
+    old, new = (
+        torch.einsum("gan,anw->agw", chain(some), directions) for some in (twins.problems, mirrored)
+    )
+    written = 2 * new[k] - old.sum(0)
+    random = torch.randn(written.shape, generator=noise)
+    random *= written.norm(dim=1, keepdim=True) / random.norm(dim=1, keepdim=True)
+    for name, change in {
+        "node written": written,
+        "plain swap": new[k] - old[k],
+        "random direction": random,
+    }.items():
+        value = torch.zeros(n, len(twins.index), planner.config.width)
+        value[:, twins.start - 1 :] = change.unflatten(1, (2, -1))
+        turned = takes(twins, toward, [Edit(Site("resid_pre", layer), value, add=True)])
+        steered.setdefault(name, {})[f"entering layer {layer}"] = str(estimate(turned))
+pd.DataFrame(steered).rename_axis(f"share turned ({n:,} graphs)")
+
+# %% [markdown] tags=["report-160"]
+# ### The circuit
+#
+# Drawn from this run. Each box lists what the token reads in that layer (mean attention of 0.1 or
+# more, where such an edge is in view) and what a probe can first read after it (over half right).
+# An arrow across is as wide as the fork's attention to the edge list.
+
+# %% tags=["report-161"]
+some = at_root(problems[:n])
+relations = {
+    "own edge": 0,
+    "1 edge above": 1,
+    "2 above": 2,
+    "3 above": 3,
+    "1 edge below": -1,
+    "2 below": -2,
+    "3 below": -3,
+}
+mass, seen_by, across = torch.zeros(len(relations), 6), torch.zeros(len(relations), 1), 0
+for _, part in some.chunks():
+    seen, above = patterns(planner, part).mean(2), edge_steps(part)
+    across += seen[:, :, part.start, : part.goal].sum((0, 2)) / n
+    for row, k in enumerate(relations.values()):
+        keys = ((above == k) if k >= 0 else (above.mT == -k)).tril() & part.part("target")[
+            ..., None
+        ]
+        mass[row] += torch.einsum("blqk,bqk->l", seen, keys.float())
+        seen_by[row] += keys.any(-1).sum()
+reads = {
+    EDGE: pd.DataFrame((mass / seen_by.clamp(min=1)).T, columns=list(relations)),
+    "start": pd.DataFrame(start_attention(planner, some).mean((0, 2)), columns=TARGETS),
+}
+
+
+def box(token, layer):
+    top = reads[token].loc[layer].nlargest(4)
+    gains = [
+        what
+        for (at, what), right in zip(questions, held["model"], strict=True)
+        if at == token and max(right[: layer + 1]) <= 0.5 < right[layer + 1]
+    ]
+    text = "reads " + (
+        ", ".join(f"{name} {share:.2f}" for name, share in top[top >= 0.1].items())
+        or "nothing in particular"
+    )
+    return text + ("\nnow holds " + ", ".join(gains) if gains else "")
+
+
+lanes = {
+    "an edge's target token": [box(EDGE, k) for k in LAYERS],
+    "the fork": [box("start", k) for k in LAYERS],
+}
+plots.circuit(lanes, across.tolist()).save(out, "circuit")
