@@ -24,7 +24,7 @@ def patterns(planner: Planner, batch: Batch, queries: slice = slice(None)) -> Pa
 
 
 def start_attention(planner: Planner, batch: Batch) -> Float[Tensor, "batch layer head target"]:
-    """Attention from the start node to each of `TARGETS`; target k is k steps back from the goal."""
+    """Attention from the start node to each of `TARGETS`; target k is k steps from the goal."""
     seen = patterns(planner, batch, slice(batch.start, batch.start + 1))[:, :, :, 0]
     leaving = batch.edges(lambda problem, edge: edge[0] == problem.start)
     targets = [*map(batch.back, range(8)), leaving, batch.at(batch.start)]

@@ -22,9 +22,9 @@ th, td { border: 0; border-bottom: 1px solid #ddd; padding: 3px 9px; text-align:
 pre { white-space: pre-wrap; } .output_html { overflow-x: auto; } .anchor-link { display: none; }
 </style>
 <h1>Planning in transformers, regenerated</h1>
-<p>A reproduction of <i>Interpreting Planning in Transformers</i> (Sheshadri, Levoso, Nanda, Kran and
-Barez, 2023). Figures 1 to 5 keep that paper's numbers. The notebooks beside this page hold the code
-and the details of each method.</p>
+<p>A reproduction of <i>Interpreting Planning in Transformers</i> (Sheshadri, Levoso, Nanda, Kran
+and Barez, 2023). Figures 1 to 5 keep that paper's numbers. The notebooks beside this page hold the
+code and the details of each method.</p>
 BODY
 </html>
 """

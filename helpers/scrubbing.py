@@ -1,7 +1,7 @@
 """Causal scrubbing (Chan et al. 2022) for trees, at the fork at the root.
 
-A hypothesis names, for one layer, the nodes on which its attention output at the fork depends. If it
-is right, that output can be taken from any other tree that agrees on those nodes, at no loss.
+A hypothesis names, for one layer, the nodes on which its attention output at the fork depends. If
+it is right, that output can be taken from any tree that agrees on those nodes, at no loss.
 """
 
 from collections.abc import Callable, Collection, Sequence

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 
 import numpy as np
 import torch
@@ -62,9 +61,8 @@ class Layout:
     def numbering(self, problem: Problem) -> dict[Node, int]:
         """Each node's number. Other labels are numbered whatever the edge order, so pairs agree."""
         nodes = problem.children
-        if all(type(n) is int or isinstance(n, Integral) for n in nodes):
-            if min(nodes) >= 0 and max(nodes) < self.nodes:
-                return {node: int(node) for node in nodes}
+        if all(isinstance(node, int | np.integer) and 0 <= node < self.nodes for node in nodes):
+            return {node: int(node) for node in nodes}
         return {node: number for number, node in enumerate(sorted(nodes, key=repr))}
 
 

@@ -1,4 +1,4 @@
-"""Keeping the checkout's generated files current: `python -m helpers.upkeep notebooks|colab URL`."""
+"""The checkout's generated files: `python -m helpers.upkeep notebooks|colab URL`."""
 
 import json
 import re

@@ -16,8 +16,8 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # # Watching the search in attention
 #
 # The models read a graph's edges, a goal and a start (`0>3,3>5|5:0`), and write the shortest path.
-# An attention pattern shows which earlier tokens each token reads. The paper saw in these patterns a
-# search *backward from the goal*: layer 0 reads the goal, layer 1 the edge into the goal, layer 2
+# An attention pattern shows which earlier tokens each token reads. The paper saw in these patterns
+# a search *backward from the goal*: layer 0 reads the goal, layer 1 the edge into the goal, layer 2
 # the edge before that. Here is its example, and beside it a population of graphs. Attention shows
 # where a model looks; `patching` and `claims` test whether it uses what it sees.
 
@@ -60,8 +60,8 @@ plots.attention_grid(panels, batch.labels()).save(out, "figure-3")
 # %% [markdown] tags=["report-42"]
 # **Figure 3.** Every layer of the tree model on the running example (a reconstruction), whose path
 # is 8>5>6>1>3>0>4. The bottom rows are the path. A vertical line there means that every step reads
-# the same token; the paper's lines are on the goal 4, then on 0>4, then on 3>0. Commas are unlabelled.
-# Below is the same attention from the start node, painted on the tree.
+# the same token; the paper's lines are on the goal 4, then on 0>4, then on 3>0. Commas are
+# unlabelled. Below is the same attention from the start node, painted on the tree.
 
 # %% tags=["report-43"]
 fig, axes = plots.figure(-(-len(panels) // 3), 3, (12, 5.5))
@@ -127,7 +127,8 @@ plots.attention_grid(panels, pair.clean.labels(), columns=3, signed=True)
 
 # %% [markdown]
 # In the population: how much of the fork's attention moves when the edge `k` steps back is changed,
-# and how much of the path's moves when two edges only swap places in the list (matching edge to edge).
+# and how much of the path's moves when two edges only swap places in the list (matching edge to
+# edge).
 
 # %%
 moved = {}

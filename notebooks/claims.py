@@ -57,7 +57,6 @@ from helpers.measurements import (
     patterns,
     probe,
     start_attention,
-    stream,
 )
 from helpers.stats import Check, claim_record, estimate
 
@@ -119,12 +118,12 @@ def stream_effect(planner, some, *masks):
 # %% [markdown]
 # ## C1, C2 and C10: the backtracking heads
 #
-# The shipped models were *selected* for this attention, so attention is no evidence here. The test is
-# an intervention. For layer 0, take pairs with different goals; for layer k, pairs that differ only
-# in the edge k steps back. Copy the layer's backtracking heads' output, at the path positions alone,
-# from the clean run into the corrupted one, and count the pairs in which the model *turns*: it took
-# the corrupted problem's right step before, and takes the clean one's now. The heads are found on
-# other graphs, as those that give at least half the attention that the layer's best does.
+# The shipped models were *selected* for this attention, so attention is no evidence here. The test
+# is an intervention. For layer 0, take pairs with different goals; for layer k, pairs that differ
+# only in the edge k steps back. Copy the layer's backtracking heads' output, at the path positions
+# alone, from the clean run into the corrupted one, and count the pairs in which the model *turns*:
+# it took the corrupted problem's right step before, and takes the clean one's now. The heads are
+# found on other graphs, as those that give at least half the attention that the layer's best does.
 
 
 # %%
@@ -168,10 +167,10 @@ def _(planner, n):
 
 
 # %% [markdown] tags=["report-73"]
-# **The colon.** This follow-up was added after the verdicts were seen, and does not change them. The
-# `:` between goal and start can see the goal too, so it can run a second copy of the search, which
-# would weaken any patch of the path positions alone. Here are the shares of pairs turned in C1, C2 and
-# C10 when the same heads are patched at the colon as well.
+# **The colon.** This follow-up was added after the verdicts were seen, and does not change them.
+# The `:` between goal and start can see the goal too, so it can run a second copy of the search,
+# which would weaken any patch of the path positions alone. Here are the shares of pairs turned in
+# C1, C2 and C10 when the same heads are patched at the colon as well.
 
 # %% tags=["report-74"]
 pd.DataFrame(
@@ -188,8 +187,9 @@ pd.DataFrame(
 # %% [markdown] tags=["report-75"]
 # **Several routes at once?** The paper never patched its strongly connected model. Take two starts
 # whose shortest paths enter one goal by different edges, and give the first the output that the
-# backtracking heads of layers 1 and 2 wrote at the second. If they followed only the route that their
-# own start needs, this would mislead as much as the control, where the output is that for another goal.
+# backtracking heads of layers 1 and 2 wrote at the second. If they followed only the route that
+# their own start needs, this would mislead as much as the control, where the output is that for
+# another goal.
 
 # %% tags=["report-76"]
 if scc_model and scc_model.config.layers > 2:
@@ -263,7 +263,7 @@ def _(planner, n):
 # %%
 @claim(
     "C4",
-    "Patching the goal's position matters at layer 0 only; after that the fork's position carries the effect.",
+    "The goal's position matters at layer 0 only; after that the fork's carries the effect.",
     tree_model,
     1,
 )
@@ -306,9 +306,9 @@ def _(planner, n):
 # ## C5: stopping
 #
 # The paper guesses that a position attends to itself once the search has come back to it, and that
-# the MLP before decides so. To test the second part, keep a path and move its goal two edges further
-# on, so that the search should *not* stop there; then give that run the MLP output of the run that
-# does stop, and see whether the next layer's self-attention follows.
+# the MLP before decides so. To test the second part, keep a path and move its goal two edges
+# further on, so that the search should *not* stop there; then give that run the MLP output of the
+# run that does stop, and see whether the next layer's self-attention follows.
 
 
 # %%
@@ -324,7 +324,7 @@ def self_attention(planner, batch, k, edits=()):
 
 @claim(
     "C5a",
-    "The last, second-last and third-last path positions attend to themselves in layers 1, 2 and 3.",
+    "The last, second-last and third-last path positions attend to themselves in layers 1 to 3.",
     tree_model,
     3,
 )
@@ -352,11 +352,11 @@ def _(planner, n):
 # %% [markdown]
 # ## C6 and C7: backtracking among the edges
 #
-# With edges listed forward, every ancestor's edge is in view, which gives C6 its best chance. In the
-# paper's example an edge's target reads the edge k above it in layer k; the control is as many
-# unrelated edges. To see what a target token then *holds*, a linear probe reads its grandparent after
-# layer 2, with and without attention to the ancestors' edges. Listed backward, the causal mask alone
-# rules that attention out, so C7a asks the probe instead.
+# With edges listed forward, every ancestor's edge is in view, which gives C6 its best chance. In
+# the paper's example an edge's target reads the edge k above it in layer k; the control is as many
+# unrelated edges. To see what a target token then *holds*, a linear probe reads its grandparent
+# after layer 2, with and without attention to the ancestors' edges. Listed backward, the causal
+# mask alone rules that attention out, so C7a asks the probe instead.
 
 
 # %%
@@ -460,8 +460,8 @@ def _(planner, n):
 # %% [markdown]
 # ## C11: looking both ways
 #
-# For each direction, the head and the token of the edge that show it most are found on other graphs.
-# The control is as many unrelated edges.
+# For each direction, the head and the token of the edge that show it most are found on other
+# graphs. The control is as many unrelated edges.
 
 
 # %%
@@ -519,24 +519,25 @@ with pd.option_context("display.max_colwidth", None):
 # Each row shows the claim's weakest check; `claims.json` has them all.
 #
 # \* The shipped models were selected for the attention in C1, C2 and C10, so those verdicts rest on
-# interventions. **All the verdicts depend on our recipe**, which grows the model a layer at a time and
-# so favours a circuit that goes back an edge a layer. "Does it recur?" shows what is learnt without it.
+# interventions. **All the verdicts depend on our recipe**, which grows the model a layer at a time
+# and so favours a circuit that goes back an edge a layer. "Does it recur?" shows what is learnt
+# without it.
 
 # %% [markdown] tags=["report-200"]
 # ## How our set-up differs from the paper's
 #
-# - **Growth.** Our models start with two layers on six nodes and gain a layer a stage. The tree model
-#   starts from layers 0 and 3, which settles where it looks up a node's children. Learned positions
-#   start as sinusoids.
-# - **Selection.** The recipe, and the strongly connected model's seed, were chosen for accuracy and for
-#   the attention of layers 0 to 2.
+# - **Growth.** Our models start with two layers on six nodes and gain a layer a stage. The tree
+#   model starts from layers 0 and 3, which settles where it looks up a node's children. Learned
+#   positions start as sinusoids.
+# - **Selection.** The recipe, and the strongly connected model's seed, were chosen for accuracy and
+#   for the attention of layers 0 to 2.
 # - **Optimiser.** Muon with a schedule, in bf16, where the authors used AdamW at a constant rate.
 # - **Queries.** Many queries share each edge list, with inner nodes as goals and starts. Steps that
 #   offer no choice are weighted 0.3 in the loss, and tied steps share the target.
-# - **Trees.** The paper's appear to have been `uniform`. Ours are mostly `deep`, in three edge orders,
-#   with some smaller graphs, and the claims are tested on `deep` ones.
-# - **Strongly connected graphs.** The paper gives no generator or edge count. Ours are built by ears,
-#   with 24 edges, and training favours long paths.
+# - **Trees.** The paper's appear to have been `uniform`. Ours are mostly `deep`, in three edge
+#   orders, with some smaller graphs, and the claims are tested on `deep` ones.
+# - **Strongly connected graphs.** The paper gives no generator or edge count. Ours are built by
+#   ears, with 24 edges, and training favours long paths.
 # - **The example** is a reconstruction from the edges that the paper's text names.
 #
 # ## Versions, seeds and checkpoints

@@ -77,8 +77,9 @@ def takes(batch, nodes, edits=()):
 # ### What is stored
 #
 # Linear probes read a node from the residual stream, on paths of 7 to 14 edges. Each is fitted on
-# one set of graphs and marked on another. Chance is 1 in 16; the controls are shuffled labels and an
-# untrained model. "An edge" is one of the path's, picked at random.
+# one set of graphs and marked on another. Chance is 1 in 16; the controls are shuffled labels and
+# an untrained model. "An edge" is one of the path's, picked at random. Its token sees only the
+# edges listed before it, so it can know a neighbouring edge half of the time.
 
 # %% tags=["report-111"]
 problems, rng = planner.sample("deep", 3 * n, lengths=range(7, 15)), Random(0)
@@ -157,12 +158,12 @@ fig
 # %% [markdown] tags=["report-120"]
 # ### How a step is made
 #
-# A node's *direction* is the mean state of the tokens that hold it. In that basis a head's QK and OV
-# circuits are 16 by 16 matrices. A backtracking head should match the node that the search holds with
-# an edge's **target** (top row), not its source (middle). It should then hand on that edge's
+# A node's *direction* is the mean state of the tokens that hold it. In that basis a head's QK and
+# OV circuits are 16 by 16 matrices. A backtracking head should match the node that the search holds
+# with an edge's **target** (top row), not its source (middle). It should then hand on that edge's
 # **source**: the bottom row sends its output, skipping the MLP, straight into the match made by the
-# next such head. A head that looks up children does the reverse, and hands on to the logits. Each title
-# counts the rows whose largest entry is on the diagonal; chance is one.
+# next such head. A head that looks up children does the reverse, and hands on to the logits. Each
+# title counts the rows whose largest entry is on the diagonal; chance is one.
 
 
 # %% tags=["report-121"]
@@ -213,7 +214,7 @@ for column, (layer, (what, nodes, handed, reader)) in zip(axes.T, heads.items(),
         hits = int((matrix.argmax(1) == torch.arange(16)).sum())
         limit = float(matrix.abs().max()) if "OV" in name else scale
         plots.heatmap(
-            ax, matrix, [], [], f"layer {layer} {name} ({hits}/16)", signed=True, limit=limit
+            ax, matrix, [], [], f"layer {layer} ({hits}/16)\n{name}", signed=True, limit=limit
         )
         ax.set(yticks=[], ylabel=f"edge's {handed}" if "OV" in name else what)
 fig
@@ -310,8 +311,8 @@ fig
 pd.DataFrame(uses)
 
 # %% [markdown] tags=["report-134"]
-# **Does it count?** Name a goal that is not in the tree, so that only a rule that ignores the goal is
-# left, and use trees in which size and depth do not point the same way. Chance is a half.
+# **Does it count?** Name a goal that is not in the tree, so that only a rule that ignores the goal
+# is left, and use trees in which size and depth do not point the same way. Chance is a half.
 
 # %% tags=["report-135"]
 cases = {"larger, but no deeper": [], "deeper, but no larger": []}
@@ -344,9 +345,9 @@ pd.DataFrame(preference).T
 # %% [markdown] tags=["report-140"]
 # ### Causal scrubbing
 #
-# The hypothesis says which inputs each layer treats as equivalent at the fork. It was formed on other
-# graphs (seed 1), from the shipped model. Two trees are equivalent if the path has the same length and
-# they agree on these nodes, and on the order of the edges between them:
+# The hypothesis says which inputs each layer treats as equivalent at the fork. It was formed on
+# other graphs (seed 1), from the shipped model. Two trees are equivalent if the path has the same
+# length and they agree on these nodes, and on the order of the edges between them:
 #
 # | layer | its attention output depends only on |
 # | --- | --- |
@@ -357,11 +358,16 @@ pd.DataFrame(preference).T
 # | 4 | the goal and 7 ancestors |
 # | 5 | the fork, its children, and the first 3 edges of the path |
 #
-# Everything else is redrawn. The score is the share of the fork's loss recovered, from 0 for an output
-# taken from an unrelated tree to 1 for the intact model. Beside it are the paper's picture carried on (layer
-# k depends on the edge k back alone), and a wrong hypothesis (only the other branch matters, or for
-# layer 3 only the goal). Layer 5's class fixes the answer, so its score shows that the layer needs
-# nothing more, not how it finds those edges.
+# Everything else is redrawn. The score is the share of the fork's loss recovered, from 0 for an
+# output taken from an unrelated tree to 1 for the intact model. Beside ours stand the paper's
+# picture carried on (layer k depends on the edge k back alone), and a wrong hypothesis with the
+# ends swapped (the goal's last three nodes for layers 3 and 5, the fork and its children for the
+# others).
+#
+# **The loss is a lenient judge.** A fork needs one bit, so any class that fixes the right branch
+# can recover it. Layer 5's does. So does "only the other branch matters", which was the first wrong
+# hypothesis tried, and is kept here as a warning. The table therefore also gives the share of the
+# *variance* of the layer's output that each class explains, which one bit cannot supply.
 
 
 # %% tags=["report-141"]
@@ -373,11 +379,8 @@ def fork_nodes(p):
     return [p.start, *p.children[p.start]]
 
 
-def other_branch(p):
-    return [p.start, *decoy(p)]
-
-
 hypotheses = {
+    "nothing": [lambda p: []] * 6,
     "ours": [
         *map(last_nodes, (1, 2, 5)),
         fork_nodes,
@@ -385,23 +388,24 @@ hypotheses = {
         lambda p: p.path[:4] + fork_nodes(p),
     ],
     "an edge a layer": [lambda p, k=k: p.path[-k - 1 :][:2] for k in LAYERS],
-    "wrong": [last_nodes(1) if k == 3 else other_branch for k in LAYERS],
-    "nothing": [lambda p: []] * 6,
+    "ends swapped": [last_nodes(3) if k in (3, 5) else fork_nodes for k in LAYERS],
+    "other branch": [lambda p: [p.start, *decoy(p)]] * 6,
 }
-batch = at_root(planner.sample("deep", n, lengths=range(2, 14)))
+batch = at_root(planner.sample("deep", max(8, n * 3 // 5), lengths=range(2, 14)))
 length = torch.tensor([len(p.path) - 1 for p in batch.problems])
-intact, loss, redrawn = scrubbing.fork_loss(planner, batch), {}, {}
+sites = [Site("attn_out", layer, batch.path) for layer in LAYERS]
+own = [intervene(planner, batch, read=site.hook) for site in sites]
+intact, loss, error, redrawn = scrubbing.fork_loss(planner, batch), {}, {}, {}
 for name, classes in hypotheses.items():
     edits = []
-    for layer, kept in enumerate(classes):
-        donor = scrubbing.donors(planner, batch, kept, seed=layer)
-        edits.append(Edit(Site("attn_out", layer, batch.path), donor))
-        shared = [
-            len({*a.edges} & {*b.edges})
-            for a, b in zip(batch.problems, donor.problems, strict=True)
-        ]
-        redrawn[name, layer] = 1 - sum(shared) / (15 * n)
-        loss[name, layer] = scrubbing.fork_loss(planner, batch, edits[-1:])
+    for k, (site, kept) in enumerate(zip(sites, classes, strict=True)):
+        donor = scrubbing.donors(planner, batch, kept, seed=k)
+        output = intervene(planner, donor, read=site.hook)
+        edits.append(Edit(site, output[:, None]))
+        loss[name, k] = scrubbing.fork_loss(planner, batch, edits[-1:])
+        error[name, k] = (output - own[k]).square().sum(-1)
+        both = zip(batch.problems, donor.problems, strict=True)
+        redrawn[name, k] = sum(len({*a.edges} - {*b.edges}) for a, b in both) / (15 * len(batch))
     loss[name, "all"] = scrubbing.fork_loss(planner, batch, edits)
 
 
@@ -410,30 +414,35 @@ def recovered(name, layer, rows=slice(None)):
     return estimate(worst - loss[name, layer][rows], per=worst - intact[rows])
 
 
-ROWS, SHOWN = [*LAYERS, "all"], list(hypotheses)[:-1]
-spans = {f"{low}-{low + 1}": (length == low) | (length == low + 1) for low in range(2, 14, 2)}
-fig, axes = plots.figure(1, 3, (11, 3.4), sharey=True)
+ROWS, SHOWN = [*LAYERS, "all"], list(hypotheses)[1:]
+spans = {f"{low}-{low + 1}": length // 2 == low // 2 for low in range(2, 14, 2)}
+fig, axes = plots.figure(1, 4, (12, 3.4), sharey=True)
 for ax, name in zip(axes, SHOWN, strict=True):
-    grid = [[recovered(name, layer, rows).value for rows in spans.values()] for layer in ROWS]
+    grid = [[recovered(name, k, rows).value for rows in spans.values()] for k in ROWS]
     plots.heatmap(ax, grid, list(spans), ROWS, f"loss recovered: {name}", signed=True)
     ax.set(xlabel="path length")
 axes[0].set(ylabel="layer scrubbed")
 fig
 
 # %% tags=["report-142"]
-scores = pd.DataFrame({name: {k: str(recovered(name, k)) for k in ROWS} for name in SHOWN})
-scores["edges redrawn under ours"] = [f"{redrawn['ours', k]:.0%}" for k in LAYERS] + [""]
-scores["loss at stake"] = [f"{(loss['nothing', k] - intact).mean():.2f}" for k in ROWS]
-scores.rename_axis(f"layer ({n:,} graphs)")
+scores = {("loss recovered", name): {k: str(recovered(name, k)) for k in ROWS} for name in SHOWN}
+for name in SHOWN:
+    explained = {
+        k: estimate(error["nothing", k] - error[name, k], error["nothing", k]) for k in LAYERS
+    }
+    scores["variance explained", name] = {k: str(value) for k, value in explained.items()}
+scores["edges redrawn", "ours"] = {k: f"{redrawn['ours', k]:.0%}" for k in LAYERS}
+scores["loss at stake", ""] = {k: f"{(loss['nothing', k] - intact).mean():.2f}" for k in ROWS}
+pd.DataFrame(scores).fillna("").T.rename_axis(f"layer ({len(batch):,} graphs)", axis=1)
 
 # %% [markdown] tags=["report-150"]
 # ### Steering
 #
 # If the state entering a layer is "the search has reached this node", writing another node there
 # should turn the model toward it. In `twin` trees, at the fork and the colon, we subtract the
-# directions of the goal and its ancestors and add twice the direction of the node as deep in the other
-# branch. The factor was chosen on other graphs; a plain swap of one direction for another is shown too.
-# The control is a random direction of the same size.
+# directions of the goal and its ancestors and add twice the direction of the node as deep in the
+# other branch. The factor was chosen on other graphs; a plain swap of one direction for another is
+# shown too. The control is a random direction of the same size.
 
 # %% tags=["report-151"]
 twins = at_root(planner.sample("twin", n))
@@ -478,8 +487,8 @@ pd.DataFrame(steered).rename_axis(f"share turned ({n:,} graphs)")
 # ### The circuit
 #
 # Drawn from this run. Each box lists what the token reads in that layer (mean attention of 0.1 or
-# more, where such an edge is in view) and what a probe can first read after it (over half right).
-# An arrow across is as wide as the fork's attention to the edge list.
+# more, where such an edge is in view) and what a probe can first read after it (over a quarter
+# right). An arrow across is as wide as the fork's attention to the edge list.
 
 # %% tags=["report-161"]
 some = at_root(problems[:n])
@@ -513,7 +522,7 @@ def box(token, layer):
     gains = [
         what
         for (at, what), right in zip(questions, held["model"], strict=True)
-        if at == token and max(right[: layer + 1]) <= 0.5 < right[layer + 1]
+        if at == token and max(right[: layer + 1]) <= 0.25 < right[layer + 1]
     ]
     text = "reads " + (
         ", ".join(f"{name} {share:.2f}" for name, share in top[top >= 0.1].items())

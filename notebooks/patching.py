@@ -15,10 +15,11 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% [markdown] tags=["report-30"]
 # ## Activation patching
 #
-# Take two problems whose paths part at a fork: a *clean* one and a *corrupted* one. Run the corrupted
-# one, overwrite the residual stream at one layer and token with the clean run's, and see how far the
-# choice at the fork moves. The measure is the difference between the two steps' logits, scaled so
-# that the corrupted run is 0 and the clean run 1. A cell near 1 holds what decides the choice.
+# Take two problems whose paths part at a fork: a *clean* one and a *corrupted* one. Run the
+# corrupted one, overwrite the residual stream at one layer and token with the clean run's, and see
+# how far the choice at the fork moves. The measure is the difference between the two steps' logits,
+# scaled so that the corrupted run is 0 and the clean run 1. A cell near 1 holds what decides the
+# choice.
 
 # %% tags=["parameters"]
 trees = "trees"  # a shipped model's name, or a checkpoint's path
@@ -88,10 +89,10 @@ pd.DataFrame({name: {"used": len(p), **p.excluded} for name, p in populations.it
 # %% [markdown]
 # ## Other sites
 #
-# `helpers.patch` also takes a `site`, a `head` and `reverse`. For anything else, list `Edit`s. Here,
-# with the goal changed, each layer's attention output at the fork is patched three ways: with all its
-# consequences, only as the next layer's query reads it, and only as the logits do. The direct paths
-# leave out the MLP between.
+# `helpers.patch` also takes a `site`, a `head` and `reverse`. For anything else, list `Edit`s.
+# Here, with the goal changed, each layer's attention output at the fork is patched three ways: with
+# all its consequences, only as the next layer's query reads it, and only as the logits do. The
+# direct paths leave out the MLP between.
 
 # %%
 some = populations["deep, change goal"][
@@ -111,8 +112,8 @@ fig
 # %% [markdown]
 # ## Explore
 #
-# Choose an `other goal`, or an edge to `rewire` and the node that it is `to leave`, and a figure like
-# this one appears under the main view. Switch off a head or an MLP to see the path change.
+# Choose an `other goal`, or an edge to `rewire` and the node that it is `to leave`, and a figure
+# like this one appears under the main view. Switch off a head or an MLP to see the path change.
 
 # %%
 View(tree_model, result.clean, other=result.corrupted, layer=last).comparison()

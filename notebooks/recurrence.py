@@ -15,8 +15,8 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% [markdown] tags=["report-170"]
 # ## Does it recur?
 #
-# One model's circuit may be an accident of its seed, its depth or its recipe. This part loads a stored
-# sweep of `quick` models, each tested by the `claims` notebook. To remake it:
+# One model's circuit may be an accident of its seed, its depth or its recipe. This part loads a
+# stored sweep of `quick` models, each tested by the `claims` notebook. To remake it:
 #
 #     make sweep GRID=data/sweeps/recurrence.yaml
 #     cp results/sweeps/recurrence/results.csv data/recurrence.csv
@@ -52,9 +52,7 @@ groups = {
 }
 
 # %% tags=["report-171"]
-print(
-    f"{len(runs)} runs; claims on {runs['n'].min()} graphs, accuracy on {runs['evaluation_size'].min():,}."
-)
+print(f"Claims on {runs['n'].min()} graphs a run, accuracy on {runs['evaluation_size'].min():,}.")
 plots.sweep_summary(runs).save(out, "recurrence")
 
 # %% [markdown] tags=["report-172"]
@@ -72,9 +70,10 @@ def tally(verdicts):
 pd.DataFrame({name: group.filter(regex=r"^C\d").apply(tally) for name, group in groups.items()})
 
 # %% [markdown] tags=["report-174"]
-# **Depth, and the recipe.** Each layer's main target from the start node, with its share of attention.
-# `reach` is how far off a goal can be with 90% right, between two bare chains that differ in nothing
-# else; 16 nodes allow at most 7. The runs without growth or sinusoids had as many steps as the others.
+# **Depth, and the recipe.** Each layer's main target from the start node, with its share of
+# attention. `reach` is how far off a goal can be with 90% right, between two bare chains that
+# differ in nothing else; 16 nodes allow at most 7. The runs without growth or sinusoids had as many
+# steps as the others.
 
 # %% tags=["report-175"]
 ordered = tree_runs.sort_values(["grow", "layers", "seed"], ascending=[False, True, True])
@@ -94,8 +93,8 @@ summary
 
 # %% [markdown] tags=["report-180"]
 # **When the heads form.** From the tree model's training log. Once layer k reads the edge k steps
-# back, the model can decide a fork k + 1 edges from the goal. Both are measured on held-out graphs of
-# the size then being trained on, and a layer's line begins when it is switched on.
+# back, the model can decide a fork k + 1 edges from the goal. Both are measured on held-out graphs
+# of the size then being trained on, and a layer's line begins when it is switched on.
 
 # %% tags=["report-181"]
 log = helpers.load(trees).info["log"]

@@ -55,9 +55,9 @@ from helpers import evaluation, plots
 # %% [markdown]
 # ## The graphs
 #
-# Each is a cycle, then up to six *ears* (paths through new nodes, from and to old ones), then random
-# edges up to the count. The start is green, the goal orange and a shortest path blue, as in the
-# left half of Figure 1, which `train-trees` writes.
+# Each is a cycle, then up to six *ears* (paths through new nodes, from and to old ones), then
+# random edges up to the count. The start is green, the goal orange and a shortest path blue, as in
+# the left half of Figure 1, which `train-trees` writes.
 
 # %%
 fig, axes = plots.figure(1, 2, (11, 4))
@@ -88,15 +88,16 @@ else:
         **parameters.settings(globals()),
     )
 last = planner.info["log"][-1]
-print(f"{planner}: {last['step']:,} steps, {last['queries']:,} queries, {planner.info['machine']}")
+print(f"{planner}: {last['step']:,} steps, {last['queries']:,} queries")
+print(planner.info["machine"])
 plots.learning_curves(planner.info["log"])
 
 # %% [markdown]
 # ## Accuracy
 #
 # A path is right when the model generates it greedily, stops by itself, and it is any shortest
-# path. Percentages have 95% intervals. The three rules never look at the goal, never revisit a node,
-# and are told when to stop.
+# path. Percentages have 95% intervals. The three rules never look at the goal, never revisit a
+# node, and are told when to stop.
 
 # %% [markdown] tags=["report-25"]
 # The strongly connected model. Long paths are rare there, so the set with `even lengths` has as

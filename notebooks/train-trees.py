@@ -86,8 +86,8 @@ fig
 #
 # The only loss is next-token prediction on the path. The model starts with two layers on small
 # graphs and grows; the dips in the curves are where the graphs get larger. The right-hand panel is
-# only watched, never trained on: it shows each layer learning to look one edge further back from the
-# goal. An interrupted run resumes when this cell is run again.
+# only watched, never trained on: it shows each layer learning to look one edge further back from
+# the goal. An interrupted run resumes when this cell is run again.
 
 # %%
 if preset == "shipped":
@@ -105,7 +105,8 @@ else:
         **parameters.settings(globals()),
     )
 last = planner.info["log"][-1]
-print(f"{planner}: {last['step']:,} steps, {last['queries']:,} queries, {planner.info['machine']}")
+print(f"{planner}: {last['step']:,} steps, {last['queries']:,} queries")
+print(planner.info["machine"])
 plots.learning_curves(planner.info["log"])
 
 # %% [markdown] tags=["report-20"]
@@ -138,7 +139,8 @@ table[["model"]].join(repeated[["model", "low", "high", "n"]], lsuffix=" stored"
 # %% [markdown]
 # ## Failures
 #
-# The first two in a larger sample of `deep` trees, listed backward. The model's wrong steps are dashed red.
+# The first two in a larger sample of `deep` trees, listed backward. The model's wrong steps are
+# dashed red.
 
 # %%
 problems = planner.sample("deep", 10 * sample_size, order="backward")

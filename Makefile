@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+OUT ?= results
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.DEFAULT_GOAL := help
+.PHONY: help setup reproduce sweep bench lab test test-browser lint notebooks colab pins
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+
+setup: $(READY) ## create .venv from the pinned versions
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+reproduce: $(READY) ## figures, claims and paper.html in results/; PRESET=quick trains first
+	$(BIN)/planning-circuits reproduce --out "$(OUT)" $(if $(PRESET),--preset "$(PRESET)")
+
+sweep: $(READY) ## GRID=data/sweeps/depth.yaml [EXECUTOR=slurm] [WORKERS=2] [SLURM="partition=cpu"]
+	$(if $(GRID),,$(error Name a grid, as in: make sweep GRID=data/sweeps/depth.yaml))
+	exec $(BIN)/planning-circuits sweep "$(GRID)" --out "$(OUT)/sweeps/$$(basename "$(GRID)" | sed 's/\.[^.]*$$//')" \
+		--executor "$(or $(EXECUTOR),local)" --workers "$(or $(WORKERS),0)" --slurm $(SLURM)
+
+bench: $(READY) ## speed against TransformerLens; [HEADLINE=minutes] [SCALING=1]
+	$(BIN)/planning-circuits bench --out "$(OUT)" --headline "$(or $(HEADLINE),0)" $(if $(SCALING),--scaling)
+
+lab: $(READY) ## open the notebooks in JupyterLab
+	$(BIN)/jupyter lab notebooks
+
+test: $(READY) ## unit tests, and every notebook on the smoke preset
+	$(BIN)/pytest
+
+test-browser: $(READY) ## drive the explorer in Chromium; screenshots go to results/browser/
+	$(BIN)/pytest -m browser
+
+lint: $(READY) ## ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: $(READY) ## rebuild each .ipynb from its .py, with fresh outputs and README verdicts
+	$(BIN)/python -m helpers.upkeep notebooks
+
+colab: $(READY) ## URL=... writes the repository's URL and the Colab badges
+	$(BIN)/python -m helpers.upkeep colab "$(URL)"
+
+pins: ## rewrite constraints.txt from what .venv holds
+	{ echo '# Exact versions for `make setup`, written by `make pins`. pyproject.toml lists what is needed.'; \
+		$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.tmp
+	mv constraints.tmp constraints.txt

@@ -1,0 +1,141 @@
+import json
+from dataclasses import asdict
+
+import networkx as nx
+import pytest
+import torch
+
+import helpers
+from helpers import evaluation, files, measurements
+from helpers.interventions import Site, switch_off
+from helpers.recipes import make_recipe
+
+
+def greedy(planner, problem):
+    """The slow obvious loop, on bare tokens in TransformerLens."""
+    words = [w for a, b in problem.edges for w in (str(a), f">{b}", ",")][:-1]
+    words += ["|", str(problem.goal), ":", str(problem.start)]
+    path = [problem.start]
+    while True:
+        tokens = torch.tensor([[planner.vocab.index(word) for word in words]])
+        words.append(planner.vocab[planner.model(tokens)[0, -1].argmax()])
+        if words[-1] == ",":
+            return path
+        path.append(int(words[-1][1:]))
+
+
+def test_solve_is_greedy_decoding_in_transformer_lens(planner, family):
+    problems = planner.sample(family, 8)
+    assert not planner.model.training
+    assert planner.solve(map(str, problems)) == [greedy(planner, p) for p in problems]
+
+
+def test_a_mixed_batch_gives_each_problem_its_own_logits(planner, family):
+    problems = [p for nodes in (16, 4, 9) for p in planner.sample(family, 3, nodes=nodes)]
+    batch = planner.encode(problems)
+    together, cache = planner.run_with_cache(batch)
+    fast = measurements.patterns(planner, batch)
+    for row, problem in enumerate(problems):
+        alone, real = planner.run(planner.encode(problem))[0], batch.real[row]
+        torch.testing.assert_close(together[row, real], alone, atol=2e-3, rtol=0)
+        torch.testing.assert_close(planner.last_logits(batch)[row], alone[-1], atol=2e-3, rtol=0)
+        torch.testing.assert_close(
+            fast[row, 5][:, real], cache["pattern", 5][row][:, real], atol=1e-3, rtol=0
+        )
+    assert planner.solve(problems) == planner.solve(problems, [("hook_embed", lambda x, hook: x)])
+
+
+def test_solve_sees_hooks_and_edits_made_through_transformer_lens():
+    planner = helpers.load("trees")
+    problems = planner.sample("twin", 10)
+    intact, hooks = planner.solve(problems), switch_off(planner, [Site("attn_out", 3)])
+    with planner.model.hooks(fwd_hooks=hooks):
+        hooked = planner.solve(problems)
+    assert planner.solve(problems) == intact != hooked
+    for name in ("weight", "bias"):
+        planner.model.state_dict()[f"blocks.3.attn.o.{name}"].zero_()
+    assert planner.solve(problems) == hooked
+
+
+def test_named_positions(trees):
+    batch = trees.encode(["0>3,3>5,0>2|5:0", files.example("tree")])
+    labels = batch.labels()
+
+    def text(mask):
+        return "".join(label for label, on in zip(labels, mask[0], strict=True) if on)
+
+    assert [text(batch.back(k)) for k in range(4)] == ["5", "3>5,", "0>3,", ""]
+    assert (text(batch.into(2)), text(batch.path), text(batch.part("source"))) == (
+        "0>2|",
+        "0>3>5",
+        "030",
+    )
+
+
+def test_shipped_models_are_accurate(planner):
+    table = evaluation.accuracy(evaluation.evaluate(planner, 60), ("set",))
+    assert (table["model"] >= 96).all() and table["model"].mean() >= 99
+
+
+def test_shipped_models_meet_the_attention_floors(planner, family):
+    batch = planner.encode(planner.sample(family, 500, lengths=range(4, 16)))
+    best = measurements.start_attention(planner, batch).mean(0).amax(1).diag()[:3]
+    assert (best >= torch.tensor([0.7, 0.8, 0.8] if family == "deep" else [0.7, 0.7, 0.6])).all()
+
+
+def test_shipped_models_come_from_the_full_preset_with_their_evaluation(planner):
+    recipe = asdict(make_recipe(planner.config.task, "full"))
+    assert planner.info["recipe"] == json.loads(json.dumps(recipe))
+    record = files.read_record(planner.path.with_suffix(".evaluation.json"))
+    assert (record["checkpoint_sha256"], record["n"]) == (files.sha256(planner.path), 10_000)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "0>3,3>5,0>2|5:0",
+        " 0 > 3 , 3 > 5 , 0 > 2 | 5 : 0 ",
+        "0->3; 3->5; 0->2; | 5:0",
+        "\ufeff0 → 3\r\n3 → 5\r\n0 → 2\r\n|5:0\r\n",
+        "0>3,3>5,0>2,|5:0>3>5,",
+    ],
+)
+def test_prompts_as_people_type_them(trees, typed):
+    assert trees.solve([typed]) == [[0, 3, 5]]
+
+
+@pytest.mark.parametrize("names", ["abcde", [(0, 1), 2.5, "x", -1, frozenset()], range(20, 25)])
+def test_answers_come_in_the_graphs_own_labels(trees, names):
+    a, b, c, d, e = names
+    graph = nx.DiGraph([(a, b), (a, c), (c, d), (b, e)])
+    left, right = helpers.Problem(graph, a, d), helpers.Problem(graph, a, e)
+    assert trees.solve([left, right]) == [[a, c, d], [a, b, e]]
+    assert helpers.patch(trees, left, right).labels[-3:] == [f"{d} / {e}", ":", str(a)]
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: "0>3,3>x|5:0", "line 1, character 5"),
+        (lambda: "0>3\n3>5", "line 2.*end of the prompt"),
+        (lambda: "0>3>5|5:0", "character 4"),
+        (lambda: "|5:0", "no edges"),
+        (lambda: "0>3,3>16|16:0", "Edge 2.*16.*`nodes`"),
+        (lambda: "0>3|5:0", "goal 5 is an unknown node"),
+        (lambda: "0>3|0:3", "unreachable"),
+        (lambda: "0>3,0>3|3:0", "twice"),
+        (lambda: "0>1,1>2,2>0|2:0", "cycle"),
+        (lambda: "0>1,2>3,3>2|1:0", "cycle"),
+        (lambda: "0>1,0>2,1>2|2:0", "several parents"),
+        (lambda: "0>1," * 10**6, "too many"),
+        (lambda: nx.DiGraph([(0, 1)]), "helpers.Problem"),
+        (lambda: helpers.Problem(nx.DiGraph(), 0, 1), "no edges"),
+        (lambda: helpers.Problem(nx.path_graph(3), 0, 2), "undirected"),
+        (lambda: helpers.Problem(nx.DiGraph([(0, 1, {"weight": 2})]), 0, 1), "weighted"),
+        (lambda: helpers.Problem(nx.path_graph(17, nx.DiGraph), 0, 2), "limit is 16.*`nodes`"),
+        (lambda: helpers.Problem(((i, i + 1) for i in range(10**12)), 0, 2), "16.*`nodes`"),
+    ],
+)
+def test_bad_problems_are_refused_by_name(trees, make, message):
+    with pytest.raises(ValueError, match=message):
+        trees.solve([make()])
