@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from random import Random
+from typing import Any
 
 import pandas as pd
 
@@ -41,7 +42,7 @@ def _sets(planner: Planner, n: int) -> Iterator[tuple[str, str, list[Problem]]]:
     for family in TASKS[config.task]:
         for order in ORDERS:
             yield family, order, planner.sample(family, n, order=order)
-    smaller = []
+    smaller: list[dict[str, Any]] = []
     for nodes in range(4, config.nodes + 1):
         most = min(config.edges - 1, nodes * (nodes - 1))
         for edges in range(nodes, most + 1) if config.task == "scc" else [nodes - 1]:

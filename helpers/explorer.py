@@ -90,10 +90,11 @@ class Explorer(w.VBox):
         view, value = self.view, {key: control.value for key, control in self.controls.items()}
         planner, problem = self.planners[value["model"]], view.problem
         nodes = self._nodes()
-        if name in ("layer", "head", "position"):
-            return self._show(replace(view, **{name: value[name]}))
-        if name == "switch off":
-            return self._show(replace(view, off=tuple(self._parts()[p] for p in value[name])))
+        if name in ("layer", "head", "position", "switch off"):
+            off = tuple(self._parts()[part] for part in value["switch off"])
+            place = {key: value[key] for key in ("layer", "head", "position")}
+            self._show(replace(view, off=off, **place))
+            return None
         if name in ("other goal", "rewire", "to leave"):
             edges, half = list(problem.edges), (value["rewire"], value["to leave"]).count(NOTHING)
             if not half:

@@ -1,7 +1,6 @@
 """A plain pre-norm transformer whose parameters have TransformerLens's names."""
 
 import math
-import platform
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
@@ -18,7 +17,6 @@ Visible = Bool[Tensor, "batch 1 query key"]
 Pattern = Float[Tensor, "batch head query key"]
 Logits = Float[Tensor, "batch pos vocab"]
 Ids = Int[Tensor, "batch pos"]
-ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
 
 @dataclass(frozen=True)
@@ -41,18 +39,6 @@ def causal(real: Bool[Tensor, "batch pos"]) -> Visible:
     return (real[:, None, None, :] | eye).tril()
 
 
-class Linear(nn.Linear):
-    """Without gradients, a 1x1 convolution: torch sends those to oneDNN and fp32 matmuls to MKL,
-    which is half as fast on AMD processors."""
-
-    def forward(self, x: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch out"]:
-        if torch.is_grad_enabled() or not (ONEDNN and x.is_cpu and x.numel() > 20_000):
-            return super().forward(x)
-        image = x.reshape(1, 1, -1, self.in_features).permute(0, 3, 1, 2)
-        y = F.conv2d(image, self.weight[:, :, None, None], self.bias)
-        return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-
-
 class Block(nn.Module):
     """Two halves, so that generation and patching can reuse keys and values in between."""
 
@@ -60,8 +46,10 @@ class Block(nn.Module):
         super().__init__()
         self.heads = heads
         self.ln1, self.ln2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attn = nn.ModuleDict({name: Linear(width, width) for name in "qkvo"})
-        self.mlp = nn.ModuleDict({"in": Linear(width, 4 * width), "out": Linear(4 * width, width)})
+        self.attn = nn.ModuleDict({name: nn.Linear(width, width) for name in "qkvo"})
+        self.mlp = nn.ModuleDict(
+            {"in": nn.Linear(width, 4 * width), "out": nn.Linear(4 * width, width)}
+        )
 
     def project(self, x: Resid) -> tuple[Heads, Heads, Heads]:
         x = self.ln1(x)

@@ -1,5 +1,6 @@
 """What is measured during training, and how progress is shown."""
 
+import math
 import sys
 import time
 from collections import defaultdict
@@ -58,7 +59,8 @@ class Progress:
     """A bar and live curves in Jupyter; otherwise a line every half minute at most."""
 
     def __init__(self, recipe: Recipe, step: int) -> None:
-        self.recipe, self.printed, self.curves = recipe, 0.0, None
+        self.recipe, self.printed = recipe, -math.inf
+        self.curves: Any = None
         # Headless runners such as papermill ask the kernel for no input.
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         self.live = bool(getattr(getattr(shell, "kernel", None), "_allow_stdin", False))

@@ -74,7 +74,7 @@ def check(namespace: dict[str, Any], task: str | None = None) -> None:
     papermill only warns of a misspelt name, so the cell that it injected is compared with the
     notebook's own, both taken from the kernel's history.
     """
-    *_, declared, injected, _ = ["", "", "", *namespace.get("In", [])]
+    declared, injected, _ = ["", "", "", *namespace.get("In", [])][-3:]
     if injected.startswith("# Parameters\n"):
         for name in _assigned(injected):
             check_name(name, _assigned(declared))

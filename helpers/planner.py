@@ -75,10 +75,11 @@ class Planner:
 
     def stream(self, family: str, **options: Any) -> Iterator[Problem]:
         graphs.choose("family", family, graphs.TASKS[self.config.task])
-        size = (
+        size: dict[str, Any] = (
             {} if "nodes" in options else {"nodes": self.config.nodes, "edges": self.config.edges}
         )
-        return graphs.stream(family, **(size | {"labels": self.config.nodes} | options))
+        size["labels"] = self.config.nodes
+        return graphs.stream(family, **(size | options))
 
     def sample(self, family: str, n: int, **options: Any) -> list[Problem]:
         """`helpers.sample`, at this model's size unless `options` give another."""
@@ -198,13 +199,15 @@ class Planner:
                     (torch.cat(p, 2) for p in zip(past[layer], new, strict=True)) if step else new
                 )
                 past[layer] = [k, v]
+                if layer == net.in_use[-1]:  # only the newest token's output is read
+                    x, q, visible = x[:, -1:], q[:, :, -1:], visible[:, :, -1:]
                 x, _ = block.finish(x, q, k, v, visible)
             answers[rows, step] = tokens = net.read_out(x[:, -1]).argmax(-1)
             if not (going := tokens >= self.layout.step(0)).any():
                 break
             if not going.all():
                 past = {layer: [k[going], v[going]] for layer, (k, v) in past.items()}
-            rows, visible = rows[going], visible[going, :, -1:]
+            rows, visible = rows[going], visible[going]
             visible = torch.cat([visible, visible[..., -1:]], -1)
             x = net.read_in(tokens[going, None], batch.position_ids[:1, -1:] + step + 1)
         return answers

@@ -116,7 +116,7 @@ def graph(
     true = path if path and problem.is_shortest(path) else problem.path
 
     def arrow(edge: Edge, colour: Any, width: float, bend: float = 0, **style: Any) -> None:
-        style = {"arrowstyle": "-|>", "mutation_scale": 11, "shrinkA": 9, "shrinkB": 9} | style
+        style = {"arrowstyle": "-|>", "mutation_scale": 11, "shrinkA": 9, "shrinkB": 9, **style}
         ends = places[edge[0]], places[edge[1]]
         curve = f"arc3,rad={bend}"
         ax.add_artist(
@@ -143,6 +143,7 @@ def graph(
     for node, place in places.items():
         ax.text(*place, plain(node), ha="center", va="center_baseline", fontsize=8, zorder=4)
     ax.margins(0.07, 0.13)
+    ax.autoscale_view()  # now, or the layout would measure the labels against stale limits
     ax.set_axis_off()
     title(ax, name)
 

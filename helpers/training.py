@@ -147,10 +147,10 @@ def _fit(
     began = time.monotonic() - (log[-1]["seconds"] if log else 0)
     queries = log[-1]["queries"] if log else 0
     losses: list[Tensor] = []
-    progress, stage, machine = Progress(recipe, step), None, info.get("machine", "")
+    progress, machine = Progress(recipe, step), info.get("machine", "")
     for batch in _batches(recipe, range(step, recipe.steps), device):
-        if stage is not recipe.stage(step):
-            stage = recipe.stage(step)
+        stage = recipe.stage(step)
+        if step == info["step"] or stage is not recipe.stage(step - 1):
             net.in_use = stage.layers
             long = stage.steps * stage.batch > WORTH_COMPILING or device.type == "cuda"
             backprop = Backprop(net, bf16, batch, speed_up=tuned and long)
