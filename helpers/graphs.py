@@ -58,6 +58,12 @@ def twin(rng: Random, nodes: int, edges: int) -> Shape:
     return _two_chains(rng, nodes, length, length, {length, 2 * length})
 
 
+def hard(rng: Random, nodes: int, edges: int) -> Shape:
+    """The `deep` trees that are learnt last: a far goal, and a decoy as long as can be."""
+    path = rng.randint(nodes // 2, nodes * 11 // 16)
+    return _two_chains(rng, nodes, path, nodes - 1 - path, {path})
+
+
 def scc(rng: Random, nodes: int, edges: int) -> Shape:
     """A strongly connected graph: a cycle, then ears through new nodes, then random edges."""
     ears = rng.randint(0, min(6, edges - nodes, nodes - 2))

@@ -7,6 +7,7 @@ a chunk of rows at a time.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from random import Random
 from typing import Any
 
@@ -64,7 +65,7 @@ class Edit:
     "resample"   that of another row of the same length
     "mean"       the mean over the batch at each position
     "zero"       nothing; at `pattern` the rest is renormalised, which is a knockout
-    a tensor     with a row for each problem
+    a tensor     one vector, a vector for each row, or a whole activation
 
     With `into`, the change takes only the direct path to that later site: `q`, `k`, `v`, `mlp_out`
     (the MLP's input) or the last layer's `resid_post` (the logits).
@@ -121,15 +122,27 @@ def _resolve(planner: Planner, batch: Batch, edit: Edit) -> Batch | Tensor:
         )
     if isinstance(edit.value, Batch) and not torch.equal(edit.value.real, batch.real):
         raise ValueError("The two batches do not line up: give rows of the same lengths.")
-    if not isinstance(edit.value, str):
+    if isinstance(edit.value, Batch):
         return edit.value
+    if isinstance(edit.value, Tensor):
+        value, axes = edit.value, 4 if edit.site.name in HEAD_SITES else 3
+        value = value.expand(len(batch), -1) if value.ndim == 1 else value
+        if value.ndim not in (2, axes) or len(value) != len(batch):
+            raise ValueError(
+                f"A value of shape {tuple(edit.value.shape)} does not fit {len(batch)} rows. "
+                "Give one vector, a vector for each row, or a whole activation."
+            )
+        return value.reshape(len(batch), *[1] * (axes - 2), -1) if value.ndim == 2 else value
     choose("ablation", edit.value, ("resample", "mean", "zero"))
     if edit.value == "mean":
         return _mean(planner, batch, edit.site)
     return resampled(batch) if edit.value == "resample" else torch.zeros(()).expand(len(batch))
 
 
-def _hooks(planner: Planner, edit: Edit, value: Tensor, rows: slice) -> list[Hook]:
+def _hooks(
+    planner: Planner, edit: Edit, value: Tensor, rows: slice, sent: dict[Site, Tensor]
+) -> list[Hook]:
+    """`sent` gathers the changes that direct paths carry to each receiver."""
     site, into = edit.site, edit.into
 
     def replace(old: Tensor, hook: Any = None) -> Tensor:
@@ -154,6 +167,7 @@ def _hooks(planner: Planner, edit: Edit, value: Tensor, rows: slice) -> list[Hoo
         if site.name == "z":
             out = blocks[site.layer].attn["o"].get_parameter("weight")
             held["change"] = held["change"].flatten(2) @ out.T
+        sent[into] = sent.get(into, 0) + held["change"]
 
     def add(old: Tensor, hook: Any) -> Tensor:
         return old + held["change"] * into.mask(rows, old)
@@ -162,7 +176,7 @@ def _hooks(planner: Planner, edit: Edit, value: Tensor, rows: slice) -> list[Hoo
         held["resid"] = resid
 
     def project(old: Tensor, hook: Any) -> Tensor:
-        new = blocks[into.layer].project(held["resid"] + held["change"])["qkv".index(into.name)]
+        new = blocks[into.layer].project(held["resid"] + sent[into])["qkv".index(into.name)]
         return torch.where(into.mask(rows, old), new.transpose(1, 2), old)
 
     if into.name in "qkv":
@@ -176,7 +190,7 @@ def switch_off(planner: Planner, sites: Sequence[Site]) -> list[Hook]:
     for site in sites:
         site.check(planner)
     zero, rows = torch.zeros(()), slice(None)
-    return [hook for site in sites for hook in _hooks(planner, Edit(site, "zero"), zero, rows)]
+    return [hook for site in sites for hook in _hooks(planner, Edit(site, "zero"), zero, rows, {})]
 
 
 @torch.no_grad()
@@ -192,15 +206,18 @@ def intervene(
     To get something else, name a hook to `read`, and say what to `keep` of a chunk of rows.
     """
     values = [_resolve(planner, batch, edit) for edit in edits]
+    receivers = [(r.hook, r.head) for r in {edit.into for edit in edits} if r]
+    if any(a == b and (h == g or None in (h, g)) for (a, h), (b, g) in combinations(receivers, 2)):
+        raise ValueError("Direct paths into one place add up only if they share one `into` Site.")
     results = []
     for rows, part in batch.chunks():
-        hooks, runs = [], {}
+        hooks, runs, sent = [], {}, dict[Site, Tensor]()
         for edit, value in zip(edits, values, strict=True):
             if isinstance(value, Batch) and id(value) not in runs:
                 names = [e.site.hook for e, v in zip(edits, values, strict=True) if v is value]
                 runs[id(value)] = record(planner, value[rows], names)
             new = runs[id(value)][edit.site.hook] if isinstance(value, Batch) else value[rows]
-            hooks += _hooks(planner, edit, new, rows)
+            hooks += _hooks(planner, edit, new, rows, sent)
         seen = record(planner, part, [read], hooks)[read]
         results.append(keep(seen, rows) if keep else seen[torch.arange(len(part)), part.last])
     return torch.cat(results)

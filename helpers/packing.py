@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.graphs import FAMILIES, Shape, arrange, relabel
+from helpers.graphs import FAMILIES, Shape, arrange, hard, relabel
 from helpers.model import Ids, Visible
 from helpers.problems import Node, children_of, distances, parents_of
 from helpers.recipes import Recipe, Stage
@@ -47,7 +47,10 @@ def _graph(rng: Random, recipe: Recipe, stage: Stage) -> Shape:
         edges = nodes - 1 if recipe.task == "trees" else rng.randint(nodes, most)
     (family,) = rng.choices(list(recipe.families), list(recipe.families.values()))
     (order,) = rng.choices(list(recipe.orders), list(recipe.orders.values()))
-    shape = FAMILIES[family](rng, nodes, edges)
+    draw = FAMILIES[family]
+    if recipe.hard_graphs and stage is recipe.stages[-1] and rng.random() < recipe.hard_graphs:
+        draw, order = hard, "backward"
+    shape = draw(rng, nodes, edges)
     for graph, start, goal in relabel(rng, [shape], recipe.nodes, held_out=False):
         return arrange(rng, graph, order, start), start, goal
     return _graph(rng, recipe, stage)

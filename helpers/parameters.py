@@ -78,7 +78,8 @@ def check(namespace: dict[str, Any], task: str | None = None) -> None:
     if injected.startswith("# Parameters\n"):
         for name in _assigned(injected):
             check_name(name, _assigned(declared))
-    namespace.update({name: read(name, namespace[name]) for name in TYPES if name in namespace})
+            if name in TYPES:  # a user's copy of a notebook may declare more
+                namespace[name] = read(name, namespace[name])
     if task and namespace["preset"] != "shipped":
         make_recipe(task, namespace["preset"], **settings(namespace))
     elif task and (changed := sorted(settings(namespace).keys() - {"seed"})):

@@ -41,6 +41,7 @@ class Recipe:
     packed: bool = True
     room: int = 3  # tokens of packed queries a node
     small_graphs: float = 0.1  # the share of graphs drawn at a smaller size
+    hard_graphs: float = 0  # the share of the last stage given to where the last errors are
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
 
     @property
@@ -77,7 +78,7 @@ class Recipe:
 # After growth: the stages at full size as (steps, graphs a step, rate), and the cooldown.
 SCHEDULES = {
     ("trees", "quick"): ([(2400, 64, 0.7)], 0.35),
-    ("trees", "full"): ([(3000, 64, 0.7), (17000, 256, 0.7)], 0.25),
+    ("trees", "full"): ([(3000, 64, 0.7), (14900, 256, 0.7), (2100, 64, 0.7)], 0.25),
     ("scc", "quick"): ([(2600, 64, 0.7)], 0.5),
     ("scc", "full"): ([(3000, 64, 1.0), (13900, 128, 0.6), (2100, 64, 0.6)], 0.4),
 }
@@ -179,6 +180,7 @@ def make_recipe(
         sinusoids=tuned if sinusoids is None else sinusoids,
         learning_rate=learning_rate or (3e-3 if tuned else 3e-4),
         cooldown=cooldown,
+        hard_graphs=0.25 if (task, preset, family, order) == ("trees", "full", None, None) else 0,
         weight_decay=0.05 if task == "trees" and tuned else 0.01,
         init=os.fspath(init) if init else None,
     )

@@ -55,6 +55,7 @@ class Check:
     threshold: float
     upper: bool = False
     control: Estimate = UNDEFINED
+    beat_control: bool = True  # not where the claim is of what a control does too
 
     @property
     def margin(self) -> float:
@@ -63,13 +64,15 @@ class Check:
             return 0
         if self.upper:
             return self.threshold / max(self.measured.high, 1e-9)
-        if self.measured.low <= self.control.value:
+        if self.beat_control and self.measured.low <= self.control.value:
             return 0
         return self.measured.low / self.threshold
 
     @property
     def criterion(self) -> str:
-        bound = "at most" if self.upper else "above the control and at least"
+        bound = (
+            "at most" if self.upper else "above the control and " * self.beat_control + "at least"
+        )
         return f"{self.name}: {bound} {self.threshold}"
 
 
@@ -98,5 +101,9 @@ def claim_record(id: str, claim: str, checks: list[Check]) -> dict[str, Any]:
         for check in sorted(checks, key=lambda check: check.margin)
     ]
     absent = {"value": None, "interval": None, "control": None, "n": 0}
-    weakest = details[0] if checks else absent | {"criterion": "needs a model or layer not given"}
+    weakest = (
+        details[0]
+        if checks
+        else absent | {"criterion": "needs a model, layer or graph not at hand"}
+    )
     return {"id": id, "claim": claim, "verdict": verdict(checks), **weakest, "checks": details}

@@ -34,6 +34,7 @@ def run_one(run: grids.Run, folder: Path) -> None:
     claims = json.loads((folder / "claims.json").read_text(encoding="utf-8"))
     recipe = planner.info["recipe"]
     row = {key: recipe[key] for key in grids.KEYS if key in recipe}
+    row |= {"n": values.get("n", 1000), "evaluation_size": values.get("evaluation_size", 10_000)}
     row |= {f"accuracy {name} {order}": value for (name, order), value in scores.items()}
     row |= {"reach": reach(counts)} if task == "trees" else {}
     row |= {claim["id"]: claim["verdict"] for claim in claims}

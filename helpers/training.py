@@ -69,11 +69,12 @@ def run(
 
 
 def _check_settings(path: Path, info: dict[str, Any], recipe: Recipe) -> None:
-    stored, wanted = info["recipe"], json.loads(json.dumps(asdict(recipe)))
+    # A setting that a file predates had its default value.
+    stored, wanted = asdict(Recipe(**info["recipe"])), json.loads(json.dumps(asdict(recipe)))
     changed = [
         f"{'steps by stage' if name == 'stages' else name} ({stored[name]} there, {value} here)"
         for name, value in wanted.items()
-        if stored.get(name, value) != value
+        if stored[name] != value
     ]
     if changed:
         remedy = "delete that file" if ".state." in path.name else "pass overwrite=True"

@@ -37,8 +37,11 @@ parameters.check(globals())
 
 # %%
 import json
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from random import Random
 
@@ -58,7 +61,7 @@ from helpers.measurements import (
     probe,
     start_attention,
 )
-from helpers.stats import Check, claim_record, estimate
+from helpers.stats import UNDEFINED, Check, claim_record, estimate
 
 tree_model, scc_model = (helpers.load(name) if name else None for name in (trees, scc))
 FAMILY = {"trees": "deep", "scc": "scc"}
@@ -76,17 +79,23 @@ def untrained(planner):
     return planner.untrained()
 
 
+def attempt(measure, planner, n):
+    try:
+        return measure(planner, n)
+    except NoSuchProblem as error:  # a model that ignores the change fails; small graphs excuse it
+        return (
+            [Check("logit gap", UNDEFINED, pairs.MIN_GAP)] if "no logit gap" in str(error) else []
+        )
+
+
 def claim(id, text, planner, last_layer):
     def run(measure):
-        checks = []
-        try:
-            if planner and last_layer < planner.config.layers:
-                checks = measure(planner, n)
-        except NoSuchProblem as error:  # the model's graphs are too small to pose the question
-            print(error)
+        applies = planner and last_layer < planner.config.layers
+        checks = attempt(measure, planner, n) if applies else []
         if any(not check.control.n for check in checks):
-            controls = measure(untrained(planner), max(8, n // 4))
-            checks = [replace(a, control=b.measured) for a, b in zip(checks, controls, strict=True)]
+            controls = attempt(measure, untrained(planner), max(8, n // 4))
+            for index, control in enumerate(controls[: len(checks)]):
+                checks[index] = replace(checks[index], control=control.measured)
         records[id] = claim_record(id, text, checks)
         display(plots.checks(checks, f"{id}: {records[id]['verdict']}"))
 
@@ -173,16 +182,13 @@ def _(planner, n):
 # C1, C2 and C10 when the same heads are patched at the colon as well.
 
 # %% tags=["report-74"]
-pd.DataFrame(
-    {
-        (planner.config.task, name): {
-            f"layer {k}": str(turns(planner, n, k, colon=colon).measured)
-            for k in range(min(3, planner.config.layers))
-        }
-        for planner in filter(None, (tree_model, scc_model))
-        for name, colon in (("path positions", False), ("and the colon", True))
-    }
-)
+shares = defaultdict(dict)
+for planner in filter(None, (tree_model, scc_model)):
+    for k, colon in product(range(min(3, planner.config.layers)), (False, True)):
+        column = planner.config.task, "and the colon" if colon else "path positions"
+        with suppress(NoSuchProblem):
+            shares[column][f"layer {k}"] = str(turns(planner, n, k, colon=colon).measured)
+pd.DataFrame(shares)
 
 # %% [markdown] tags=["report-75"]
 # **Several routes at once?** The paper never patched its strongly connected model. Take two starts
@@ -192,7 +198,7 @@ pd.DataFrame(
 # another goal.
 
 # %% tags=["report-76"]
-if scc_model and scc_model.config.layers > 2:
+if scc_model and records["C10"]["n"]:
     rng, triples = Random(0), []
     for problem in scc_model.sample("scc", 20 * n):
         if len(triples) < n and len(problem.path) > 3 and len(problem.children[problem.start]) > 1:
@@ -238,6 +244,8 @@ if scc_model and scc_model.config.layers > 2:
 # Change the edge 3, 4 or 5 steps back, and see how much each layer adds to the effect held at the
 # path positions. A layer that goes back one edge adds to one of these only; so the measure is the
 # *second* largest of the three gains, for the layer from 3 on where that is highest.
+# This shows that the layer brings news of several edges, not that it reads each: one token that has
+# gathered them would do.
 
 
 # %%
@@ -356,7 +364,8 @@ def _(planner, n):
 # the paper's example an edge's target reads the edge k above it in layer k; the control is as many
 # unrelated edges. To see what a target token then *holds*, a linear probe reads its grandparent
 # after layer 2, with and without attention to the ancestors' edges. Listed backward, the causal
-# mask alone rules that attention out, so C7a asks the probe instead.
+# mask alone rules that attention out, so C7a holds by construction in any model that has edge
+# backtracking to lose. Its check asks only whether this one has.
 
 
 # %%
@@ -374,7 +383,10 @@ def _(planner, n):
     for k, found in parts.items():
         related, control = torch.cat(found, 1)[:, :, 0]
         name = f"layer {k}'s attention to the edge {k} above (control: other edges)"
-        checks.append(Check(name, best_head(related), 0.25, control=best_head(control)))
+        head = related.mean(0).argmax()
+        checks.append(
+            Check(name, estimate(related[:, head]), 0.25, control=estimate(control[:, head]))
+        )
     return checks
 
 
@@ -423,7 +435,8 @@ def _(planner, n):
 # ## C9: the last two layers
 #
 # Two steps along the path, an edge counts as attended to if it gets at least half of an even share.
-# The edges just walked should get under a quarter of such a share.
+# The edges just walked should get under a quarter of such a share. An untrained model
+# attends to everything too, so the first check need not beat it; only the second tells them apart.
 
 
 # %%
@@ -440,6 +453,7 @@ def _(planner, n):
             "other edges attended to",
             estimate((share[~walked] >= 0.5).view(n, -1).float().mean(1)),
             0.8,
+            beat_control=False,
         ),
         Check(
             "the previous two edges' share",
@@ -526,12 +540,16 @@ with pd.option_context("display.max_colwidth", None):
 # %% [markdown] tags=["report-200"]
 # ## How our set-up differs from the paper's
 #
+# This describes the shipped models and `quick`. `original` drops the first four points; the table
+# below names this run's preset.
+#
 # - **Growth.** Our models start with two layers on six nodes and gain a layer a stage. The tree
 #   model starts from layers 0 and 3, which settles where it looks up a node's children. Learned
 #   positions start as sinusoids.
 # - **Selection.** The recipe, and the strongly connected model's seed, were chosen for accuracy and
 #   for the attention of layers 0 to 2.
-# - **Optimiser.** Muon with a schedule, in bf16, where the authors used AdamW at a constant rate.
+# - **Optimiser.** Muon with a schedule, in bf16 if the machine has it, where the authors used AdamW
+#   at a constant rate.
 # - **Queries.** Many queries share each edge list, with inner nodes as goals and starts. Steps that
 #   offer no choice are weighted 0.3 in the loss, and tied steps share the target.
 # - **Trees.** The paper's appear to have been `uniform`. Ours are mostly `deep`, in three edge
@@ -542,7 +560,8 @@ with pd.option_context("display.max_colwidth", None):
 #
 # ## Versions, seeds and checkpoints
 #
-# Evaluation graphs have seed 0; heads are chosen on graphs with seed 1.
+# Evaluation graphs have seed 0. The heads for C1, C2, C10 and C11 are chosen on graphs with seed 1;
+# elsewhere a best head or layer is chosen on the test graphs.
 
 # %% tags=["report-201"]
 provenance, circuit = {}, {}
@@ -551,9 +570,10 @@ for planner in filter(None, (tree_model, scc_model)):
     provenance[task] = {"preset": info["recipe"]["preset"], "sha256": files.sha256(planner.path)}
     provenance[task] |= {key: info[key] for key in ("seed", "step", "machine", "commit")}
     circuit[task] = {}  # each layer's main target, for sweeps to compare
-    for k, score in enumerate(attention_scores(planner).amax(1)):
-        circuit[task][f"layer {k} target"] = TARGETS[score.argmax()]
-        circuit[task][f"layer {k} mass"] = round(float(score.max()), 2)
+    with suppress(NoSuchProblem):
+        for k, score in enumerate(attention_scores(planner).amax(1)):
+            circuit[task][f"layer {k} target"] = TARGETS[score.argmax()]
+            circuit[task][f"layer {k} mass"] = round(float(score.max()), 2)
 files.write_record(Path(out, "circuit.json"), **circuit)
 libraries = ("planning-circuits", "torch", "transformer-lens", "numpy", "networkx", "scikit-learn")
 print(", ".join(f"{name} {metadata.version(name)}" for name in libraries))

@@ -19,7 +19,9 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # three layers (read the goal, then the edge into it, then the edge before) and ends confused about
 # the last two. That much could decide a fork three edges from the goal; the model decides forks a
 # dozen away. This part asks what is stored, how a step is made, and how the distance is covered.
-# Unless stated, graphs are held-out `deep` trees, and the fork is at the root.
+# Unless stated, graphs are held-out `deep` trees, and the fork is at the root. The layers' roles
+# named in the text were found in the shipped model; with another checkpoint they are hypotheses
+# that the same numbers test.
 
 # %% tags=["parameters"]
 trees = "trees"  # a shipped model's name, or a checkpoint's path
@@ -32,11 +34,11 @@ from helpers import parameters
 parameters.check(globals())
 
 # %%
-from itertools import pairwise
 from random import Random
 
 import pandas as pd
 import torch
+from IPython.display import Markdown
 from torch.nn.functional import one_hot
 
 import helpers
@@ -49,10 +51,13 @@ from helpers.stats import estimate
 
 torch.set_grad_enabled(False)
 planner = helpers.load(trees)
-if (planner.config.task, planner.config.layers, planner.config.nodes) != ("trees", 6, 16):
-    raise ValueError(
-        f"This account is of six layers on 16-node trees. Give such a model, not {planner}."
-    )
+if (planner.config.task, planner.config.layers, planner.config.heads, planner.config.nodes) != (
+    "trees",
+    6,
+    1,
+    16,
+):
+    raise ValueError(f"Give a model of six one-head layers on 16-node trees, not {planner}.")
 LAYERS, STREAM = range(6), ["input", *(f"after {layer}" for layer in range(6))]
 
 
@@ -90,6 +95,7 @@ edge = batch.edges(lambda p, edge: edge[1] == chosen[p])
 tokens = {
     "start": batch.at(batch.start),
     "a later step": batch.at(batch.start + torch.tensor(picks)),
+    "the bar": batch.at(batch.goal - 1),
     "colon": batch.at(batch.start - 1),
     "an edge's target": edge & batch.part("target"),
     "an edge's separator": edge & batch.part("separator"),
@@ -114,6 +120,8 @@ questions = {
     ("an edge's target", "the node below"): along(1),
     ("an edge's separator", "its source"): along(-1),
     ("an edge's separator", "2 nodes above"): along(-2),
+    ("the bar", "the root's children"): children,
+    ("the bar", "the goal's ancestor 2"): ancestor(2),
     ("a later step", "the goal"): ancestor(0),
     ("colon", "the goal's ancestor 2"): ancestor(2),
     ("start", "the goal"): ancestor(0),
@@ -141,10 +149,10 @@ for ax, (name, (source, rows)) in zip(axes, panels.items(), strict=True):
 print(f"Accuracy on {n:,} graphs; every 95% interval is within ±{0.98 / n**0.5:.2f}.")
 fig
 
-# %% [markdown]
+# %% [markdown] tags=["report-112"]
 # The logit lens reads the stream with the model's own output layer: when does the answer appear?
 
-# %%
+# %% tags=["report-113"]
 lens = {}
 for length in (2, 4, 6, 8, 12):
     some = at_root(planner.sample("deep", max(8, n // 4), lengths=[length]))
@@ -229,14 +237,16 @@ fig
 # | search from the goal | averaging the output of layers 1 and 2 at the colon and the fork |
 # | edge backtracking | stopping edges from attending to the edges above them |
 # | edge lookahead | stopping edges from attending to the edges below them |
-# | registers | averaging the stream at the separators, the goal and the colon, after layer 0 |
+# | separator registers | averaging the stream at every separator, after layer 0 |
+# | colon register | the same at the goal and the colon |
 # | lookahead | stopping the fork from attending to the edges out of its children |
 # | ruling out | hiding the other branch, below its first edge, after layer 0 |
-# | counting | moving every node off the path into the other branch |
-# | control | stopping edges from attending to unrelated edges, picked by another graph's mask |
+# | counting | moving the path's side nodes to the top of the other branch |
+# | control | stopping edges from attending to unrelated edges, picked by other graphs' masks |
 #
-# From 8 steps on, the goal's subtree is the larger wherever the nodes are moved, so counting gets a
-# second test below.
+# Grey cells cannot be tested: the causal mask already hides the edges above in `backward` order and
+# those below in `forward`, and from 8 steps on the goal's subtree is the larger wherever the nodes
+# are moved. Counting gets a second test below.
 
 
 # %% tags=["report-131"]
@@ -244,27 +254,35 @@ def knockout(mask):
     return [Edit(Site("pattern", layer, mask), "zero") for layer in LAYERS[1:]]
 
 
+def averaged(mask):
+    return [Edit(Site("resid_pre", layer, mask), "mean") for layer in LAYERS[1:]]
+
+
 def outweighed(problem, order):
-    other = [problem.start, *decoy(problem)]
-    other += [node for node in problem.children if node not in (*problem.path, *other)]
-    edges = arrange(rng, [*pairwise(problem.path), *pairwise(other)], order, problem.start)
+    other = decoy(problem)
+    stays, top = {*problem.path, *other}, next(iter(other))
+    edges = [(a if b in stays else top, b) for a, b in problem.edges]
+    edges = edges if order == "shuffled" else arrange(rng, edges, order, problem.start)
     return helpers.Problem(edges, problem.start, problem.goal)
 
 
 def without_each_route(batch, order):
     above, fork = edge_steps(batch), batch.path
-    spare = batch.real & ~(batch.part("source") | batch.part("target") | fork)
-    query = fork | batch.at(batch.start - 1)
+    colon = batch.at(batch.start - 1)
+    query, spare = fork | colon, colon | batch.back(0)
     ahead = batch.edges(lambda p, edge: edge[0] in p.children[p.start])
     other = batch.edges(lambda p, edge: edge[0] in decoy(p))
     routes = {
         "search from the goal": [Edit(Site("attn_out", k, query), "mean") for k in (1, 2)],
         "edge backtracking": knockout(above > 0),
         "edge lookahead": knockout(above.mT > 0),
-        "registers": [Edit(Site("resid_pre", k, spare), "mean") for k in LAYERS[1:]],
+        "separator registers": averaged(batch.part("separator")),
+        "colon register": averaged(spare),
         "lookahead": knockout(fork[:, :, None] & ahead[:, None]),
         "ruling out": knockout(~other[:, :, None] & other[:, None]),
-        "control": knockout((above.roll(1, 0) > 0) & (above == -1) & (above.mT == -1)),
+        "control": knockout(
+            (sum(above.roll(k, 0) > 0 for k in (1, 2, 3)) > 0) & (above == -1) & (above.mT == -1)
+        ),
     }
     steps = [p.path[1] for p in batch.problems]
     right = {name: takes(batch, steps, edits) for name, edits in routes.items()}
@@ -274,41 +292,43 @@ def without_each_route(batch, order):
 
 
 DISTANCES, each = range(2, 14), max(2, n // 12)
-fig, axes = plots.figure(3, 1, (9, 8))
-lost, uses = {}, {}
+fig, axes = plots.figure(3, 1, (9, 8.5))
+uses = {}
 for ax, order in zip(axes, ORDERS, strict=True):
     some = [
         p for d in DISTANCES for p in planner.sample("deep", each, seed=d, order=order, lengths=[d])
     ]
     right, intact = without_each_route(at_root(some), order)
-    lost[order] = {name: (intact - r).view(-1, each) for name, r in right.items()}
-    grid = torch.stack(list(lost[order].values())).mean(-1)
-    plots.heatmap(
-        ax,
-        grid,
-        DISTANCES,
-        list(right),
-        f"{order}: accuracy lost, of {intact.mean():.1%}",
-        limit=0.6,
-    )
-    for name, cells in lost[order].items():
-        needed = [
-            str(d) for d, cell in zip(DISTANCES, cells, strict=True) if estimate(cell).low > 0.02
+    lost = {name: (intact - r).view(-1, each) for name, r in right.items()}
+    lost["counting"][DISTANCES.index(8) :] = torch.nan
+    for name, untestable in (("edge backtracking", "backward"), ("edge lookahead", "forward")):
+        lost[name] *= torch.nan if order == untestable else 1
+    grid = torch.stack(list(lost.values())).mean(-1)
+    name = f"{order}: accuracy lost, of {intact.mean():.1%}"
+    plots.heatmap(ax, grid, DISTANCES, list(lost), name, limit=0.6)
+    ax.set_facecolor("#DDDDDD")
+    needed = {
+        name: [
+            d
+            for d, cell in zip(DISTANCES, cells, strict=True)
+            if cell.mean() > 0 and estimate(cell).low > 0.02
         ]
-        uses.setdefault(order, {})[name] = " ".join(needed) or "never"
-    unexplained = [
-        str(d) for d in DISTANCES if not any(str(d) in ds.split() for ds in uses[order].values())
+        for name, cells in lost.items()
+    }
+    needed["none of these alone"] = [
+        d for d in DISTANCES if all(d not in ds for ds in needed.values())
     ]
-    uses[order]["none of these alone"] = " ".join(unexplained) or "never"
+    uses[order] = needed
 axes[-1].set(xlabel=f"edges from the fork to the goal ({each} graphs a cell)")
 fig
 
 # %% [markdown] tags=["report-132"]
 # The distances at which the model needs each route: the whole 95% interval of the loss is above two
-# points. Routes can stand in for each other, so "never" means never *needed*.
+# points. Routes can stand in for each other, so a dash means that a route was not shown to be
+# *needed*.
 
 # %% tags=["report-133"]
-pd.DataFrame(uses)
+pd.DataFrame(uses).map(lambda found: " ".join(map(str, found)) or "-")
 
 # %% [markdown] tags=["report-134"]
 # **Does it count?** Name a goal that is not in the tree, so that only a rule that ignores the goal
@@ -358,16 +378,17 @@ pd.DataFrame(preference).T
 # | 4 | the goal and 7 ancestors |
 # | 5 | the fork, its children, and the first 3 edges of the path |
 #
-# Everything else is redrawn. The score is the share of the fork's loss recovered, from 0 for an
-# output taken from an unrelated tree to 1 for the intact model. Beside ours stand the paper's
-# picture carried on (layer k depends on the edge k back alone), and a wrong hypothesis with the
-# ends swapped (the goal's last three nodes for layers 3 and 5, the fork and its children for the
-# others).
+# Everything else is redrawn (these donor trees are not screened against the training split). The
+# score is the share of the fork's loss recovered, from 0 for an output taken from an unrelated tree
+# to 1 for the intact model. Beside ours stand the paper's picture carried on (layer k depends on
+# the edge k back alone), and a wrong hypothesis with the ends swapped (the goal's last three nodes
+# for layers 3 and 5, the fork and its children for the others).
 #
 # **The loss is a lenient judge.** A fork needs one bit, so any class that fixes the right branch
-# can recover it. Layer 5's does. So does "only the other branch matters", which was the first wrong
-# hypothesis tried, and is kept here as a warning. The table therefore also gives the share of the
-# *variance* of the layer's output that each class explains, which one bit cannot supply.
+# can recover it. Layer 5's always does, layer 4's on paths of up to 8 edges and layer 2's up to 5.
+# So does "only the other branch matters", which was the first wrong hypothesis tried, and is kept
+# here as a warning. The table therefore also gives the share of the *variance* of the layer's
+# output that each class explains, which one bit cannot supply.
 
 
 # %% tags=["report-141"]
@@ -426,6 +447,9 @@ fig
 
 # %% tags=["report-142"]
 scores = {("loss recovered", name): {k: str(recovered(name, k)) for k in ROWS} for name in SHOWN}
+scores["loss recovered", "ours, 9+ edges"] = {
+    k: str(recovered("ours", k, length > 8)) for k in ROWS
+}
 for name in SHOWN:
     explained = {
         k: estimate(error["nothing", k] - error[name, k], error["nothing", k]) for k in LAYERS
@@ -442,7 +466,8 @@ pd.DataFrame(scores).fillna("").T.rename_axis(f"layer ({len(batch):,} graphs)", 
 # should turn the model toward it. In `twin` trees, at the fork and the colon, we subtract the
 # directions of the goal and its ancestors and add twice the direction of the node as deep in the
 # other branch. The factor was chosen on other graphs; a plain swap of one direction for another is
-# shown too. The control is a random direction of the same size.
+# shown too. The controls are a random direction of the same size, and the same subtraction with a
+# random direction in place of the node.
 
 # %% tags=["report-151"]
 twins = at_root(planner.sample("twin", n))
@@ -470,18 +495,19 @@ for layer, k in {1: 0, 2: 1, 3: 2, 4: 2}.items():  # the ancestor that the searc
         torch.einsum("gan,anw->agw", chain(some), directions) for some in (twins.problems, mirrored)
     )
     written = 2 * new[k] - old.sum(0)
-    random = torch.randn(written.shape, generator=noise)
-    random *= written.norm(dim=1, keepdim=True) / random.norm(dim=1, keepdim=True)
-    for name, change in {
+    random = torch.nn.functional.normalize(torch.randn(written.shape, generator=noise), dim=1)
+    changes = {
         "node written": written,
         "plain swap": new[k] - old[k],
-        "random direction": random,
-    }.items():
+        "random direction": random * written.norm(dim=1, keepdim=True),
+        "erased, then random": random * 2 * new[k].norm(dim=1, keepdim=True) - old.sum(0),
+    }
+    for name, change in changes.items():
         value = torch.zeros(n, len(twins.index), planner.config.width)
         value[:, twins.start - 1 :] = change.unflatten(1, (2, -1))
         turned = takes(twins, toward, [Edit(Site("resid_pre", layer), value, add=True)])
-        steered.setdefault(name, {})[f"entering layer {layer}"] = str(estimate(turned))
-pd.DataFrame(steered).rename_axis(f"share turned ({n:,} graphs)")
+        steered.setdefault(name, {})[f"entering layer {layer}"] = estimate(turned)
+pd.DataFrame(steered).map(str).rename_axis(f"share turned ({n:,} graphs)")
 
 # %% [markdown] tags=["report-160"]
 # ### The circuit
@@ -536,3 +562,25 @@ lanes = {
     "the fork": [box("start", k) for k in LAYERS],
 }
 plots.circuit(lanes, across.tolist()).save(out, "circuit")
+
+# %% [markdown] tags=["report-162"]
+# ### What this run found
+
+# %% tags=["report-163"]
+lines = []
+for order, needed in uses.items():
+    far = [name for name in lost if sum(d > 6 for d in needed[name]) >= 3]
+    unexplained = ", ".join(map(str, needed["none of these alone"])) or "no distance"
+    lines.append(
+        f"With `{order}` edges, forks more than six steps from the goal need (at three distances "
+        f"or more) **{', '.join(far) or 'no single route'}**. No route is needed at: {unexplained}."
+    )
+counting, depth = (row["share preferred"] for row in preference.values())
+lines.append(f"Without a goal, it prefers the larger branch {counting} and the deeper {depth}.")
+weakest = min(recovered("ours", k) for k in LAYERS)
+lines.append(f"Scrubbing recovers {weakest} of the loss at the worst layer; the target is 0.90.")
+weakest = min(list(steered["node written"].values())[:3])
+lines.append(
+    f"Steering turns the model {weakest} at the worst of layers 1 to 3; the target is 0.95."
+)
+Markdown("\n".join(f"- {line}" for line in lines))

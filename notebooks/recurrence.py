@@ -74,6 +74,8 @@ pd.DataFrame({name: group.filter(regex=r"^C\d").apply(tally) for name, group in 
 # attention. `reach` is how far off a goal can be with 90% right, between two bare chains that
 # differ in nothing else; 16 nodes allow at most 7. The runs without growth or sinusoids had as many
 # steps as the others.
+# Depth is not all that differs: with 3 or 4 layers the look-up of children is the last layer, and 8
+# layers take 1,000 more steps to grow.
 
 # %% tags=["report-175"]
 ordered = tree_runs.sort_values(["grow", "layers", "seed"], ascending=[False, True, True])

@@ -69,16 +69,16 @@ def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
     assert not (tmp_path / "results").exists()
 
 
+def injected(**values):
+    cell = "".join(f"{name} = {value!r}\n" for name, value in values.items())
+    namespace = {"In": [cell, f"# Parameters\n{cell}", ""], "table": object(), **values}
+    parameters.check(namespace, "trees")
+    return [namespace[name] for name in values]
+
+
 def test_parameters_mean_what_they_say():
-    given = {
-        "preset": "smoke",
-        "grow": "false",
-        "learning_rate": "1e-3",
-        "steps": "1e3",
-        "edges": "None",
-    }
-    parameters.check(given, "trees")
-    assert list(given.values()) == ["smoke", False, 0.001, 1000, None]
+    read = injected(preset="smoke", grow="false", learning_rate="1e-3", steps="1e3", edges="None")
+    assert read == ["smoke", False, 0.001, 1000, None]
     for name, value in (
         ("layers", 0),
         ("seed", -1),
@@ -87,9 +87,9 @@ def test_parameters_mean_what_they_say():
         ("heads", 3),
     ):
         with pytest.raises(ValueError, match=name):
-            parameters.check({"preset": "smoke", name: value}, "trees")
+            injected(preset="smoke", **{name: value})
     with pytest.raises(ValueError, match="layers can only apply to a new model"):
-        parameters.check({"preset": "shipped", "layers": 3}, "trees")
+        injected(preset="shipped", layers=3)
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,26 @@ def test_a_direct_path_is_patching_with_all_else_frozen(planner, some, receiver)
     assert not torch.equal(ours, plain(planner, some.corrupted))
 
 
+def test_direct_paths_into_one_receiver_add_up(planner, some):
+    def logits(*senders, into):
+        return intervene(planner, some.corrupted, [Edit(s, some.clean, into=into) for s in senders])
+
+    parts, query = [Site("resid_pre", 1), Site("attn_out", 1), Site("mlp_out", 1)], Site("q", 2)
+    whole = intervene(planner, some.corrupted, [Edit(query, some.clean)])
+    torch.testing.assert_close(logits(*parts, into=query), whole, **CLOSE)
+    with pytest.raises(ValueError, match="share one"):
+        intervene(planner, some.clean, [Edit(part, "zero", into=Site("q", 2)) for part in parts])
+
+
+@pytest.mark.parametrize("shape", [(128,), (3, 128), (3, 1, 128)])
+def test_steering_vectors(planner, some, shape):
+    site, vector = Site("resid_pre", 2), torch.linspace(-3, 3, 128)
+    ours = intervene(planner, some.clean, [Edit(site, vector.expand(shape), add=True)])
+    torch.testing.assert_close(
+        ours, plain(planner, some.clean, (site.hook, lambda x, hook: x + vector)), **CLOSE
+    )
+
+
 @pytest.mark.parametrize("change", [pairs.change_goal, pairs.change_edge])
 def test_pairs_differ_in_one_token_and_in_their_answer(planner, family, change):
     found = pairs.population(planner, change, family, 40)

@@ -8,7 +8,7 @@ import torch
 import helpers
 from helpers import evaluation, files, measurements
 from helpers.interventions import Site, switch_off
-from helpers.recipes import make_recipe
+from helpers.recipes import Recipe, make_recipe
 
 
 def greedy(planner, problem):
@@ -85,7 +85,7 @@ def test_shipped_models_meet_the_attention_floors(planner, family):
 
 def test_shipped_models_come_from_the_full_preset_with_their_evaluation(planner):
     recipe = asdict(make_recipe(planner.config.task, "full"))
-    assert planner.info["recipe"] == json.loads(json.dumps(recipe))
+    assert asdict(Recipe(**planner.info["recipe"])) == json.loads(json.dumps(recipe))
     record = files.read_record(planner.path.with_suffix(".evaluation.json"))
     assert (record["checkpoint_sha256"], record["n"]) == (files.sha256(planner.path), 10_000)
 
