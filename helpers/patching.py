@@ -60,7 +60,11 @@ def roles(pairs: Pairs, depth: int = 4) -> dict[str, Mask]:
     """Every position's role in the clean problem."""
     batch = pairs.clean
     named = {f"edge {k} back": batch.back(k) for k in range(depth, 0, -1)}
-    named |= {"goal": batch.back(0), "fork": batch.at(batch.last)}
+    named |= {
+        "goal": batch.back(0),
+        "colon": batch.at(batch.goal + 1),
+        "fork": batch.at(batch.last),
+    }
     return {"rest": batch.real & ~torch.stack(list(named.values())).any(0)} | named
 
 

@@ -127,7 +127,7 @@ def graph(
         new = like is not None and edge not in like.edges
         bend = 0.15 * (not tree and edge[::-1] in problem.edges)
         if heat and (mass := heat.get(edge, 0)) > 0.02:
-            glow = colormaps[HEAT](0.25 + 0.6 * mass)
+            glow = colormaps[HEAT](0.25 + 0.4 * mass)
             arrow(edge, glow, 4 + 14 * mass, bend, arrowstyle="-", shrinkA=0, shrinkB=0)
         on_path = edge in pairwise(true)
         arrow(edge, PINK if new else BLUE if on_path else GREY, 2 if on_path or new else 1, bend)
@@ -136,7 +136,7 @@ def graph(
             arrow(edge, RED, 1.5, -0.35, linestyle="--")
     for node, mass in (rings or {}).items():
         if mass > 0.02:
-            ax.scatter(*places[node], 400 + 900 * mass, [colormaps[HEAT](0.25 + 0.6 * mass)])
+            ax.scatter(*places[node], 400 + 900 * mass, [colormaps[HEAT](0.25 + 0.4 * mass)])
     fills = {problem.start: "#7FD6B8", problem.goal: "#F7C560"}
     x, y = np.array(list(places.values())).T
     ax.scatter(x, y, 280, [fills.get(n, "white") for n in places], edgecolors="#444", zorder=3)

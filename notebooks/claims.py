@@ -526,7 +526,9 @@ verdicts = (
 )
 with pd.option_context("display.max_colwidth", None):
     display(
-        verdicts[["claim", "verdict", "value", "interval", "control", "criterion", "n"]].fillna("")
+        verdicts[["claim", "verdict", "value", "interval", "control", "criterion", "n"]]
+        .astype(object)
+        .fillna("")
     )
 
 # %% [markdown] tags=["report-72"]
@@ -553,7 +555,8 @@ with pd.option_context("display.max_colwidth", None):
 # - **Queries.** Many queries share each edge list, with inner nodes as goals and starts. Steps that
 #   offer no choice are weighted 0.3 in the loss, and tied steps share the target.
 # - **Trees.** The paper's appear to have been `uniform`. Ours are mostly `deep`, in three edge
-#   orders, with some smaller graphs, and the claims are tested on `deep` ones.
+#   orders, with some smaller graphs and at the end more of the hardest, and the claims are tested
+#   on `deep` ones.
 # - **Strongly connected graphs.** The paper gives no generator or edge count. Ours are built by
 #   ears, with 24 edges, and training favours long paths.
 # - **The example** is a reconstruction from the edges that the paper's text names.

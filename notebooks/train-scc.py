@@ -106,11 +106,11 @@ plots.learning_curves(planner.info["log"])
 # %% tags=["report-26"]
 counts = evaluation.stored_evaluation(planner, evaluation_size)
 table = evaluation.accuracy(counts)
-table.fillna("")
+table.astype(object).fillna("")
 
 # %% tags=["report-27"]
 by_length = evaluation.accuracy(counts, ("set", "order", "length"))
-fig, axes = plots.figure(1, 2, (11, 3), sharey=True)
+fig, axes = plots.figure(1, 2, (11, 3))
 for ax, name in zip(axes, ("scc", "scc, even lengths"), strict=True):
     plots.accuracy_by_length(ax, by_length.query("set == @name").droplevel("set"), name)
 fig
@@ -120,15 +120,16 @@ fig
 
 # %%
 repeated = evaluation.accuracy(evaluation.evaluate(planner, sample_size))
-table[["model"]].join(repeated[["model", "low", "high", "n"]], lsuffix=" stored")
+repeated[["model", "low", "high", "n"]].assign(stored=table["model"])
 
 # %% [markdown]
 # ## Failures
 #
-# The first two in a larger sample. The model's wrong steps are dashed red.
+# The first two among the longest paths of a larger sample. The model's wrong steps are dashed red.
 
 # %%
-problems = planner.sample("scc", 5 * sample_size)
+problems = sorted(planner.sample("scc", 40 * sample_size), key=lambda p: -len(p.path))
+problems = problems[: 3 * sample_size]
 wrong = [
     (p, path)
     for p, path in zip(problems, planner.solve(problems), strict=True)

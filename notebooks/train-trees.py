@@ -120,7 +120,7 @@ plots.learning_curves(planner.info["log"])
 # %% tags=["report-21"]
 counts = evaluation.stored_evaluation(planner, evaluation_size)
 table = evaluation.accuracy(counts)
-table.fillna("")
+table.astype(object).fillna("")
 
 # %% tags=["report-22"]
 by_length = evaluation.accuracy(counts, ("set", "order", "length"))
@@ -134,16 +134,17 @@ fig
 
 # %%
 repeated = evaluation.accuracy(evaluation.evaluate(planner, sample_size))
-table[["model"]].join(repeated[["model", "low", "high", "n"]], lsuffix=" stored")
+repeated[["model", "low", "high", "n"]].assign(stored=table["model"])
 
 # %% [markdown]
 # ## Failures
 #
-# The first two in a larger sample of `deep` trees, listed backward. The model's wrong steps are
-# dashed red.
+# The first two in a sample of hard cases: `deep` trees with a far goal, listed backward. The
+# model's wrong steps are dashed red.
 
 # %%
-problems = planner.sample("deep", 10 * sample_size, order="backward")
+far = range(planner.config.nodes // 2, planner.config.nodes * 11 // 16 + 1)
+problems = planner.sample("deep", 8 * sample_size, order="backward", lengths=far)
 wrong = [
     (p, path)
     for p, path in zip(problems, planner.solve(problems), strict=True)

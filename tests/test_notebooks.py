@@ -36,6 +36,7 @@ def test_pairs_are_in_sync_and_executed(name):
     assert cells(path)[0] == cells(path.with_name("claims.py"))[0]  # one set-up cell
     notebook = nbformat.read(path, 4)
     assert all(c.execution_count for c in notebook.cells if c.cell_type == "code")
+    assert all(o.get("name") != "stderr" for c in notebook.cells for o in c.get("outputs", ()))
     assert path.stat().st_size < 1e6 and "widgets" not in notebook.metadata
 
 
@@ -125,10 +126,11 @@ def test_a_sweep_survives_ctrl_c_and_a_failure(tmp_path):
     (bad / "model.safetensors").write_text("not a checkpoint")
 
     process = psutil.Popen([COMMAND, *args], cwd=tmp_path, start_new_session=True)
-    while not any("ipykernel" in " ".join(c.cmdline()) for c in process.children(recursive=True)):
+    while not list(good.glob("model*.safetensors")):
         assert process.poll() is None
         time.sleep(0.2)
     family = process.children(recursive=True)
+    assert len(family) > len(process.children())  # the workers have kernels
     os.killpg(process.pid, signal.SIGINT)
     assert process.wait() == 130
     assert all(p.status() == psutil.STATUS_ZOMBIE for p in psutil.wait_procs(family, 3)[1])
