@@ -117,9 +117,10 @@ class Backprop:
         compiled = torch.compile(Block.forward, dynamic=False)
 
         def helps() -> bool:
-            eager = best_time(lambda: self(example))
-            self.run = compiled
-            return best_time(lambda: self(example)) < 0.97 * eager
+            times = []
+            for self.run in (Block.forward, compiled) * 3:  # in turn, since a machine's load drifts
+                times.append(best_time(lambda: self(example), 2))
+            return min(times[1::2]) < 0.97 * min(times[::2])
 
         try:
             question = f"compile {self} {self.net.config} {tuple(example.tokens.shape)}"
