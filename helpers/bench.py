@@ -1,6 +1,8 @@
 """Speed, as ratios to plain TransformerLens in the same run. Run it on an idle machine."""
 
+import io
 import time
+from contextlib import redirect_stderr
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -75,12 +77,13 @@ def patching_map(change: str) -> dict[str, float]:
 
     def peer() -> torch.Tensor:
         _, cache = planner.model.run_with_cache(pair.clean.tokens)
-        return get_act_patch_resid_pre(
-            planner.model,
-            pair.corrupted.tokens,
-            cache,
-            lambda logits: (pair.recovered(logits[:, -1]) / pair.gap)[0],
-        )
+        with redirect_stderr(io.StringIO()):  # its progress bar has no switch
+            return get_act_patch_resid_pre(
+                planner.model,
+                pair.corrupted.tokens,
+                cache,
+                lambda logits: (pair.recovered(logits[:, -1]) / pair.gap)[0],
+            )
 
     theirs, ours = best_time(peer, 2), best_time(lambda: patching.patch(planner, *prompts), STEPS)
     error = (peer() - patching.patch(planner, *prompts).effect).abs().max()

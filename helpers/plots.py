@@ -228,7 +228,8 @@ def curves(ax: Axes, series: Mapping[str, Mapping[Any, Estimate | float]], **lab
         marker = "os^Dv*"[index % 6] if len(points) < 20 else ""
         ax.plot(list(points), value, dashes, color=colour, marker=marker, ms=4, label=name)
         ax.fill_between(list(points), low, high, color=colour, alpha=0.2, linewidth=0)
-    if all(isinstance(x, int | np.integer) for points in series.values() for x in points):
+    whole = all(isinstance(x, int | np.integer) for points in series.values() for x in points)
+    if whole and ax.get_xscale() == "linear":
         ax.locator_params("x", integer=True)
     title(ax, labels.pop("title", ""))
     ax.set(**labels)

@@ -48,6 +48,7 @@ def execute(name: str, out: Path, parameters: dict[str, Any], log: TextIO | None
                 progress_bar=False,
                 stdout_file=log,
                 start_timeout=180,
+                shutdown_kernel="immediate",  # a graceful one sometimes logs its own interrupt
                 **options,
             )
         except papermill.PapermillExecutionError as error:
