@@ -81,9 +81,8 @@ def sweep(
     Site(site, 0, head=head).check(planner)
     fast = site == "resid_pre" and not planner.hooked
     recovered = torch.empty(len(pairs), planner.config.layers, cells.shape[1])
-    for rows in pairs.clean.last.argsort(stable=True).split(
-        32
-    ):  # rows of a length waste no padding
+    by_length = pairs.clean.last.argsort(stable=True)  # so that little is padding
+    for rows in by_length.split(32):
         part = pairs[rows.tolist()]
         source, base = (part.corrupted, part.clean) if reverse else (part.clean, part.corrupted)
         if fast:

@@ -70,14 +70,14 @@ for layer, ax in zip(range(len(panels)), axes.flat, strict=False):
 View(tree_model, example).animate(Path(out, "figures", "backtracking.gif"))
 fig
 
-# %% [markdown]
+# %% [markdown] tags=["report-44"]
 # ### The population
 #
 # Mean attention from the start node, on shuffled graphs with paths of four edges or more, for
 # whichever head of a layer gives most. An edge counts with its separator. Backtracking is the
 # diagonal. The columns overlap, since on a short path an edge out of the start is also a few back.
 
-# %% tags=["report-44"]
+# %% tags=["report-45"]
 scores, diagonal = {}, {}
 fig, axes = plots.figure(1, 2, (12, 3.6))
 for ax, planner, name in zip(axes, (tree_model, scc_model), ("deep", "scc"), strict=True):

@@ -205,21 +205,11 @@ if scc_model and records["C10"]["n"]:
             far = [node for node, distance in problem.distance.items() if distance > 2]
             starts = [helpers.Problem(problem.edges, node, problem.goal) for node in far]
             starts = [other for other in starts if other.path[-2] != problem.path[-2]]
-            goal = rng.choice(
-                [
-                    node
-                    for node in problem.children
-                    if node not in problem.path[:: len(problem.path) - 1]
-                ]
-            )
+            ends = problem.start, problem.goal
+            goal = rng.choice([node for node in problem.children if node not in ends])
             if starts:
-                triples.append(
-                    (
-                        problem,
-                        rng.choice(starts),
-                        helpers.Problem(problem.edges, problem.start, goal),
-                    )
-                )
+                other_goal = helpers.Problem(problem.edges, problem.start, goal)
+                triples.append((problem, rng.choice(starts), other_goal))
     own, *donors = (
         scc_model.encode(side, [[p.start] for p in side]) for side in zip(*triples, strict=True)
     )

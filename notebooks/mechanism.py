@@ -570,10 +570,11 @@ plots.circuit(lanes, across.tolist()).save(out, "circuit")
 lines = []
 for order, needed in uses.items():
     far = [name for name in lost if sum(d > 6 for d in needed[name]) >= 3]
-    unexplained = ", ".join(map(str, needed["none of these alone"])) or "no distance"
+    unexplained = ", ".join(map(str, needed["none of these alone"]))
+    rest = f"None is needed at {unexplained}." if unexplained else "Each distance needs some route."
     lines.append(
         f"With `{order}` edges, forks more than six steps from the goal need (at three distances "
-        f"or more) **{', '.join(far) or 'no single route'}**. No route is needed at: {unexplained}."
+        f"or more) **{', '.join(far) or 'no single route'}**. {rest}"
     )
 counting, depth = (row["share preferred"] for row in preference.values())
 lines.append(f"Without a goal, it prefers the larger branch {counting} and the deeper {depth}.")

@@ -95,9 +95,8 @@ pd.DataFrame({name: {"used": len(p), **p.excluded} for name, p in populations.it
 # direct paths leave out the MLP between.
 
 # %%
-some = populations["deep, change goal"][
-    list(range(min(250, len(populations["deep, change goal"]))))
-]
+some = populations["deep, change goal"]
+some = some[list(range(min(250, len(some))))]
 fork, last = some.clean.at(some.clean.last), tree_model.config.layers - 1
 effects = {"in full": {}, "to the next query": {}, "to the logits": {}}
 for layer in range(last):

@@ -127,6 +127,8 @@ by_length = evaluation.accuracy(counts, ("set", "order", "length"))
 fig, axes = plots.figure(1, 3, (11, 3), sharey=True)
 for ax, name in zip(axes, ("uniform", "deep", "twin"), strict=True):
     plots.accuracy_by_length(ax, by_length.query("set == @name").droplevel("set"), name)
+    ax.get_legend().remove()
+fig.legend(*ax.get_legend_handles_labels(), loc="outside right center", fontsize=8, frameon=False)
 fig
 
 # %% [markdown]
