@@ -30,6 +30,8 @@ class Explorer(w.VBox):
 
     def __init__(self, planner: Planner, problem: Posed | None) -> None:
         self.planners = {"this model": planner} | {f"shipped {n}": load(n) for n in files.SHIPPED}
+        for each in self.planners.values():
+            _ = each.model  # built now, so that a change of model is as quick as any other
         self.seeds, self.busy = count(1), False
         narrow = {"layout": {"width": "200px"}}
         slider = partial(w.IntSlider, continuous_update=False)

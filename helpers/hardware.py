@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -117,10 +118,13 @@ class Backprop:
         compiled = torch.compile(Block.forward, dynamic=False)
 
         def helps() -> bool:
-            times = []
-            for self.run in (Block.forward, compiled) * 3:  # in turn, since a machine's load drifts
-                times.append(best_time(lambda: self(example), 2))
-            return min(times[1::2]) < 0.97 * min(times[::2])
+            # Neighbouring steps are compared, since a shared machine's speed drifts within seconds.
+            clock = [time.process_time()]
+            for self.run in (Block.forward, compiled) * 10:
+                self(example)
+                clock.append(time.process_time())
+            eager, fused = np.diff(clock).reshape(-1, 2)[1:].T  # the first pair compiles
+            return bool(np.median(fused / eager) < 1)
 
         try:
             question = f"compile {self} {self.net.config} {tuple(example.tokens.shape)}"

@@ -76,7 +76,7 @@ class Progress:
         """Early steps are cheap: counting their size makes the time left come out right."""
         work = 0
         for stage in self.recipe.stages:
-            work += max(0, min(step, stage.steps)) * len(stage.layers) * stage.nodes * stage.batch
+            work += max(0, min(step, stage.steps)) * stage.work
             step -= stage.steps
         return work
 

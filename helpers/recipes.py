@@ -16,6 +16,11 @@ class Stage(NamedTuple):
     batch: int  # graphs a step
     rate: float = 1.0  # times the recipe's learning rate
 
+    @property
+    def work(self) -> int:
+        """In proportion to the time that a step takes."""
+        return len(self.layers) * self.nodes * self.batch
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -24,7 +24,7 @@ from helpers.packing import Packed, pack
 from helpers.planner import Planner, load
 from helpers.recipes import Recipe, make_recipe
 
-WORTH_COMPILING = 100_000  # graphs in a stage; a shorter one would not repay the wait
+WORTH_COMPILING = 4e6  # of a stage's work; less would not repay the wait
 
 
 def train(
@@ -153,7 +153,7 @@ def _fit(
         stage = recipe.stage(step)
         if step == info["step"] or stage is not recipe.stage(step - 1):
             net.in_use = stage.layers
-            long = stage.steps * stage.batch > WORTH_COMPILING or device.type == "cuda"
+            long = stage.steps * stage.work > WORTH_COMPILING or device.type == "cuda"
             backprop = Backprop(net, bf16, batch, speed_up=tuned and long)
             if not machine.endswith(str(backprop)):
                 machine = f"{machine}, then {backprop}" if machine else str(backprop)
