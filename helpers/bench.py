@@ -2,6 +2,7 @@
 
 import io
 import time
+from collections.abc import Callable
 from contextlib import redirect_stderr
 from itertools import count
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import files, pairs, patching, plots
-from helpers.hardware import Backprop, best_time, bf16_helps, keep_freed_memory, matmul_rate
+from helpers.hardware import Backprop, best_time, bf16_helps, keep_freed_memory
 from helpers.optimisers import make_optimisers
 from helpers.packing import pack
 from helpers.planner import load
@@ -23,7 +24,13 @@ from helpers.training import train
 STEPS = 12
 
 
-def _plain_step_time(task: str) -> float:
+def _best_times(*works: Callable[[], object]) -> list[float]:
+    """Each one's fastest call. They take turns, so that all meet the same drifts in speed."""
+    rounds = [[best_time(work, 2) for work in works] for _ in range(6)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _plain_step(task: str) -> Callable[[], None]:
     """The authors' loop: TransformerLens, fp32, AdamW, 64 sequences of one query."""
     model, batch = load(task).untrained().model.train(), pack(make_recipe(task, "original"), 0)
     optimiser = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.99), weight_decay=0.01)
@@ -34,7 +41,7 @@ def _plain_step_time(task: str) -> float:
         (-(logits.log_softmax(-1) * batch.targets).sum() / batch.targets.sum()).backward()
         optimiser.step()
 
-    return best_time(step, STEPS)
+    return step
 
 
 def training(task: str) -> dict[str, float]:
@@ -53,18 +60,19 @@ def training(task: str) -> dict[str, float]:
         step()
     backprop = Backprop(net, bf16, batch, speed_up=True)
     print(f"{task}: {backprop}")
-    seconds, plain = best_time(step, STEPS), 64 / _plain_step_time(task)
+    square = torch.rand(2048, 2048).to(torch.bfloat16 if bf16 else torch.float32)
+    seconds, theirs, matmul, sampling = _best_times(
+        step, _plain_step(task), lambda: square @ square, lambda: pack(recipe, next(steps))
+    )
     queries = median(pack(recipe, next(steps)).queries for _ in range(STEPS))
-    peak = max(matmul_rate(torch.bfloat16 if bf16 else torch.float32, n) for n in (1024, 2048))
+    plain, peak = 64 / theirs, 2 * len(square) ** 3 / matmul
     return {
         "queries a second": queries / seconds,
         "plain TransformerLens": plain,
         "ratio": queries / seconds / plain,
         "matmul rate (GFLOP/s)": peak / 1e9,
         "share of it used (%)": 100 * counter.get_total_flops() / seconds / peak,
-        "sampling's share of a step (%)": 100
-        * best_time(lambda: pack(recipe, next(steps)))
-        / seconds,
+        "sampling's share of a step (%)": 100 * sampling / seconds,
     }
 
 

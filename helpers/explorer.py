@@ -1,7 +1,9 @@
 """Widgets over a `View`. They use only what ipywidgets 7.7 and 8 have in common."""
 
+import gc
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -23,6 +25,18 @@ AS_GIVEN, NOTHING = "as given", "(no change)"
 def explore(planner: Planner, problem: Posed | None = None) -> "Explorer":
     """An interactive view of the model on a prompt, a Problem or a sampled graph."""
     return Explorer(planner, problem)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A figure's many objects can set off a full collection, which outlasts the drawing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Explorer(w.VBox):
@@ -80,7 +94,8 @@ class Explorer(w.VBox):
         if self.busy:
             return
         try:
-            self.message.value = html.escape(action(*args) or "")
+            with _no_collection():
+                self.message.value = html.escape(action(*args) or "")
         except Exception as error:  # ipywidgets would hide it
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
             self.message.value = f'<b style="color:#D55E00">{html.escape(kind + str(error))}</b>'

@@ -148,6 +148,16 @@ def graph(
     title(ax, name)
 
 
+def _text_for_ticks(ax: Axes, below: bool, labels: Mapping[int, str]) -> None:
+    """Far quicker to draw than ticks, where no layout has to make room for them."""
+    style: dict[str, Any] = {"fontsize": 6.5, "ha": "right", "va": "center"}
+    style |= {"rotation": 90 * below, "rotation_mode": "anchor"}
+    style["transform"] = ax.get_xaxis_transform() if below else ax.get_yaxis_transform()
+    for index, label in labels.items():
+        x, y = (index, -0.03) if below else (-0.006, index)
+        ax.text(x, y, label, **style)
+
+
 def heatmap(
     ax: Axes,
     values: ArrayLike,
@@ -166,6 +176,9 @@ def heatmap(
         many = len(labels) > 20
         # Separators need no label, and the others are legible without them.
         shown = {i: plain(x, 40) for i, x in enumerate(labels) if not (many and x == ",")}
+        if many and not ax.figure.get_layout_engine():
+            _text_for_ticks(ax, axis is ax.xaxis, shown)
+            shown = {}
         axis.set_ticks(list(shown), list(shown.values()), fontsize=6.5 if many else 8)
         axis.set_tick_params(length=1.5, pad=1.5)
     if len(columns) > 20:
@@ -254,7 +267,7 @@ def learning_curves(log: Sequence[dict[str, Any]]) -> Figure:
     curves(axes[0], loss, title="training loss", yscale="log")
     curves(axes[1], from_log(log, "accuracy"), title="whole path right (held out)")
     attention = from_log(log, "attention", "layer {}")
-    curves(axes[2], attention, title="layer k's attention k steps back from the goal")
+    curves(axes[2], attention, title="layer k's attention, k edges back")
     for ax in axes:
         ax.set(xlabel="step", xscale="log")
     return fig

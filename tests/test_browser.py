@@ -14,14 +14,15 @@ from helpers import files
 
 pytestmark = pytest.mark.browser
 SHOTS = files.ROOT / "results" / "browser"
-CELL = (
-    "import helpers, helpers.files as f\nhelpers.explore(helpers.load('trees'), f.example('tree'))"
+CELLS = (
+    "import helpers, helpers.files as f\nhelpers.explore(helpers.load('trees'), f.example('tree'))",
+    "helpers.train('trees', 'smoke', steps=24)",
 )
 
 
 @pytest.fixture
 def lab(tmp_path):
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, tmp_path / "try.ipynb")
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.news_url="]
@@ -84,3 +85,11 @@ def test_the_explorer_in_jupyterlab(lab, tmp_path):
         page.get_by_role("button", name="Save figure").click()
         page.get_by_text("explorer-1.png").wait_for()
         assert (tmp_path / "results" / "figures" / "explorer-1.pdf").exists()
+
+        training = page.locator(".jp-Cell").nth(1)
+        training.locator(".cm-content").click()
+        page.keyboard.press("Control+Enter")
+        training.get_by_text("Planner(").wait_for(timeout=120_000)
+        expect(training.locator(".progress-bar")).to_be_visible()
+        expect(training.locator(".jp-RenderedImage img")).to_have_count(1)  # redrawn in place
+        training.screenshot(path=SHOTS / "7-training.png")
