@@ -21,7 +21,8 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 #     make sweep GRID=data/sweeps/recurrence.yaml
 #     cp results/sweeps/recurrence/results.csv data/recurrence.csv
 #
-# With so few seeds, a count shows what can happen; it is no precise rate.
+# With so few seeds, a count shows what can happen; it is no precise rate. The recipe was chosen on
+# tree seed 0, and the strongly connected seed 3 for its attention; the others were not selected.
 
 # %% tags=["parameters"]
 trees = "trees"  # whose training log to plot
@@ -39,7 +40,7 @@ from pathlib import Path
 import pandas as pd
 
 import helpers
-from helpers import files, plots
+from helpers import files, grids, plots
 
 path = files.ROOT / "data" / "recurrence.csv" if table == "shipped" else Path(table)
 runs = pd.read_csv(path).query("status == 'done'")
@@ -52,6 +53,9 @@ groups = {
 }
 
 # %% tags=["report-171"]
+if table == "shipped":
+    planned = grids.read(files.ROOT / "data" / "sweeps" / "recurrence.yaml")
+    print(f"The table holds {len(runs)} of the grid's {len(planned)} runs.")
 print(f"Claims on {runs['n'].min()} graphs a run, accuracy on {runs['evaluation_size'].min():,}.")
 plots.sweep_summary(runs).save(out, "recurrence")
 
