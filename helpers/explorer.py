@@ -17,7 +17,7 @@ from helpers import files
 from helpers.graphs import ORDERS, TASKS, arrange
 from helpers.planner import Planner, Posed, load
 from helpers.problems import Problem
-from helpers.views import View
+from helpers.views import View, forget_runs
 
 AS_GIVEN, NOTHING = "as given", "(no change)"
 
@@ -43,6 +43,7 @@ class Explorer(w.VBox):
     """Each control proposes a new view. One that cannot be drawn leaves the old one in place."""
 
     def __init__(self, planner: Planner, problem: Posed | None) -> None:
+        forget_runs()
         self.planners = {"this model": planner} | {f"shipped {n}": load(n) for n in files.SHIPPED}
         for each in self.planners.values():
             _ = each.model  # built now, so that a change of model is as quick as any other
@@ -122,14 +123,19 @@ class Explorer(w.VBox):
             return (
                 "Choose both the edge to rewire and the node it is to leave." if half == 1 else None
             )
+        note = None
         if name == "prompt":
             problem = planner.check(value["prompt"])
         elif name in ("start", "goal"):
             problem = Problem(problem.edges, nodes[value["start"]], nodes[value["goal"]])
         elif name == "family":
             problem = self._sample(planner, value["family"])
-        elif name == "model" and planner.config.layout != view.planner.config.layout:
-            problem = self._sample(planner, TASKS[planner.config.task][0])
+        elif name == "model":
+            try:
+                planner.check(problem)
+            except ValueError as error:
+                note = f"Sampled a new graph in place of {view.prompt}. {error}"
+                problem = self._sample(planner, TASKS[planner.config.task][0])
         if name in ("order", "family", "model") and value["order"] != AS_GIVEN:
             edges = arrange(Random(0), problem.edges, value["order"], problem.start)
             problem = Problem(edges, problem.start, problem.goal)
@@ -137,7 +143,7 @@ class Explorer(w.VBox):
         self._show(replace(kept, problem=problem, position=0, other=None))
         reset = {"other goal": NOTHING, "rewire": NOTHING, "to leave": NOTHING}
         self.chosen |= reset | ({"order": AS_GIVEN} if name == "prompt" else {})
-        return None
+        return note
 
     def _show(self, view: View) -> None:
         """Draw first, so that nothing on screen changes unless all of it can."""

@@ -47,9 +47,9 @@ def remembered(question: str, probe: Callable[[], bool]) -> bool:
     machine = f"{platform.node()} {torch.backends.cpu.get_cpu_capability()} {torch.__version__}"
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "planning-circuits"
     path = folder / hashlib.sha256(f"{machine} {question}".encode()).hexdigest()[:16]
-    if path.exists():
+    answer = path.exists() or probe()
+    if path.exists():  # asked twice, since another run may have answered meanwhile
         return path.read_text() == "True"
-    answer = probe()
     try:
         files.write(path, str(answer))
     except OSError:

@@ -45,12 +45,25 @@ def _store(root: Path, name: str, executed: nbformat.NotebookNode | None = None)
             for output in cell.outputs:
                 output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
     files.write(root / "notebooks" / f"{name}.ipynb", nbformat.writes(notebook) + "\n")
+    (root / "notebooks" / f"{name}.py").touch()  # jupytext takes the newer file for the source
+
+
+def _check_no_edits_are_lost(root: Path, name: str) -> None:
+    pair = script, notebook = [root / "notebooks" / f"{name}.{kind}" for kind in ("py", "ipynb")]
+    if notebook.exists() and notebook.stat().st_mtime > script.stat().st_mtime:
+        ours, theirs = ([cell.source for cell in jupytext.read(path).cells] for path in pair)
+        if ours != theirs:
+            raise ValueError(
+                f"{notebook} has edits that its .py lacks. Keep them with "
+                f"`jupytext --sync {notebook}`, or drop them with `touch {script}`."
+            )
 
 
 def notebooks(root: Path) -> None:
     """Rebuild each .ipynb from its .py, run it, and store the outputs and the README's verdicts."""
     out = root / "results"
     for name in runner.NOTEBOOKS:
+        _check_no_edits_are_lost(root, name)
         _store(root, name)
     runner.reproduce(out)
     for name in runner.NOTEBOOKS:
@@ -70,6 +83,8 @@ def colab(root: Path, url: str = "") -> None:
     url = url or tomllib.loads(project.read_text(encoding="utf-8"))["tool"]["colab"]["repository"]
     if not re.fullmatch(r"(https|ssh|file)://[\w.~:/@+%-]+", url):
         raise ValueError("Give the repository's git URL: make colab URL=https://HOST/OWNER/NAME")
+    for name in runner.NOTEBOOKS:
+        _check_no_edits_are_lost(root, name)
     _replace(project, r'^repository = "[^"]*"', f'repository = "{url}"')
     for name in runner.NOTEBOOKS:
         script = root / "notebooks" / f"{name}.py"

@@ -47,6 +47,12 @@ def _compare(planner: Planner, problem: Problem, other: Problem) -> tuple[Patch,
     return result, ours - theirs
 
 
+def forget_runs() -> None:
+    """Cached runs go stale when a user hooks or edits a model."""
+    _run.cache_clear()
+    _compare.cache_clear()
+
+
 @dataclass(frozen=True)
 class View:
     planner: Planner

@@ -579,9 +579,7 @@ for order, needed in uses.items():
 counting, depth = (row["share preferred"] for row in preference.values())
 lines.append(f"Without a goal, it prefers the larger branch {counting} and the deeper {depth}.")
 weakest = min(recovered("ours", k) for k in LAYERS)
-lines.append(f"Scrubbing recovers {weakest} of the loss at the worst layer; the target is 0.90.")
+lines.append(f"Scrubbing recovers {weakest} of the loss at the worst layer.")
 weakest = min(list(steered["node written"].values())[:3])
-lines.append(
-    f"Steering turns the model {weakest} at the worst of layers 1 to 3; the target is 0.95."
-)
+lines.append(f"Steering turns the model {weakest} at the worst of layers 1 to 3.")
 Markdown("\n".join(f"- {line}" for line in lines))

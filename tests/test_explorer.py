@@ -62,3 +62,18 @@ def test_any_labels_are_drawn_saved_and_copied(trees, tmp_path, monkeypatch):
     for _ in range(2):
         explorer.children[0].children[-1].click()
     assert len(list(tmp_path.glob("results/figures/*.png"))) == 2
+
+
+def test_a_change_of_model_keeps_the_graph_or_hands_it_back(explorer):
+    explorer.controls["model"].value = "shipped scc"
+    assert explorer.view.prompt == files.example("tree")
+    explorer.controls["prompt"].value = "0>1,1>0|1:0"
+    explorer.controls["model"].value = "this model"
+    assert "0&gt;1,1&gt;0|1:0" in explorer.message.value and len(explorer.view.problem.edges) == 15
+
+
+def test_a_new_explorer_sees_edited_weights():
+    planner = helpers.load("trees")
+    before = helpers.explore(planner, files.example("tree")).picture.value
+    planner.model.state_dict()["blocks.3.attn.o.weight"].zero_()
+    assert helpers.explore(planner, files.example("tree")).picture.value != before

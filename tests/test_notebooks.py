@@ -40,6 +40,19 @@ def test_pairs_are_in_sync_and_executed(name):
     assert path.stat().st_size < 1e6 and "widgets" not in notebook.metadata
 
 
+def test_an_edit_to_an_ipynb_is_kept_and_reaches_its_script(tmp_path):
+    folder = shutil.copytree(files.ROOT / "notebooks", tmp_path / "notebooks")
+    path = folder / f"{runner.NOTEBOOKS[0]}.ipynb"
+    before = cells(path)
+    notebook = nbformat.read(path, 4)
+    notebook.cells.append(nbformat.v4.new_code_cell("mine = 1"))
+    nbformat.write(notebook, path)
+    with pytest.raises(ValueError, match="jupytext --sync"):
+        upkeep.notebooks(tmp_path)
+    subprocess.run([sys.executable, "-m", "jupytext", "--sync", path], check=True)
+    assert cells(path.with_suffix(".py")) == [*before, ("code", "mine = 1", [])]
+
+
 def test_every_notebook_runs_on_smoke(tmp_path):
     done = command("reproduce", "--preset", "smoke", "--out", "out", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
