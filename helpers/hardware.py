@@ -47,14 +47,15 @@ def remembered(question: str, probe: Callable[[], bool]) -> bool:
     machine = f"{platform.node()} {torch.backends.cpu.get_cpu_capability()} {torch.__version__}"
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "planning-circuits"
     path = folder / hashlib.sha256(f"{machine} {question}".encode()).hexdigest()[:16]
-    answer = path.exists() or probe()
-    if path.exists():  # asked twice, since another run may have answered meanwhile
-        return path.read_text() == "True"
-    try:
-        files.write(path, str(answer))
-    except OSError:
-        print(f"Could not remember the probe in {folder}; the next run will repeat it.")
-    return answer
+    if not path.exists():
+        answer = probe()
+        try:
+            if not path.exists():  # another run may have answered meanwhile
+                files.write(path, str(answer))
+        except OSError:
+            print(f"Could not remember the probe in {folder}; the next run will repeat it.")
+            return answer
+    return path.read_text() == "True"
 
 
 def pick_device(name: str) -> torch.device:

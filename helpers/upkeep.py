@@ -48,10 +48,13 @@ def _store(root: Path, name: str, executed: nbformat.NotebookNode | None = None)
     (root / "notebooks" / f"{name}.py").touch()  # jupytext takes the newer file for the source
 
 
-def _check_no_edits_are_lost(root: Path, name: str) -> None:
-    pair = script, notebook = [root / "notebooks" / f"{name}.{kind}" for kind in ("py", "ipynb")]
-    if notebook.exists() and notebook.stat().st_mtime > script.stat().st_mtime:
-        ours, theirs = ([cell.source for cell in jupytext.read(path).cells] for path in pair)
+def _check_no_edits_are_lost(root: Path) -> None:
+    for name in runner.NOTEBOOKS:
+        script = root / "notebooks" / f"{name}.py"
+        notebook = script.with_suffix(".ipynb")
+        if not notebook.exists() or notebook.stat().st_mtime <= script.stat().st_mtime:
+            continue
+        ours, theirs = ([c.source for c in jupytext.read(p).cells] for p in (script, notebook))
         if ours != theirs:
             raise ValueError(
                 f"{notebook} has edits that its .py lacks. Keep them with "
@@ -62,8 +65,8 @@ def _check_no_edits_are_lost(root: Path, name: str) -> None:
 def notebooks(root: Path) -> None:
     """Rebuild each .ipynb from its .py, run it, and store the outputs and the README's verdicts."""
     out = root / "results"
+    _check_no_edits_are_lost(root)
     for name in runner.NOTEBOOKS:
-        _check_no_edits_are_lost(root, name)
         _store(root, name)
     runner.reproduce(out)
     for name in runner.NOTEBOOKS:
@@ -83,8 +86,7 @@ def colab(root: Path, url: str = "") -> None:
     url = url or tomllib.loads(project.read_text(encoding="utf-8"))["tool"]["colab"]["repository"]
     if not re.fullmatch(r"(https|ssh|file)://[\w.~:/@+%-]+", url):
         raise ValueError("Give the repository's git URL: make colab URL=https://HOST/OWNER/NAME")
-    for name in runner.NOTEBOOKS:
-        _check_no_edits_are_lost(root, name)
+    _check_no_edits_are_lost(root)
     _replace(project, r'^repository = "[^"]*"', f'repository = "{url}"')
     for name in runner.NOTEBOOKS:
         script = root / "notebooks" / f"{name}.py"
