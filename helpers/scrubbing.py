@@ -11,6 +11,7 @@ from random import Random
 from jaxtyping import Float
 from torch import Tensor
 
+from helpers.graphs import is_held_out
 from helpers.interventions import Edit, intervene
 from helpers.planner import Planner
 from helpers.problems import Node, Problem
@@ -49,8 +50,12 @@ def lookalike(problem: Problem, kept: Collection[Node], rng: Random) -> Problem:
 
 
 def donors(planner: Planner, batch: Batch, hypothesis: Hypothesis, seed: int) -> Batch:
-    rng = Random(seed)
-    problems = [lookalike(problem, hypothesis(problem), rng) for problem in batch.problems]
+    """A held-out lookalike of each tree: the tree itself, if its class has no other."""
+    rng, problems = Random(seed), []
+    for problem in batch.problems:
+        kept = hypothesis(problem)
+        draws = (lookalike(problem, kept, rng) for _ in range(200))
+        problems.append(next((tree for tree in draws if is_held_out(tree.edges)), problem))
     return planner.encode(problems, [[problem.start] for problem in problems])
 
 

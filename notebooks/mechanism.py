@@ -378,7 +378,7 @@ pd.DataFrame(preference).T
 # | 4 | the goal and 7 ancestors |
 # | 5 | the fork, its children, and the first 3 edges of the path |
 #
-# Everything else is redrawn (these donor trees are not screened against the training split). The
+# Everything else is redrawn, until the donor tree too is one that is held out of training. The
 # score is the share of the fork's loss recovered, from 0 for an output taken from an unrelated tree
 # to 1 for the intact model. Beside ours stand the paper's picture carried on (layer k depends on
 # the edge k back alone), and a wrong hypothesis with the ends swapped (the goal's last three nodes

@@ -101,3 +101,10 @@ def test_a_lookalike_keeps_what_the_hypothesis_names_and_little_else():
         assert other.path[-3:] == p.path[-3:] and len(other.path) == len(p.path)
         shared += len({*p.edges} & {*other.edges}) - len(fixed)
     assert shared < 200
+
+
+def test_scrubbing_draws_new_donors_from_held_out_trees(trees):
+    batch = trees.encode(trees.sample("deep", 50, lengths=range(2, 14)))
+    donors = scrubbing.donors(trees, batch, lambda p: p.path[-8:], seed=0).problems
+    assert all(graphs.is_held_out(p.edges) for p in donors)
+    assert all({*a.edges} != {*b.edges} for a, b in zip(batch.problems, donors, strict=True))
