@@ -4,6 +4,7 @@ import io
 import time
 from collections.abc import Callable
 from contextlib import redirect_stderr
+from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -60,12 +61,16 @@ def training(task: str) -> dict[str, float]:
         step()
     backprop = Backprop(net, bf16, batch, speed_up=True)
     print(f"{task}: {backprop}")
-    square = torch.rand(2048, 2048).to(torch.bfloat16 if bf16 else torch.float32)
-    seconds, theirs, matmul, sampling = _best_times(
-        step, _plain_step(task), lambda: square @ square, lambda: pack(recipe, next(steps))
+    squares = [torch.rand(n, n).to(torch.bfloat16 if bf16 else torch.float32) for n in (1024, 2048)]
+    seconds, theirs, sampling, *matmuls = _best_times(
+        step,
+        _plain_step(task),
+        lambda: pack(recipe, next(steps)),
+        *(partial(torch.matmul, square, square) for square in squares),
     )
     queries = median(pack(recipe, next(steps)).queries for _ in range(STEPS))
-    plain, peak = 64 / theirs, 2 * len(square) ** 3 / matmul
+    plain = 64 / theirs
+    peak = max(2 * len(square) ** 3 / t for square, t in zip(squares, matmuls, strict=True))
     return {
         "queries a second": queries / seconds,
         "plain TransformerLens": plain,
@@ -93,7 +98,7 @@ def patching_map(change: str) -> dict[str, float]:
                 lambda logits: (pair.recovered(logits[:, -1]) / pair.gap)[0],
             )
 
-    theirs, ours = best_time(peer, 2), best_time(lambda: patching.patch(planner, *prompts), STEPS)
+    theirs, ours = _best_times(peer, lambda: patching.patch(planner, *prompts))
     error = (peer() - patching.patch(planner, *prompts).effect).abs().max()
     return {
         "ours (ms)": 1e3 * ours,
