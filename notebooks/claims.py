@@ -526,8 +526,8 @@ with pd.option_context("display.max_colwidth", None):
 #
 # \* The shipped models were selected for the attention in C1, C2 and C10, so those verdicts rest on
 # interventions. **All the verdicts depend on our recipe**, which grows the model a layer at a time
-# and so favours a circuit that goes back an edge a layer. "Does it recur?" shows what is learnt
-# without it.
+# and so favours a circuit that goes back an edge a layer. The tests also look for an edge on its
+# own tokens, where a model need not keep it. "Does it recur?" shows what is learnt otherwise.
 
 # %% [markdown] tags=["report-200"]
 # ## How our set-up differs from the paper's

@@ -128,8 +128,9 @@ def test_a_faulty_grid_is_refused(tmp_path, text, message):
 def test_the_shipped_grids_are_sound_and_the_stored_sweep_follows_its_grid():
     read = {path.stem: grids.read(path) for path in (files.ROOT / "data" / "sweeps").iterdir()}
     stored = pd.read_csv(files.ROOT / "data" / "recurrence.csv").query("status == 'done'")
-    names = list(stored["run"])
-    assert names and names == [name for name in read["recurrence"] if name in names]
+    assert list(stored["run"]) == list(read["recurrence"])
+    searched = files.read_record(files.ROOT / "data" / "search.json")["runs"]
+    assert list(searched) == list(stored.query("notebook == 'train-trees'")["run"])
 
 
 def test_a_sweep_survives_ctrl_c_and_a_failure(tmp_path):
@@ -154,6 +155,10 @@ def test_a_sweep_survives_ctrl_c_and_a_failure(tmp_path):
     table = pd.read_csv(out / "results.csv")
     assert list(table["status"]) == ["done", "failed"] and (out / "summary.png").exists()
     assert table["C1"][0] == "refuted" and table["C2"][0] == table["C10"][0] == "not applicable"
+
+    given = {"table": str(out / "results.csv"), "trees": str(good / "model.safetensors"), "n": 8}
+    runner.execute("recurrence", tmp_path, given)
+    assert list(files.read_record(tmp_path / "search.json")["runs"]) == [good.name]
 
     (tmp_path / "g.yaml").write_text("preset: smoke\nlayers: 2\nwidth: 16\nnodes: 8\nseed: 0")
     finished = (good / "result.json").stat().st_mtime_ns
