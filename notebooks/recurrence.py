@@ -153,7 +153,9 @@ for row, (name, record) in zip(axes, drawn, strict=True):
     row[0].set(ylabel=f"{plots.plain(name, 24)}\nlayer")
 fig.supxlabel("steps back from the goal", fontsize=10)
 margin = max(record["margin"] for _, record in drawn)
-print(f"{min(r['n'] for _, r in drawn):,} graphs a model; 95% intervals within ±{margin:.2f}.")
+graphs = min(record["n"] for _, record in drawn)
+print(f"{graphs:,} graphs a model: half are scored in the middle panels, and an eighth patched.")
+print(f"Every 95% interval is within ±{margin:.2f}.")
 fig.save(out, "search")
 
 # %% [markdown] tags=["report-180"]
@@ -166,7 +168,7 @@ fig.save(out, "search")
 
 # %% tags=["report-181"]
 def spell(steps):
-    return " ".join(map(str, steps))
+    return ",".join(map(str, steps))
 
 
 def in_words(record):
