@@ -48,10 +48,6 @@ def follow(seen: Seen, slots: Slots) -> Float[Tensor, "half layer head"]:
     return (seen[half:] * (keeps == slots[half:, None, None, None])).sum(-1)
 
 
-def _own_tokens(seen: Seen, slots: Slots) -> Float[Tensor, "graph layer head"]:
-    return (seen * (torch.arange(seen.shape[-1]) // 3 == slots[:, None, None, None])).sum(-1)
-
-
 def _chains(planner: Planner, n: int, length: int) -> Batch:
     problems = planner.sample("twin", n, nodes=2 * length + 1, lengths=[length])
     return planner.encode(problems, [[problem.start] for problem in problems])
@@ -77,8 +73,9 @@ def measure(planner: Planner, n: int) -> dict[str, Any]:
     batch = _chains(planner, n, longest)
     seen = patterns(planner, batch, slice(batch.start, None))[:, :, :, 0]
     ours, theirs = _slots(batch, lambda p: p.path), _slots(batch, other_chain)
+    own = torch.stack([batch.back(hops) for hops in range(1, longest + 1)], -1)
     each = {
-        "own tokens": torch.stack([_own_tokens(seen, slots) for slots in ours], -1),
+        "own tokens": seen @ own[:, None].float(),
         "path": torch.stack([follow(seen, slots) for slots in ours], -1),
         "other chain": torch.stack([follow(seen, slots) for slots in theirs], -1),
     }
