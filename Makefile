@@ -44,10 +44,10 @@ lint: $(READY) ## ruff and mypy
 	$(BIN)/mypy
 
 notebooks: $(READY) ## rebuild each .ipynb from its .py, with fresh outputs and README verdicts
-	$(BIN)/python -m helpers.upkeep notebooks
+	$(BIN)/python -m helpers.running.upkeep notebooks
 
 colab: $(READY) ## URL=... writes the repository's URL and the Colab badges
-	$(BIN)/python -m helpers.upkeep colab "$(URL)"
+	$(BIN)/python -m helpers.running.upkeep colab "$(URL)"
 
 pins: ## rewrite constraints.txt from what .venv holds
 	{ echo '# Exact versions for `make setup`, written by `make pins`. pyproject.toml lists what is needed.'; \

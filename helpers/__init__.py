@@ -7,13 +7,17 @@ package, as `planning-circuits --help` does, does not import torch.
 from importlib import import_module
 from typing import Any
 
+from helpers import old_names
+
+old_names.install()
+
 _MODULES = {
-    "Problem": "problems",
-    "sample": "graphs",
-    "train": "training",
-    "load": "planner",
-    "patch": "patching",
-    "explore": "explorer",
+    "Problem": "tasks.problems",
+    "sample": "tasks.families",
+    "train": "training.loop",
+    "load": "models.planner",
+    "patch": "analysis.patching",
+    "explore": "drawing.explorer",
 }
 __all__ = list(_MODULES)
 

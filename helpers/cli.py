@@ -42,7 +42,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _sweep(args: argparse.Namespace) -> int:
-    from helpers import files, sweep
+    from helpers import files
+    from helpers.running import sweep
 
     if args.workers < 0 or not all("=" in option for option in args.slurm):
         raise ValueError("Give --workers as 0 or more, and each --slurm option as OPTION=VALUE.")
@@ -63,7 +64,7 @@ def _sweep(args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
-    from helpers import runner
+    from helpers.running import runner
 
     try:
         if args.command == "sweep":
@@ -71,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "reproduce":
             runner.reproduce(args.out, args.preset)
         else:
-            from helpers import bench
+            from helpers.running import bench
 
             bench.report(args.out, args.headline, args.scaling)
     except (ValueError, OSError, runner.NotebookError) as error:

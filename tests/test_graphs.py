@@ -8,7 +8,8 @@ import pytest
 from scipy.stats import chisquare
 
 import helpers
-from helpers import evaluation, graphs, scrubbing
+from helpers.analysis import evaluation, scrubbing
+from helpers.tasks import families as graphs
 
 
 @pytest.mark.parametrize("family", graphs.TASKS["trees"])

@@ -13,8 +13,10 @@ import pandas as pd
 import psutil
 import pytest
 
-from helpers import checkpoints, files, grids, parameters, runner, upkeep
-from helpers.recipes import make_recipe
+from helpers import files
+from helpers.models import checkpoints
+from helpers.running import grids, parameters, runner, upkeep
+from helpers.training.recipes import make_recipe
 
 COMMAND = Path(sys.executable).with_name("planning-circuits")
 

@@ -6,9 +6,10 @@ import torch
 from transformer_lens.patching import get_act_patch_resid_pre
 
 import helpers
-from helpers import files, measurements, pairs, patching, stats
-from helpers.graphs import is_held_out
-from helpers.interventions import HEAD_SITES, SITES, Edit, Site, intervene, resampled
+from helpers import files, stats
+from helpers.analysis import measurements, pairs, patching
+from helpers.analysis.interventions import HEAD_SITES, SITES, Edit, Site, intervene, resampled
+from helpers.tasks.families import is_held_out
 
 CLOSE = {"atol": 2e-3, "rtol": 0}
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import helpers
-from helpers import evaluation, files, measurements
-from helpers.interventions import Site, switch_off
-from helpers.recipes import Recipe, make_recipe
+from helpers import files
+from helpers.analysis import evaluation, measurements
+from helpers.analysis.interventions import Site, switch_off
+from helpers.training.recipes import Recipe, make_recipe
 
 
 def greedy(planner, problem):

@@ -4,8 +4,8 @@ import networkx as nx
 import pytest
 import torch
 
-from helpers import search
-from helpers.pairs import population
+from helpers.analysis import search
+from helpers.analysis.pairs import population
 
 CHAINS = {"nodes": 15, "lengths": [7]}
 

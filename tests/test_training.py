@@ -9,12 +9,15 @@ import safetensors.torch
 import torch
 
 import helpers
-from helpers import checkpoints, files, hardware, training
-from helpers.graphs import is_held_out
-from helpers.model import causal
-from helpers.optimisers import Muon
-from helpers.packing import EDGES, pack
-from helpers.recipes import make_recipe
+from helpers import files
+from helpers.models import checkpoints
+from helpers.models.transformer import causal
+from helpers.tasks.families import is_held_out
+from helpers.training import acceleration as hardware
+from helpers.training import loop as training
+from helpers.training.optimisers import Muon
+from helpers.training.packing import EDGES, pack
+from helpers.training.recipes import make_recipe
 
 SMALL = {"width": 16, "device": "cpu"}
 

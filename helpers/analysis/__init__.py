@@ -1,0 +1,1 @@
+"""Measurements and interventions. They return labelled data, and never draw."""

@@ -1,0 +1,1 @@
+"""Tokens, the transformer, the planner that users hold, and its files."""

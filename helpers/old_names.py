@@ -1,0 +1,73 @@
+"""The flat module names of release 0.1, which programs and copied notebooks still import."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+# Each old module, and the modules that now hold its names.
+MODULES: dict[str, tuple[str, ...]] = {
+    "problems": ("tasks.problems",),
+    "graphs": ("tasks.families",),
+    "tokens": ("models.batches",),
+    "model": ("models.transformer",),
+    "planner": ("models.planner",),
+    "checkpoints": ("models.checkpoints",),
+    "recipes": ("training.recipes",),
+    "packing": ("training.packing",),
+    "training": ("training.loop",),
+    "optimisers": ("training.optimisers",),
+    "hardware": ("training.acceleration",),
+    "monitor": ("training.monitor",),
+    "interventions": ("analysis.interventions",),
+    "pairs": ("analysis.pairs",),
+    "patching": ("analysis.patching",),
+    "measurements": ("analysis.measurements",),
+    "evaluation": ("analysis.evaluation",),
+    "scrubbing": ("analysis.scrubbing",),
+    "search": ("analysis.search",),
+    "plots": ("drawing.plots",),
+    "views": ("drawing.views",),
+    "explorer": ("drawing.explorer",),
+    "parameters": ("running.parameters",),
+    "runner": ("running.runner",),
+    "report": ("running.report",),
+    "grids": ("running.grids",),
+    "sweep": ("running.sweep",),
+    "bench": ("running.bench",),
+    "upkeep": ("running.upkeep",),
+}
+
+
+def _contents(old: str) -> dict[str, object]:
+    contents: dict[str, object] = {}
+    for home in reversed(MODULES[old]):
+        names = vars(import_module(f"helpers.{home}"))
+        contents |= {name: value for name, value in names.items() if not name.startswith("__")}
+    return contents
+
+
+class _Finder(MetaPathFinder, Loader):
+    """Makes `helpers.OLD` when it is first imported, so that unused names cost nothing."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, old = name.partition(".")
+        if package == "helpers" and old in MODULES and old != "training":
+            return ModuleSpec(name, self)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(_contents(module.__name__.removeprefix("helpers.")))
+
+
+def from_training(name: str) -> object:
+    """`helpers.training` is a package now, and asks here for the names that the module had."""
+    if name not in ("train", "run"):
+        raise AttributeError(f"module 'helpers.training' has no attribute {name!r}")
+    return _contents("training")[name]
+
+
+def install() -> None:
+    # First, because a wheel has a folder of weights that is also named `checkpoints`.
+    sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,1 @@
+"""Running notebooks headlessly: the report, sweeps and the benchmark."""

@@ -1,0 +1,152 @@
+"""Gradients on this machine, by the fastest route that a probe finds to work."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from helpers import files
+from helpers.models.transformer import Block, Transformer
+from helpers.training.packing import Packed
+
+
+def best_time(work: Callable[[], object], repeats: int = 5) -> float:
+    """Seconds for the fastest of several calls, after one to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return min(times[1:])
+
+
+def matmul_rate(dtype: torch.dtype, size: int) -> float:
+    square = torch.rand(size, size, generator=torch.Generator()).to(dtype)
+    return 2 * size**3 / best_time(lambda: square @ square)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc returning activations to the system after each step, only to fault them in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 29)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
+
+
+def remembered(question: str, probe: Callable[[], bool]) -> bool:
+    """Probe once a machine: a close call must fall the same way when a run resumes."""
+    machine = f"{platform.node()} {torch.backends.cpu.get_cpu_capability()} {torch.__version__}"
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "planning-circuits"
+    path = folder / hashlib.sha256(f"{machine} {question}".encode()).hexdigest()[:16]
+    if not path.exists():
+        answer = probe()
+        try:
+            if not path.exists():  # another run may have answered meanwhile
+                files.write(path, str(answer))
+        except OSError:
+            print(f"Could not remember the probe in {folder}; the next run will repeat it.")
+            return answer
+    return path.read_text() == "True"
+
+
+def pick_device(name: str) -> torch.device:
+    """`auto` is CUDA where present. Apple's MPS has given wrong logits, so it is opt-in."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError):
+        raise ValueError(f"device {name!r} is not available here. Use 'auto' or 'cpu'.") from None
+
+
+@cache
+def bf16_helps(device: torch.device) -> bool:
+    if device.type != "cpu":
+        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return remembered(
+        "bf16", lambda: matmul_rate(torch.bfloat16, 384) > 1.3 * matmul_rate(torch.float32, 384)
+    )
+
+
+class Backprop:
+    """Call it on a batch to set the model's gradients. One serves one stage's shapes and depth."""
+
+    def __init__(self, net: Transformer, bf16: bool, example: Packed, speed_up: bool) -> None:
+        self.net, self.bf16, self.device = net, bf16, net.embed.weight.device
+        self.run: Callable[..., Tensor] = Block.forward
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.mode = "eager"
+        if speed_up and self.device.type == "cuda":
+            self._record(example)
+        elif speed_up and self.device.type == "cpu":
+            self._compile(example)
+
+    def __str__(self) -> str:
+        place = f"CPU x{torch.get_num_threads()}"
+        if self.device.type != "cpu":
+            place = torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type
+        return f"{self.mode} {'bf16' if self.bf16 else 'fp32'} on {place}"
+
+    def __call__(self, batch: Packed) -> Float[Tensor, ""]:
+        if self.graph is None:
+            return self._eager(batch.to(self.device))
+        for recorded, new in zip(self.inputs[:-1], batch[:-1], strict=True):
+            recorded.copy_(new, non_blocking=True)
+        self.graph.replay()
+        return self.loss
+
+    def _eager(self, batch: Packed) -> Float[Tensor, ""]:
+        self.net.zero_grad()
+        skip = batch.tokens.shape[1] - batch.targets.shape[1]
+        with torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            logits = self.net(batch.tokens, batch.position_ids, batch.visible(), skip, self.run)
+        loss = -(logits.float().log_softmax(-1) * batch.targets).sum() / batch.targets.sum()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.net.parameters(), 1.0, foreach=True)
+        return loss.detach()
+
+    def _compile(self, example: Packed) -> None:
+        """One block serves every layer, so it compiles in a fraction of the whole model's time."""
+        compiled = torch.compile(Block.forward, dynamic=False)
+
+        def helps() -> bool:
+            # Neighbouring steps are compared, since a shared machine's speed drifts within seconds.
+            clock = [time.process_time()]
+            for self.run in (Block.forward, compiled) * 10:
+                self(example)
+                clock.append(time.process_time())
+            eager, fused = np.diff(clock).reshape(-1, 2)[1:].T  # the first pair compiles
+            return bool(np.median(fused / eager) < 1)
+
+        try:
+            question = f"compile {self} {self.net.config} {tuple(example.tokens.shape)}"
+            if remembered(question, helps):
+                self.run = compiled
+                self(example)
+                self.mode = "compiled"
+                return
+        except Exception as error:  # a missing compiler surfaces as many kinds of error
+            print(f"Compilation failed ({type(error).__name__}); falling back to {self}.")
+        self.run = Block.forward
+
+    def _record(self, example: Packed) -> None:
+        """On a GPU, so small a model is bound by kernel launches: replay them as one graph."""
+        self.inputs = example.to(self.device)
+        with torch.cuda.stream(torch.cuda.Stream()):  # capture needs a warm-up off the main stream
+            torch.cuda.synchronize()
+            for _ in range(3):
+                self._eager(self.inputs)
+        torch.cuda.synchronize()
+        self.net.zero_grad()
+        self.graph, self.mode = torch.cuda.CUDAGraph(), "CUDA graph"
+        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+            self.loss = self._eager(self.inputs)
