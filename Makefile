@@ -38,10 +38,11 @@ test: $(READY) ## unit tests, and every notebook on the smoke preset
 test-browser: $(READY) ## drive the explorer in Chromium; screenshots go to results/browser/
 	$(BIN)/pytest -m browser
 
-lint: $(READY) ## ruff and mypy
+lint: $(READY) ## ruff, mypy, and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 notebooks: $(READY) ## rebuild each .ipynb from its .py, with fresh outputs and README verdicts
 	$(BIN)/python -m helpers.running.upkeep notebooks

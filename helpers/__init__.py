@@ -5,27 +5,38 @@ package, as `planning-circuits --help` does, does not import torch.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 from helpers import old_names
 
-old_names.install()
+if TYPE_CHECKING:
+    from helpers.analysis.patching import patch, patch_heads
+    from helpers.drawing.explorer import explore
+    from helpers.models.loading import load
+    from helpers.running.train import train
+    from helpers.tasks.problems import Problem
+    from helpers.tasks.sampling import sample
 
-_MODULES = {
+__all__ = ["Problem", "explore", "load", "patch", "patch_heads", "sample", "train"]
+_HOMES = {
     "Problem": "tasks.problems",
-    "sample": "tasks.families",
-    "train": "training.loop",
-    "load": "models.planner",
+    "sample": "tasks.sampling",
+    "train": "running.train",
+    "load": "models.loading",
     "patch": "analysis.patching",
+    "patch_heads": "analysis.patching",
     "explore": "drawing.explorer",
 }
-__all__ = list(_MODULES)
+
+old_names.install()
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+def __getattr__(name: str) -> object:
+    if name in old_names.MODULES:  # as in `helpers.pairs`, once any other module had imported it
+        return import_module(f"helpers.{name}")
+    if name not in _HOMES:
         raise AttributeError(f"module 'helpers' has no attribute {name!r}")
-    return getattr(import_module(f"helpers.{_MODULES[name]}"), name)
+    return getattr(import_module(f"helpers.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -12,11 +12,31 @@ PACKAGE = Path(__file__).resolve().parent
 # A wheel carries notebooks/, checkpoints/ and data/ inside the package.
 ROOT = PACKAGE if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent
 SHIPPED = ("trees", "scc")
+SUFFIX = ".safetensors"
+Location = str | os.PathLike[str]
 FORMAT_VERSION = 1  # of every stored format; see docs/formats.md
 
 
-def checkpoint_path(name: str | os.PathLike[str]) -> Path:
-    return ROOT / "checkpoints" / f"{name}.safetensors" if name in SHIPPED else Path(name)
+def expand(path: Location) -> Path:
+    """A path as the user typed it, in which `~` is the home folder."""
+    return Path(path).expanduser()
+
+
+def checkpoint_path(name: Location) -> Path:
+    return ROOT / "checkpoints" / f"{name}{SUFFIX}" if name in SHIPPED else expand(name)
+
+
+def beside(checkpoint: Path, ending: str) -> Path:
+    """A file that belongs to a checkpoint. Dots in its name, as in `lr0.001`, are kept."""
+    return checkpoint.with_name(checkpoint.name.removesuffix(SUFFIX) + ending)
+
+
+def protect_shipped(path: Path) -> None:
+    if path.resolve() in [checkpoint_path(name).resolve() for name in SHIPPED]:
+        raise ValueError(
+            f"{path} is a shipped model, which not even overwrite=True replaces. Give another "
+            "path, such as 'results/mine.safetensors'."
+        )
 
 
 def example(name: str) -> str:
@@ -24,9 +44,9 @@ def example(name: str) -> str:
     return str(json.loads((ROOT / "data" / "examples.json").read_text(encoding="utf-8"))[name])
 
 
-def write(path: str | os.PathLike[str], content: str | bytes) -> None:
+def write(path: Location, content: str | bytes) -> None:
     """Replace the file whole or not at all."""
-    path = Path(path)
+    path = expand(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -47,7 +67,7 @@ def check_version(path: Path, version: object) -> None:
         )
 
 
-def write_record(path: str | os.PathLike[str], **fields: Any) -> None:
+def write_record(path: Location, **fields: object) -> None:
     write(path, json.dumps({"format_version": FORMAT_VERSION, **fields}, allow_nan=False) + "\n")
 
 

@@ -8,26 +8,32 @@ from types import ModuleType
 
 # Each old module, and the modules that now hold its names.
 MODULES: dict[str, tuple[str, ...]] = {
-    "problems": ("tasks.problems",),
-    "graphs": ("tasks.families",),
-    "tokens": ("models.batches",),
+    "problems": ("tasks.problems", "tasks.prompts"),
+    "graphs": ("tasks.families", "tasks.sampling"),
+    "tokens": ("models.batches", "models.encoders"),
     "model": ("models.transformer",),
-    "planner": ("models.planner",),
+    "planner": ("models.planner", "models.loading"),
     "checkpoints": ("models.checkpoints",),
     "recipes": ("training.recipes",),
     "packing": ("training.packing",),
-    "training": ("training.loop",),
+    "training": ("running.train",),
     "optimisers": ("training.optimisers",),
     "hardware": ("training.acceleration",),
-    "monitor": ("training.monitor",),
-    "interventions": ("analysis.interventions",),
-    "pairs": ("analysis.pairs",),
+    "monitor": ("training.monitor", "training.progress"),
+    "interventions": ("analysis.interventions", "analysis.sites"),
+    "pairs": ("analysis.pairs", "tasks.changes"),
     "patching": ("analysis.patching",),
     "measurements": ("analysis.measurements",),
     "evaluation": ("analysis.evaluation",),
     "scrubbing": ("analysis.scrubbing",),
     "search": ("analysis.search",),
-    "plots": ("drawing.plots",),
+    "plots": (
+        "drawing.canvas",
+        "drawing.graphs",
+        "drawing.charts",
+        "drawing.results",
+        "drawing.summaries",
+    ),
     "views": ("drawing.views",),
     "explorer": ("drawing.explorer",),
     "parameters": ("running.parameters",),
@@ -63,7 +69,7 @@ class _Finder(MetaPathFinder, Loader):
 
 def from_training(name: str) -> object:
     """`helpers.training` is a package now, and asks here for the names that the module had."""
-    if name not in ("train", "run"):
+    if name != "train":
         raise AttributeError(f"module 'helpers.training' has no attribute {name!r}")
     return _contents("training")[name]
 

@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.stats import binomtest
+
+from helpers.limits import require_memory
+
+ROUNDS = 1000  # of the bootstrap
 
 
 class Estimate(NamedTuple):
@@ -26,23 +30,58 @@ def proportion(hits: int, n: int) -> Estimate:
     """With Wilson's interval, which stays honest near 100%."""
     if not n:
         return UNDEFINED
+    from scipy.stats import binomtest  # it takes most of a second, which `load` need not wait for
+
     low, high = binomtest(int(hits), int(n)).proportion_ci(method="wilson")
     return Estimate(float(hits / n), float(low), float(high), int(n))
 
 
+def _one_a_graph(name: str, values: ArrayLike) -> np.ndarray:
+    if hasattr(values, "detach"):  # a tensor: on any device, in any precision, with gradients
+        values = values.detach().cpu()
+        values = values.double() if values.is_floating_point() else values  # type: ignore[union-attr]
+    array = np.asarray(values)
+    array = np.asarray(array.tolist()) if array.dtype == object else array
+    if array.ndim == 0 or array.size != len(array) or array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"{name} has shape {array.shape} and type {array.dtype}. Give one value a graph, a "
+            "number or true or false: pick a column, or average over the other axes first."
+        )
+    return array.reshape(-1) if array.dtype == bool else array.reshape(-1).astype(float)
+
+
+@lru_cache(maxsize=2)
+def _resamples(n: int) -> np.ndarray:
+    """How often each of `n` graphs is drawn, in each of the bootstrap's rounds."""
+    rng = np.random.default_rng(0)
+    return np.array(
+        [np.bincount(rng.integers(n, size=n), minlength=n) for _ in range(ROUNDS)], np.uint8
+    )
+
+
 def estimate(values: ArrayLike, per: ArrayLike | None = None) -> Estimate:
-    """The mean of one value a graph, or the ratio of two means, with a bootstrap interval."""
-    top = np.asarray(values)
+    """The mean of one value a graph, or with `per` the ratio of two means, and its 95% interval.
+
+    The interval is Wilson's for true and false, and otherwise from a seeded bootstrap.
+
+    >>> str(estimate([True] * 90 + [False] * 10))
+    '0.90 [0.83, 0.94]'
+    """
+    top = _one_a_graph("values", values)
     if top.dtype == bool and per is None:
         return proportion(top.sum(), len(top))
-    bottom = np.ones(len(top)) if per is None else np.asarray(per, float)
+    bottom = np.ones(len(top)) if per is None else _one_a_graph("per", per)
+    if len(bottom) != len(top):
+        raise ValueError(f"Got {len(top)} values and {len(bottom)} of `per`. Give one a graph.")
     if not bottom.sum():
         return UNDEFINED
-    rng = np.random.default_rng(0)
-    draws = (rng.integers(len(top), size=len(top)) for _ in range(1000))
+    if not np.isfinite(top + bottom).all():
+        return UNDEFINED._replace(n=len(top))
+    require_memory(2 * ROUNDS * len(top), "The bootstrap", "Estimate from fewer values.")
+    both = np.stack([top, bottom], 1).astype(float)
+    sums = np.concatenate([part @ both for part in np.split(_resamples(len(top)), 20)])
     with np.errstate(invalid="ignore", divide="ignore"):
-        ratios = [top[rows].sum() / bottom[rows].sum() for rows in draws]
-        low, high = np.nanpercentile(ratios, [2.5, 97.5])
+        low, high = np.nanpercentile(sums[:, 0] / sums[:, 1], [2.5, 97.5])
     return Estimate(float(top.sum() / bottom.sum()), float(low), float(high), len(top))
 
 
@@ -84,7 +123,7 @@ def verdict(checks: list[Check]) -> str:
     return "partly" if half_way or passed > len(checks) / 2 else "refuted"
 
 
-def claim_record(id: str, claim: str, checks: list[Check]) -> dict[str, Any]:
+def claim_record(id: str, claim: str, checks: list[Check]) -> dict[str, object]:
     """A claim as claims.json stores it. Its own figures are those of its weakest check."""
 
     def rounded(number: float) -> float | None:

@@ -1,17 +1,20 @@
 """Whole-path accuracy on the fixed evaluation sets, beside what simple rules score."""
 
+import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from random import Random
-from typing import Any
 
 import pandas as pd
 
 from helpers import files
 from helpers.models.planner import Planner
 from helpers.stats import proportion
-from helpers.tasks.families import ORDERS, TASKS
+from helpers.tasks.families import FAMILIES
 from helpers.tasks.problems import Path, Problem, distances
+from helpers.tasks.sampling import ORDERS, NoSuchProblem
 
+Sets = Iterator[tuple[str, str, list[Problem]]]  # each with its name and edge order
 # Each rule scores a child by the distances to the nodes that it leads to.
 RULES: dict[str, Callable[[list[int]], int]] = {
     "random walk": lambda reach: 0,
@@ -37,41 +40,79 @@ def rule_score(problem: Problem, rule: str, path: Path | None = None) -> float:
     return sum(rule_score(problem, rule, [*path, child]) for child in right) / len(best)
 
 
-def _sets(planner: Planner, n: int) -> Iterator[tuple[str, str, list[Problem]]]:
-    config, rng = planner.config, Random(0)
-    for family in TASKS[config.task]:
+def _smaller_graphs(planner: Planner, n: int) -> Sets:
+    config, sizes = planner.config, []
+    for nodes in range(4, config.nodes + 1):
+        fewest, most = FAMILIES[planner.task.main_family].edge_range(nodes)
+        for edges in range(fewest, min(config.edges - 1, most) + 1):
+            sizes += [(family, nodes, edges) for family in planner.task.families]
+    problems = []
+    for index, (family, nodes, edges) in enumerate(sizes):
+        with suppress(NoSuchProblem):  # a dense graph with few labels may never be held out
+            share = math.ceil(n / len(sizes))
+            problems += planner.sample(family, share, seed=-index, nodes=nodes, edges=edges)
+    yield "smaller graphs", "shuffled", problems
+
+
+def _inner_nodes(planner: Planner, n: int) -> Sets:
+    rng = Random(0)
+    for family in ("uniform", "deep"):
+        trees = planner.sample(family, n)
+        posed = [Problem(tree.edges, tree.start, rng.choice(tree.edges)[1]) for tree in trees]
+        yield f"{family}, any goal", "shuffled", posed
+    starts = [Problem(p.edges, rng.choice(p.path[:-1]), p.goal) for p in posed]
+    yield "deep, any start and goal", "shuffled", starts
+
+
+def _two_bare_chains(planner: Planner, n: int) -> Sets:
+    problems = []
+    for k in range(2, (planner.config.nodes + 1) // 2):
+        problems += planner.sample("twin", math.ceil(n / 10), nodes=2 * k + 1, lengths=[k])
+    yield "two bare chains", "shuffled", problems
+
+
+def _even_lengths(planner: Planner, n: int) -> Sets:
+    if (planner.config.nodes, planner.config.edges) == (16, 24):  # others may have no such paths
+        each = [planner.sample("scc", math.ceil(n / 20), seed=k, lengths=[k]) for k in range(1, 11)]
+        yield "scc, even lengths", "shuffled", [problem for part in each for problem in part]
+
+
+def _papers_size(planner: Planner, n: int) -> Sets:
+    if planner.config.nodes >= 16 and planner.config.edges >= 24:
+        for family in ("uniform", "deep", "twin", "scc"):
+            yield f"{family}, 16 nodes", "shuffled", planner.sample(family, n, nodes=16)
+
+
+def _trivial(planner: Planner, n: int) -> Sets:
+    graphs = planner.sample(planner.task.main_family, n)
+    yield "start is goal", "shuffled", [Problem(p.edges, p.goal, p.goal) for p in graphs]
+    pairs = [planner.sample(family, math.ceil(n / 2), nodes=2) for family in ("dag", "scc")]
+    yield "two nodes", "shuffled", pairs[0] + pairs[1]
+
+
+EXTRA_SETS = {
+    "smaller graphs": _smaller_graphs,
+    "inner nodes": _inner_nodes,
+    "two bare chains": _two_bare_chains,
+    "even lengths": _even_lengths,
+    "paper's size": _papers_size,
+    "trivial": _trivial,
+}
+
+
+def _sets(planner: Planner, n: int) -> Sets:
+    for family in planner.task.families:
         for order in ORDERS:
             yield family, order, planner.sample(family, n, order=order)
-    smaller: list[dict[str, Any]] = []
-    for nodes in range(4, config.nodes + 1):
-        most = min(config.edges - 1, nodes * (nodes - 1))
-        for edges in range(nodes, most + 1) if config.task == "scc" else [nodes - 1]:
-            for family in TASKS[config.task] if edges < config.edges else ():
-                smaller.append({"family": family, "nodes": nodes, "edges": edges})
-    share = -(-n // len(smaller))
-    problems = [p for i, s in enumerate(smaller) for p in planner.sample(n=share, seed=-i, **s)]
-    yield "smaller graphs", "shuffled", problems
-    if config.task == "trees":
-        for family in ("uniform", "deep"):
-            trees = planner.sample(family, n)
-            goals = [rng.choice(tree.edges)[1] for tree in trees]
-            posed = [Problem(t.edges, t.start, goal) for t, goal in zip(trees, goals, strict=True)]
-            yield f"{family}, any goal", "shuffled", posed
-        starts = [Problem(p.edges, rng.choice(p.path[:-1]), p.goal) for p in posed]
-        yield "deep, any start and goal", "shuffled", starts
-        depths = range(2, (config.nodes + 1) // 2)
-        each = [planner.sample("twin", -(-n // 10), nodes=2 * k + 1, lengths=[k]) for k in depths]
-        yield "two bare chains", "shuffled", [problem for some in each for problem in some]
-    elif (config.nodes, config.edges) == (16, 24):  # other sizes may have no such paths
-        each = [planner.sample("scc", -(-n // 20), seed=k, lengths=[k]) for k in range(1, 11)]
-        yield "scc, even lengths", "shuffled", [problem for some in each for problem in some]
+    for name in planner.task.extra_sets:
+        yield from EXTRA_SETS[name](planner, n)
 
 
 def evaluate(planner: Planner, n: int) -> pd.DataFrame:
     """Counts of problems and of right paths, by set, edge order and path length."""
     rows = []
     for name, order, problems in _sets(planner, n):
-        rules = RULES if order == "shuffled" and name in TASKS[planner.config.task] else ()
+        rules = RULES if order == "shuffled" and name in planner.task.families else ()
         for problem, path in zip(problems, planner.solve(problems), strict=True):
             key = {"set": name, "order": order, "length": len(problem.path) - 1}
             scores = {rule: rule_score(problem, rule) for rule in rules}
@@ -81,10 +122,13 @@ def evaluate(planner: Planner, n: int) -> pd.DataFrame:
 
 
 def stored_evaluation(planner: Planner, n: int) -> pd.DataFrame:
-    """The evaluation kept beside a checkpoint, made first if it is missing, stale or smaller."""
-    if planner.path is None:
-        raise ValueError("This model has no checkpoint. Use `evaluate` instead.")
-    path, digest = planner.path.with_suffix(".evaluation.json"), files.sha256(planner.path)
+    """The evaluation kept beside a checkpoint, made first if it is missing, stale or smaller.
+
+    A model that has no file, or has been changed since it was loaded, is evaluated afresh.
+    """
+    if planner.path is None or not planner.is_as_stored:
+        return evaluate(planner, n)
+    path, digest = files.beside(planner.path, ".evaluation.json"), files.sha256(planner.path)
     record = files.read_record(path) if path.exists() else {}
     if record.get("checkpoint_sha256") != digest or record["n"] < n:
         counts = evaluate(planner, n).round(3)

@@ -1,14 +1,19 @@
-"""Reading a model without changing it: attention, the residual stream and linear probes."""
+"""Reading a model: attention, the residual stream and linear probes."""
 
 import warnings
+from collections.abc import Iterable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from helpers.analysis.interventions import activations
+from helpers.analysis.sites import Edit, Site
+from helpers.limits import require_memory
 from helpers.models.batches import Batch, Mask
-from helpers.models.planner import Planner
+from helpers.models.planner import SMALLER, Planner
 from helpers.tasks.problems import distances
 
 Patterns = Float[Tensor, "batch layer head query key"]
@@ -16,11 +21,29 @@ TARGETS = ["goal", *(f"edge {k} back" for k in range(1, 8)), "edges out of start
 
 
 @torch.no_grad()
-def patterns(planner: Planner, batch: Batch, queries: slice = slice(None)) -> Patterns:
-    def one(part: Batch) -> Patterns:
-        return torch.stack([p[:, :, queries] for *_, p, _ in planner.net.trace(part)], 1)
+def patterns(
+    planner: Planner, batch: Batch, queries: slice = slice(None), edits: Iterable[Edit] = ()
+) -> Patterns:
+    """Attention from the positions in `queries`. Padding attends to nothing.
 
-    return torch.cat([one(part) for _, part in batch.chunks()])
+    >>> planner = helpers.load("scc")
+    >>> batch = planner.encode("0>3,3>5|5:0")
+    >>> patterns(planner, batch, slice(batch.start, None)).shape
+    torch.Size([1, 6, 4, 3, 11])
+    """
+    config, asked = planner.config, batch.index[queries].reshape(-1)
+    shape = len(batch), config.layers, config.heads, len(asked), len(batch.index)
+    require_memory(4 * np.prod(shape), "These patterns", f"Ask for fewer `queries`. {SMALLER}")
+    result = torch.zeros(shape)
+    names = [Site("pattern", layer).hook for layer in range(config.layers)]
+    for chunk, seen in activations(planner, batch, names, edits, int(asked.min())):
+        end = chunk.window.stop  # a chunk of short rows ends early
+        run = asked[asked < end]
+        real = chunk.batch.real[:, None, run, None]
+        for layer, name in enumerate(names):
+            pattern = seen[name][:, :, run - chunk.begin].float().cpu()
+            result[chunk.rows, layer, :, : len(run), :end] = pattern * real
+    return result
 
 
 def start_attention(planner: Planner, batch: Batch) -> Float[Tensor, "batch layer head target"]:
@@ -36,16 +59,15 @@ def edge_steps(batch: Batch) -> Int[Tensor, "batch query key"]:
 
     0 within one edge, -1 where the key's edge is not upstream, and -2 outside the edge list.
     """
-    count = batch.goal // 3
-    steps = np.full((len(batch), count, count), -2)
+    slots = int(batch.edge_index.max()) + 2  # tokens outside the list pick the last
+    steps = np.full((len(batch), slots, slots), -2, np.int16)
     for grid, problem in zip(steps, batch.problems, strict=True):
         reach = {node: distances(problem.children, node) for node in problem.children}
-        corner = grid[-len(problem.edges) :, -len(problem.edges) :]
+        corner = grid[: len(problem.edges), : len(problem.edges)]
         corner[:] = [[reach[t].get(s, -2) + 1 for _, t in problem.edges] for s, _ in problem.edges]
         np.fill_diagonal(corner, 0)
-    after = (0, len(batch.index) - batch.goal)
-    padded = np.pad(steps.repeat(3, 1).repeat(3, 2), ((0, 0), after, after), constant_values=-2)
-    return torch.from_numpy(padded.astype(np.int8))
+    rows, edge = np.arange(len(batch))[:, None, None], batch.edge_index.numpy()
+    return torch.from_numpy(steps[rows, edge[:, :, None], edge[:, None, :]])
 
 
 def edge_attention(
@@ -54,9 +76,11 @@ def edge_attention(
     related: Bool[Tensor, "batch query key"],
     unrelated: Bool[Tensor, "batch query key"],
 ) -> Float[Tensor, "2 batch layer head"]:
-    """Attention to related edges, and to as many unrelated ones, from queries that see both."""
-    index = torch.arange(queries.shape[1])
-    earlier = index[:, None] // 3 > index // 3
+    """Attention to related edges, and to as many unrelated ones, from queries that see both.
+
+    The masks relate different edges, and only those listed before the query's own can be seen.
+    """
+    earlier = torch.ones(related.shape[1:], dtype=torch.bool).tril(-1)
     related, unrelated = related & earlier, unrelated & earlier
     queries = queries & related.any(-1) & unrelated.any(-1)
     weight = (queries / queries.sum(1, keepdim=True).clamp(min=1))[..., None]
@@ -67,16 +91,35 @@ def edge_attention(
 
 @torch.no_grad()
 def stream(
-    planner: Planner, batch: Batch, positions: Int[Tensor, "batch *picks"]
+    planner: Planner,
+    batch: Batch,
+    positions: Int[Tensor, "batch *picks"],
+    edits: Iterable[Edit] = (),
 ) -> Float[Tensor, "layers_and_one batch *picks width"]:
-    """The residual stream at the given positions: before each layer, and after the last."""
-    parts = []
-    for rows, part in batch.chunks():
-        layers = list(planner.net.trace(part))
-        states = torch.stack([layers[0][0], *(after for *_, after in layers)])
-        each = torch.arange(len(part)).view(-1, *[1] * (positions.ndim - 1))
-        parts.append(states[:, each, positions[rows]])
-    return torch.cat(parts, 1)
+    """The residual stream at each row's positions: before each layer, and after the last.
+
+    >>> planner = helpers.load("trees")
+    >>> batch = planner.encode("0>3,3>5|5:0")
+    >>> stream(planner, batch, batch.last).shape
+    torch.Size([7, 1, 128])
+    """
+    positions = torch.as_tensor(positions).cpu()
+    if positions.dtype == torch.bool or positions.shape[:1] != (len(batch),):
+        raise ValueError(f"Give positions for each of the {len(batch)} rows, as in `batch.last`.")
+    positions = batch.index[positions]  # counts negative ones from the end
+    layers = range(planner.config.layers)
+    names = [Site("resid_pre", 0).hook, *(Site("resid_post", layer).hook for layer in layers)]
+    shape = len(names), *positions.shape, planner.config.width
+    require_memory(4 * np.prod(shape), "This stream", SMALLER)
+    result = torch.zeros(shape)
+    for chunk, seen in activations(planner, batch, names, edits, int(positions.min())):
+        each = torch.arange(len(chunk.rows)).view(-1, *[1] * (positions.ndim - 1))
+        wanted = positions[chunk.rows]
+        real = batch.real[chunk.rows][each, wanted, None]
+        wanted = wanted.clamp(max=chunk.window.stop - 1) - chunk.begin
+        for index, name in enumerate(names):
+            result[index, chunk.rows] = seen[name][each, wanted].float().cpu() * real
+    return result
 
 
 def probe(
@@ -88,8 +131,13 @@ def probe(
     """
     from sklearn.linear_model import RidgeClassifier
 
+    if features.ndim != 2 or len(labels) != len(features) or not 0 < test < len(features):
+        raise ValueError(
+            f"Got features of shape {tuple(features.shape)}, {len(labels)} labels and test={test}. "
+            "Give one vector and one label a graph, and leave some graphs to fit on."
+        )
     labels = labels.reshape(len(labels), -1)
-    x = torch.nn.functional.layer_norm(features, features.shape[1:]).double().numpy()
+    x = F.layer_norm(features, features.shape[1:]).double().numpy()
     wanted = torch.zeros(len(labels), int(labels.max()) + 3).scatter(1, labels, 1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a constant feature, as before layer 0, is no fault

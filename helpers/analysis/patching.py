@@ -1,25 +1,30 @@
-"""Patching maps: over the positions of one pair, or the roles of positions in a population."""
+"""Patching maps: over the positions of one pair, or the roles or heads of a population."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from helpers.analysis.interventions import Edit, Site, intervene
-from helpers.analysis.pairs import MIN_GAP, Pairs, Unusable, line_up
+from helpers.analysis.interventions import first_difference, first_true, plan, same_rows, writer
+from helpers.analysis.pairs import MIN_GAP, NoGap, Pairs, line_up
+from helpers.analysis.sites import HEAD_SITES, Site, as_mask
+from helpers.arguments import Flag, MaybeWhole, checked, choose
+from helpers.display import DrawsItself
+from helpers.limits import require_memory
 from helpers.models.batches import Batch, Mask
-from helpers.models.planner import Planner, Posed
-from helpers.models.transformer import causal
+from helpers.models.planner import Planner, Posed, Reader
+from helpers.models.reference import LAST, Chunk
 from helpers.tasks.problems import Path, Problem
 
 Cells = Bool[Tensor, "batch cell pos"]  # each cell is a set of positions, patched together
 Swept = Float[Tensor, "batch layer cell vocab"]
-BAND = 8  # cells that begin within this many positions are run together
 
 
 @dataclass(frozen=True)
-class Patch:
+class Patch(DrawsItself):
     """The normalised logit difference at the fork: 0 is the corrupted run's, 1 the clean run's."""
 
     effect: Float[Tensor, "layer pos"]
@@ -29,25 +34,43 @@ class Patch:
     path: Path  # shared by both, up to the fork
     site: str
 
-    def _repr_png_(self) -> bytes:
-        from helpers.drawing import plots
 
-        return plots.patch_figure(self)._repr_png_()
+@dataclass(frozen=True)
+class HeadMap(DrawsItself):
+    """Each head's effect, as a ratio of means over pairs: 0 is the corrupted run, 1 the clean."""
+
+    table: pd.DataFrame  # by layer and head: the `effect`, and `low` and `high` of its 95% interval
+    n: int
+    site: str
+
+    @property
+    def effect(self) -> Float[Tensor, "layer head"]:
+        return torch.tensor(self.table["effect"].unstack().to_numpy(), dtype=torch.float32)
 
 
+@checked
 def patch(
     planner: Planner,
     clean: Posed,
     corrupted: Posed,
     *,
     site: str = "resid_pre",
-    head: int | None = None,
-    reverse: bool = False,
+    head: MaybeWhole = None,
+    reverse: Flag = False,
 ) -> Patch:
-    """Patch each layer and position of the clean run into the corrupted one, or the `reverse`."""
+    """Patch each layer and position of the clean run into the corrupted one.
+
+    Args:
+        site, head: What is patched: see `Site`.
+        reverse: Patch the corrupted run into the clean one. The scale stays the same.
+
+    >>> result = patch(helpers.load("trees"), "0>1,1>2,0>3|2:0", "0>1,1>2,0>3|3:0")
+    >>> result.labels[-3], round(float(result.effect[0, -3]), 2)
+    ('2 / 3', 1.0)
+    """
     pair = line_up(planner, [(clean, corrupted)])
     if pair.gap.abs() < MIN_GAP:
-        raise Unusable("it has no logit gap", "The model answers both alike: try another pair.")
+        raise NoGap("The model answers both alike: try another pair.")
     cells = torch.eye(len(pair.clean.index), dtype=torch.bool)[None]
     effect = sweep(planner, pair, cells, site, head, reverse)[0] / pair.gap
     both = zip(pair.clean.labels(), pair.corrupted.labels(), strict=True)
@@ -56,88 +79,156 @@ def patch(
     return Patch(effect, labels, *problems, pair.clean.paths[0], site)
 
 
+@checked
+def patch_heads(
+    planner: Planner,
+    pairs: Pairs,
+    *,
+    where: Mask | None = None,
+    site: str = "z",
+    reverse: Flag = False,
+) -> HeadMap:
+    """Patch each head of each layer from the clean runs into the corrupted ones.
+
+    Args:
+        pairs: From `pairs.population`.
+        where: The positions to patch, such as `pairs.clean.path`. By default, all of them.
+        site: The head's output, `z`; or its `q`, `k`, `v` or `pattern`.
+        reverse: Patch the corrupted runs into the clean ones. The scale stays the same.
+
+    >>> from helpers.analysis.pairs import change_goal, population
+    >>> planner = helpers.load("scc")
+    >>> patch_heads(planner, population(planner, change_goal, "scc", 20)).effect.shape
+    torch.Size([6, 4])
+    """
+    choose("site", site, HEAD_SITES)
+    pairs, heads = pairs.scored_by(planner), range(planner.config.heads)
+    cell = _read_cells(pairs, [pairs.clean.real if where is None else where])
+    recovered = _sweep(planner, pairs, cell.expand(-1, len(heads), -1), site, heads, reverse)
+    index = pd.MultiIndex.from_product(
+        [range(planner.config.layers), heads], names=["layer", "head"]
+    )
+    effects = [pairs.effect(column)[:3] for column in recovered.flatten(1).T]
+    return HeadMap(pd.DataFrame(effects, index, ["effect", "low", "high"]), len(pairs), site)
+
+
 def roles(pairs: Pairs, depth: int = 4) -> dict[str, Mask]:
-    """Every position's role in the clean problem."""
+    """Every position's role in the clean problem, with edges up to `depth` back from the goal.
+
+    >>> pair = line_up(helpers.load("trees"), [("0>1,0>2|1:0", "0>1,0>2|2:0")])
+    >>> list(roles(pair, depth=1))
+    ['rest', 'edge 1 back', 'goal', 'colon', 'fork']
+    """
     batch = pairs.clean
     named = {f"edge {k} back": batch.back(k) for k in range(depth, 0, -1)}
-    named |= {
-        "goal": batch.back(0),
-        "colon": batch.at(batch.goal + 1),
-        "fork": batch.at(batch.last),
-    }
+    named |= {"goal": batch.back(0), "colon": batch.colon, "fork": batch.at(batch.last)}
     return {"rest": batch.real & ~torch.stack(list(named.values())).any(0)} | named
 
 
-@torch.no_grad()
+@checked
 def sweep(
     planner: Planner,
     pairs: Pairs,
-    cells: Cells,
+    cells: Cells | Mapping[str, Mask] | Sequence[Mask],
     site: str = "resid_pre",
-    head: int | None = None,
-    reverse: bool = False,
+    head: MaybeWhole = None,
+    reverse: Flag = False,
 ) -> Float[Tensor, "batch layer cell"]:
-    """The logit difference recovered by each cell at each layer; divide by `pairs.gap`."""
-    Site(site, 0, head=head).check(planner)
-    fast = site == "resid_pre" and not planner.hooked
-    recovered = torch.empty(len(pairs), planner.config.layers, cells.shape[1])
-    by_length = pairs.clean.last.argsort(stable=True)  # so that little is padding
-    for rows in by_length.split(32):
-        part = pairs[rows.tolist()]
-        source, base = (part.corrupted, part.clean) if reverse else (part.clean, part.corrupted)
-        if fast:
-            logits = _resid_sweep(planner, source, base, cells[rows])
-        else:
-            logits = _hooked_sweep(planner, source, base, cells[rows], site, head)
-        recovered[rows] = part.recovered(logits)
+    """The logit difference recovered by each cell at each layer. `pairs.effect` scales a column.
+
+    A cell is a mask of positions that are patched together. Give a dict of them, as `roles` does,
+    or a list, or a tensor in which they are stacked on axis 1.
+
+    >>> planner = helpers.load("trees")
+    >>> pair = line_up(planner, [("0>1,0>2|1:0", "0>1,0>2|2:0")])
+    >>> sweep(planner, pair, roles(pair)).shape
+    torch.Size([1, 6, 8])
+    """
+    cells = _read_cells(pairs, cells)
+    return _sweep(planner, pairs, cells, site, [head] * cells.shape[1], reverse)
+
+
+def _read_cells(pairs: Pairs, cells: Cells | Mapping[str, Mask] | Sequence[Mask]) -> Cells:
+    rows, length = pairs.clean.real.shape
+    if isinstance(cells, Mapping | Sequence):
+        masks = cells.values() if isinstance(cells, Mapping) else cells
+        cells = torch.stack([as_mask("A cell", mask) for mask in masks], 1)
+    cells = as_mask("cells", cells)
+    if cells.ndim != 3 or (len(cells), cells.shape[2]) != (rows, length):
+        raise ValueError(
+            f"The cells have shape {tuple(cells.shape)}, and these pairs need ({rows}, cells, "
+            f"{length}). Give the dict from `roles(pairs)`, or stack the masks on axis 1."
+        )
+    return cells
+
+
+@torch.no_grad()
+def _sweep(
+    planner: Planner,
+    pairs: Pairs,
+    cells: Cells,
+    name: str,
+    heads: Sequence[int | None],
+    reverse: bool,
+) -> Float[Tensor, "batch layer cell"]:
+    """Each cell has its own head, or `None` for all of them."""
+    for head in heads:
+        Site(name, 0, head=head).check(planner)
+    planner.check_batch(pairs.clean)
+    source, base = (pairs.corrupted, pairs.clean) if reverse else (pairs.clean, pairs.corrupted)
+    shape = len(pairs), planner.config.layers, cells.shape[1]
+    require_memory(4 * cells[..., 0].numel() * shape[1], "This map", "Patch fewer pairs at a time.")
+    recovered, reader = torch.empty(shape), planner.reader(2 * len(pairs))
+    all_heads = torch.ones(planner.config.heads, dtype=torch.bool)
+    chosen = torch.stack(
+        [all_heads if h is None else torch.arange(len(all_heads)) == h for h in heads]
+    )
+    for chunk in plan(reader, base, first_difference(source, base)):
+        own_cells = cells[chunk.rows, :, : chunk.window.stop]
+        logits = _patched(planner, reader, chunk, same_rows(source, chunk), name, own_cells, chosen)
+        recovered[chunk.rows] = pairs[chunk.rows].recovered(logits)
     return recovered
 
 
-def _hooked_sweep(
-    planner: Planner, source: Batch, base: Batch, cells: Cells, name: str, head: int | None
+def _patched(
+    planner: Planner,
+    reader: Reader,
+    base: Chunk,
+    source: Chunk,
+    name: str,
+    cells: Cells,
+    heads: Bool[Tensor, "cell head"],
 ) -> Swept:
-    rows = [row for row in range(len(base)) for _ in range(cells.shape[1])]
-    sites = [Site(name, layer, cells.flatten(0, 1), head) for layer in planner.net.active]
-    logits = [intervene(planner, base[rows], [Edit(site, source[rows])]) for site in sites]
-    return torch.stack(logits, 1).unflatten(0, cells.shape[:2]).transpose(1, 2)
+    """The last logits of one chunk, under each layer's patch of each cell.
 
-
-def _resid_sweep(planner: Planner, source: Batch, base: Batch, cells: Cells) -> Swept:
-    """Exactly `_hooked_sweep` for `resid_pre`, computing only what a patch can change.
-
-    That excludes layers below the patch, positions before it, cells where the runs agree, and in
-    the last layer everything but the fork.
+    Only what a patch can change is run again: not the layers below it, nor the positions before
+    it, nor any cell in which the two runs already agree.
     """
-    net, end = planner.net, int(base.last.max()) + 1
-    source, base, cells = source.trimmed(), base.trimmed(), cells[..., :end]
-    donors, runs = [x for x, *_ in net.trace(source)], list(net.trace(base))
-    visible, layers = causal(base.real), len(runs)
-    unpatched = net.read_out(runs[-1][-1][torch.arange(len(base)), base.last])
-    logits = unpatched[:, None, None].repeat(1, layers, cells.shape[1], 1)
+    sites = [Site(name, layer) for layer in range(planner.config.layers)]
+    streams = [Site("resid_pre", site.layer).hook for site in sites]
+    donor = reader.read(source, [site.hook for site in sites])
+    own = reader.read(base, [*(site.hook for site in sites), *streams, LAST])
+    logits = own[LAST].float().cpu()[:, None, None].repeat(1, len(sites), cells.shape[1], 1)
+    pos_axis = 2 if name == "pattern" else 1
 
-    differs = torch.stack([(d != x).any(-1) for d, (x, *_) in zip(donors, runs, strict=True)], 1)
-    changed = (differs & base.real[:, None])[:, :, None] & cells[:, None]
-    live = changed.any(-1).nonzero()  # (row, layer, cell)
-    first = changed[tuple(live.T)].int().argmax(-1)
-    band = (end - 1 - first) // BAND
-    for group in (g for b in band.unique() for g in (band == b).nonzero()[:, 0].split(192)):
-        group = group[live[group, 1].argsort(stable=True)]
-        (row, layer, cell), begin = live[group].T, int(first[group].min())
-        x = torch.empty(0, end - begin, net.config.width)
-        for index in range(int(layer[0]), layers):
-            (resid, keys, values, *_), block = runs[index], net.active[index]
-            new, window = row[layer == index], slice(begin, end)
-            patched = cells[new, cell[layer == index], window, None]
-            x = torch.cat([x, torch.where(patched, donors[index][new, window], resid[new, window])])
-            own = row[: len(x)]
-            q, k, v = block.project(x)
-            k = torch.cat([keys[own, :, :begin], k], 2)
-            v = torch.cat([values[own, :, :begin], v], 2)
-            sees = visible[own, :, window, :end]
-            if index == layers - 1:
-                at = (base.last[own] - begin).view(-1, 1, 1, 1)
-                x, q = x.take_along_dim(at[:, 0], 1), q.take_along_dim(at, 2)
-                sees = sees.take_along_dim(at, 2)
-            x, _ = block.finish(x, q, k, v, sees)
-        logits[row, layer, cell] = net.read_out(x[:, 0])
+    for site, stream in zip(sites, streams, strict=True):
+        differs = (donor[site.hook] != own[site.hook]).movedim(pos_axis, 1).flatten(2).any(2).cpu()
+        changed = cells[..., base.begin :] & (differs & base.batch.real[:, base.begin :])[:, None]
+        row, cell = changed.any(2).nonzero().T
+        if not len(row):
+            continue
+        jobs: Batch = base.batch[row]
+        for job in reader.plan(jobs, base.begin + first_true(changed[row, cell])):
+            rows, its_cell = row[job.rows], cell[job.rows]
+            window = slice(job.begin - base.begin, job.window.stop - base.begin)
+            mask = replace(site, where=cells[rows, its_cell, job.window]).mask(1)
+            if name == "pattern":
+                mask = mask & heads[its_cell, :, None, None]
+                value = donor[site.hook][rows, :, window, : job.window.stop]
+            else:
+                mask = mask & heads[its_cell, None, :, None] if name in HEAD_SITES else mask
+                value = donor[site.hook][rows, window]
+            hooks = [(site.hook, writer(site, mask, value))]
+            seen = reader.read(job, [LAST], hooks, resume=(site.layer, own[stream][rows, window]))
+            logits[rows, site.layer, its_cell] = seen[LAST].float().cpu()
     return logits

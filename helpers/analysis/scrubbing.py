@@ -10,12 +10,13 @@ from random import Random
 
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from helpers.analysis.interventions import Edit, intervene
 from helpers.models.batches import Batch
 from helpers.models.planner import Planner
-from helpers.tasks.families import is_held_out
 from helpers.tasks.problems import Node, Problem
+from helpers.tasks.sampling import is_held_out
 
 Hypothesis = Callable[[Problem], Collection[Node]]
 
@@ -56,7 +57,7 @@ def donors(planner: Planner, batch: Batch, hypothesis: Hypothesis, seed: int) ->
         kept = hypothesis(problem)
         draws = (lookalike(problem, kept, rng) for _ in range(200))
         problems.append(next((tree for tree in draws if is_held_out(tree.edges)), problem))
-    return planner.encode(problems, [[problem.start] for problem in problems])
+    return planner.encode_prompts(problems)
 
 
 def fork_loss(
@@ -64,4 +65,4 @@ def fork_loss(
 ) -> Float[Tensor, " batch"]:
     """Cross-entropy of the first step."""
     steps = batch.step_ids([problem.path[1] for problem in batch.problems])
-    return -intervene(planner, batch, edits).log_softmax(-1)[range(len(batch)), steps]
+    return cross_entropy(intervene(planner, batch, edits), steps, reduction="none")

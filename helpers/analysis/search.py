@@ -6,13 +6,13 @@ The trees are two bare chains from the root, so each edge of the path has a twin
 from collections.abc import Callable
 from functools import partial
 from random import Random
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from helpers.analysis import patching
+from helpers.analysis.interventions import first_true
 from helpers.analysis.measurements import patterns
 from helpers.analysis.pairs import population
 from helpers.models.batches import EDGE_PARTS, Batch
@@ -49,8 +49,7 @@ def follow(seen: Seen, slots: Slots) -> Float[Tensor, "half layer head"]:
 
 
 def _chains(planner: Planner, n: int, length: int) -> Batch:
-    problems = planner.sample("twin", n, nodes=2 * length + 1, lengths=[length])
-    return planner.encode(problems, [[problem.start] for problem in problems])
+    return planner.encode_prompts(planner.sample("twin", n, nodes=2 * length + 1, lengths=[length]))
 
 
 def _slots(batch: Batch, chain: Callable[[Problem], Path]) -> Int[Tensor, "hops graph"]:
@@ -67,7 +66,7 @@ def _solves(planner: Planner, n: int, length: int) -> bool:
     return bool((planner.last_logits(batch).argmax(-1) == steps).float().mean() >= 0.9)
 
 
-def measure(planner: Planner, n: int) -> dict[str, Any]:
+def measure(planner: Planner, n: int) -> dict[str, object]:
     """A record for search.json, which docs/formats.md describes."""
     longest = (planner.config.nodes - 1) // 2
     batch = _chains(planner, n, longest)
@@ -85,18 +84,21 @@ def measure(planner: Planner, n: int) -> dict[str, Any]:
 
     # Where, counting from the source of the edge into the goal, its best reader looks.
     reader = seen.flatten(1, 2)[:, each["path"][..., 0].mean(0).argmax()]
-    offsets = (batch.index - 3 * ours[0, :, None]).clamp(min=-1) + 1
+    source = first_true(batch.edge_index == ours[0, :, None])
+    offsets = (batch.index - source[:, None]).clamp(min=-1) + 1
     mass = torch.bincount(offsets.flatten(), reader.flatten())[1:] / len(batch)
-    later, part = divmod(int(mass.argmax()), 3)
+    first_edge = batch.part_index[0, batch.edge_index[0] == 0]
+    later, within = divmod(int(mass.argmax()), len(first_edge))
+    part = int(first_edge[within])
 
     # A patch shows nothing where the model is guessing, so it uses chains that the model solves.
     length = next((k for k in range(longest, 1, -1) if _solves(planner, max(8, n // 4), k)), 0)
     grids["carried"] = torch.empty(planner.config.layers - 1, max(0, length - 1))
     for hops in range(1, length):
-        size = {"nodes": 2 * length + 1, "lengths": [length]}
-        pairs = population(planner, partial(cross, hops=hops), "twin", max(8, n // 8), **size)
-        query = pairs.clean.real & (pairs.clean.index >= pairs.clean.goal)
-        effects = [*map(pairs.effect, patching.sweep(planner, pairs, query[:, None])[:, 1:, 0].T)]
+        change, count = partial(cross, hops=hops), max(8, n // 8)
+        pairs = population(planner, change, "twin", count, nodes=2 * length + 1, lengths=[length])
+        held = patching.sweep(planner, pairs, [pairs.clean.query])[:, 1:, 0]
+        effects = [pairs.effect(layer) for layer in held.T]
         grids["carried"][:, hops - 1] = torch.tensor([effect.value for effect in effects])
         margins += [(effect.high - effect.low) / 2 for effect in effects]
     return {name: grid.double().round(decimals=2).tolist() for name, grid in grids.items()} | {

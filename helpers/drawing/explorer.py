@@ -14,16 +14,23 @@ from typing import Any
 import ipywidgets as w
 
 from helpers import files
-from helpers.drawing.views import View, forget_runs
-from helpers.models.planner import Planner, Posed, load
-from helpers.tasks.families import ORDERS, TASKS, arrange
+from helpers.arguments import checked
+from helpers.drawing.views import View
+from helpers.models.loading import load
+from helpers.models.planner import Planner, Posed
 from helpers.tasks.problems import Problem
+from helpers.tasks.sampling import ORDERS, arrange
 
 AS_GIVEN, NOTHING = "as given", "(no change)"
 
 
+@checked
 def explore(planner: Planner, problem: Posed | None = None) -> "Explorer":
-    """An interactive view of the model on a prompt, a Problem or a sampled graph."""
+    """An interactive view of the model on a prompt, a Problem or a sampled graph.
+
+    >>> explore(helpers.load("trees"), "0>3,3>5,0>2|5:0")
+    An interactive explorer: run this cell to use it.
+    """
     return Explorer(planner, problem)
 
 
@@ -43,10 +50,7 @@ class Explorer(w.VBox):
     """Each control proposes a new view. One that cannot be drawn leaves the old one in place."""
 
     def __init__(self, planner: Planner, problem: Posed | None) -> None:
-        forget_runs()
         self.planners = {"this model": planner} | {f"shipped {n}": load(n) for n in files.SHIPPED}
-        for each in self.planners.values():
-            _ = each.model  # built now, so that a change of model is as quick as any other
         self.seeds, self.busy = count(1), False
         narrow = {"layout": {"width": "200px"}}
         slider = partial(w.IntSlider, continuous_update=False)
@@ -79,7 +83,7 @@ class Explorer(w.VBox):
         boxes = [w.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
         super().__init__([*boxes, self.message, self.picture, self.comparison])
         # Outside any callback, so that a fault here fails a headless run.
-        family = TASKS[planner.config.task][0]
+        family = planner.task.families[0]
         self._show(
             View(planner, planner.check(problem) if problem else self._sample(planner, family))
         )
@@ -135,7 +139,7 @@ class Explorer(w.VBox):
                 planner.check(problem)
             except ValueError as error:
                 note = f"Sampled a new graph in place of {view.prompt}. {error}"
-                problem = self._sample(planner, TASKS[planner.config.task][0])
+                problem = self._sample(planner, planner.task.families[0])
         if name in ("order", "family", "model") and value["order"] != AS_GIVEN:
             edges = arrange(Random(0), problem.edges, value["order"], problem.start)
             problem = Problem(edges, problem.start, problem.goal)
@@ -147,13 +151,8 @@ class Explorer(w.VBox):
 
     def _show(self, view: View) -> None:
         """Draw first, so that nothing on screen changes unless all of it can."""
-        old = vars(self).get("view")
-        main = old and replace(old, other=view.other) == view
-        lower = old and replace(old, position=view.position, off=view.off) == view
-        picture = self.picture.value if main else view.figure().encode(dpi=85)
-        comparison = b"" if not view.other else self.comparison.value
-        if view.other and not lower:
-            comparison = view.comparison().encode(dpi=85)
+        picture = view.figure().encode(dpi=85)
+        comparison = view.comparison().encode(dpi=85) if view.other else b""
         self.view, self.picture.value, self.comparison.value = view, picture, comparison
         self.comparison.layout.display = None if view.other else "none"
         self.chosen = {name: control.value for name, control in self.controls.items()}
@@ -181,7 +180,7 @@ class Explorer(w.VBox):
         view, config, nodes = self.view, self.view.planner.config, self._nodes()
         text = {node: name for name, node in nodes.items()}
         options = {
-            "family": TASKS[config.task],
+            "family": view.planner.task.families,
             **dict.fromkeys(("start", "goal"), tuple(nodes)),
             **dict.fromkeys(("other goal", "to leave"), (NOTHING, *nodes)),
             "rewire": (NOTHING, *self._edges()),

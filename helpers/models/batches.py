@@ -1,69 +1,59 @@
-"""The layout of tokens: the only module that knows ids and offsets.
-
-    0 >3 , 3 >5 | 5 : 0 >3 >5 ,
-    edges         goal start, steps and the ending
-
-The edge list is right-aligned by position ids, so the goal has one position in graphs of any size.
-"""
+"""Problems as rows of tokens. Each token knows its edge and its part, whatever the encoder."""
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from helpers.arguments import choose
 from helpers.tasks.problems import Edge, Node, Path, Problem
 
-COMMA, COLON, BAR = 0, 1, 2
 CHUNK = 48  # rows run at once: bounds memory, and keeps activations in the CPU's cache
 EDGE_PARTS = ("source", "target", "separator")
+PARTS = (*EDGE_PARTS, "goal", "colon", "start", "step")
+SOURCE, TARGET, SEPARATOR, GOAL, COLON, START, STEP = range(len(PARTS))
+NONE = -1  # the edge of a token outside the list, and the part of padding
 Mask = Bool[Tensor, "batch pos"]
+Ids = Int[Tensor, "batch pos"]
+Rows = slice | Sequence[int] | Int[Tensor, " row"]
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The vocabulary and positions of a model for graphs of at most this size."""
+class Row(NamedTuple):
+    """One problem as an encoder writes it: the edge list, the query, and a path."""
 
-    nodes: int
-    edges: int
+    tokens: list[int]
+    edges: list[int]  # each token's edge, by its place in the list, or NONE
+    parts: list[int]  # each token's index into PARTS
+
+
+class Encoder(Protocol):
+    """All that analysis needs to know of how a model's prompts are written."""
 
     @property
-    def vocab(self) -> list[str]:
-        numbers = [str(node) for node in range(self.nodes)]
-        return [",", ":", "|", *numbers, *(f">{number}" for number in numbers)]
+    def vocab(self) -> list[str]: ...
 
     @property
     def goal_position(self) -> int:
-        return 3 * self.edges
+        """The position id of the goal. Shorter edge lists begin later, so that it never moves."""
 
-    @property
-    def context(self) -> int:
-        return self.goal_position + self.nodes + 3
+    def write(self, problem: Problem, path: Path) -> Row: ...
 
-    def bare(self, node: int) -> int:
-        return 3 + node
+    def names(self, problem: Problem) -> dict[int, str]:
+        """The tokens that stand for this problem's nodes, as they read in its own labels."""
 
-    def step(self, node: int) -> int:
-        return 3 + self.nodes + node
+    def step_ids(self, problem: Problem) -> dict[Node, int]:
+        """The token that steps to each node."""
 
-    def edge_tokens(self, edges: Sequence[Edge]) -> list[int]:
-        bare, step = self.bare(0), self.step(0)
-        return [token for a, b in edges for token in (bare + a, step + b, COMMA)][:-1] + [BAR]
+    def goes_on(self, tokens: Int[Tensor, " *shape"]) -> Bool[Tensor, " *shape"]:
+        """Whether an answer continues after each of these tokens."""
 
-    def query_tokens(self, goal: int, path: Path) -> list[int]:
-        step = self.step(0)
-        return [self.bare(goal), COLON, self.bare(path[0]), *(step + node for node in path[1:])]
-
-    def numbering(self, problem: Problem) -> dict[Node, int]:
-        """Each node's number. Other labels are numbered whatever the edge order, so pairs agree."""
-        nodes = problem.children
-        if all(isinstance(node, int | np.integer) and 0 <= node < self.nodes for node in nodes):
-            return {node: int(node) for node in nodes}
-        return {node: number for number, node in enumerate(sorted(nodes, key=repr))}
+    def read(self, problem: Problem, answer: Sequence[int]) -> Path:
+        """The path that generated tokens spell; it ends in `None` unless they end properly."""
 
 
 class Batch:
@@ -73,92 +63,116 @@ class Batch:
     Other names are masks over (row, position), or one index a row.
     """
 
-    def __init__(self, layout: Layout, problems: Sequence[Problem], paths: Sequence[Path]) -> None:
-        self.layout, self.problems, self.paths = layout, list(problems), list(paths)
-        self.numbers = [layout.numbering(problem) for problem in problems]
-        self.goal = 3 * max(len(problem.edges) for problem in problems)
-        self.start = self.goal + 2
-        tokens = np.full((len(self), self.start + max(map(len, paths))), -1)
-        for row, problem, path, number in zip(tokens, problems, paths, self.numbers, strict=True):
-            edges = layout.edge_tokens([(number[a], number[b]) for a, b in problem.edges])
-            query = layout.query_tokens(number[problem.goal], [number[node] for node in path])
-            row[self.goal - len(edges) : self.goal + len(query)] = edges + query
-        self.real: Mask = torch.from_numpy(tokens >= 0)
-        self.tokens: Int[Tensor, "batch pos"] = torch.from_numpy(tokens).clamp(min=0)
-        self.index = torch.arange(tokens.shape[1])
-        self.position_ids = (self.index + layout.goal_position - self.goal).expand(len(self), -1)
-        self.last: Int[Tensor, " batch"] = self.start - 1 + torch.tensor([len(p) for p in paths])
+    PER_TOKEN = ("tokens", "position_ids", "real", "edge_index", "part_index")
+
+    def __init__(
+        self, encoder: Encoder, problems: Sequence[Problem], paths: Sequence[Path]
+    ) -> None:
+        self.encoder, self.problems, self.paths = encoder, list(problems), list(paths)
+        rows = [encoder.write(*posed) for posed in zip(problems, paths, strict=True)]
+        listed = [row.parts.index(GOAL) for row in rows]
+        ends = [len(row.tokens) - before for row, before in zip(rows, listed, strict=True)]
+        self.goal = max(listed)
+        self.start = self.goal + rows[0].parts.index(START) - listed[0]
+        grid = np.full((3, len(rows), self.goal + max(ends)), NONE)
+        for index, (row, before, end) in enumerate(zip(rows, listed, ends, strict=True)):
+            grid[:, index, self.goal - before : self.goal + end] = row
+        self.tokens: Ids = torch.from_numpy(grid[0]).clamp(min=0)
+        self.edge_index: Ids = torch.from_numpy(grid[1])
+        self.part_index: Ids = torch.from_numpy(grid[2])
+        self.real: Mask = self.part_index != NONE
+        self.index = torch.arange(grid.shape[2])
+        self.position_ids = (self.index + encoder.goal_position - self.goal).expand(len(rows), -1)
+        self.last: Int[Tensor, " batch"] = self.goal - 1 + torch.tensor(ends)
+
+    @property
+    def layout(self) -> Encoder:
+        """Another name for `encoder`."""
+        return self.encoder
 
     def __len__(self) -> int:
         return len(self.problems)
 
-    def __getitem__(self, rows: slice | list[int]) -> "Batch":
+    def __getitem__(self, rows: Rows) -> "Batch":
         """Some rows, at this batch's width, so that its masks still line up."""
-        rows = list(range(len(self))[rows]) if isinstance(rows, slice) else rows
+        chosen = torch.arange(len(self))[rows].reshape(-1)  # type: ignore[index]
         part = copy(self)
-        for name in ("problems", "paths", "numbers"):
-            setattr(part, name, [getattr(self, name)[row] for row in rows])
-        for name in ("real", "tokens", "position_ids", "last"):
-            setattr(part, name, getattr(self, name)[rows])
+        part.problems = [self.problems[row] for row in chosen.tolist()]
+        part.paths = [self.paths[row] for row in chosen.tolist()]
+        for name in (*self.PER_TOKEN, "last"):
+            setattr(part, name, getattr(self, name)[chosen])
         vars(part).pop("hops", None)
         return part
 
     def trimmed(self) -> "Batch":
         """Without the padding that all rows have on the right."""
-        part, end = self[:], int(self.last.max()) + 1
-        for name in ("real", "tokens", "position_ids", "index"):
+        part, end = copy(self), int(self.last.max()) + 1
+        for name in (*self.PER_TOKEN, "index"):
             setattr(part, name, getattr(self, name)[..., :end])
+        vars(part).pop("hops", None)
         return part
 
     def chunks(self) -> Iterator[tuple[slice, "Batch"]]:
         for first in range(0, len(self), CHUNK):
             yield slice(first, first + CHUNK), self[first : first + CHUNK]
 
+    def extended(self, tokens: Int[Tensor, " batch"]) -> "Batch":
+        """With one generated token more, for rows that are all of one length."""
+        longer, ones = copy(self), torch.ones_like(tokens)
+        columns = tokens, self.position_ids[:, -1] + 1, ones.bool(), NONE * ones, STEP * ones
+        for name, column in zip(self.PER_TOKEN, columns, strict=True):
+            setattr(longer, name, torch.cat([getattr(self, name), column[:, None]], 1))
+        longer.index, longer.last = torch.arange(len(self.index) + 1), self.last + 1
+        vars(longer).pop("hops", None)
+        return longer
+
+    @property
+    def readable(self) -> Mask:
+        """What attention may read: all but the padding on the left. No token sees the rest."""
+        return self.real | (self.index >= self.goal)
+
     def labels(self, row: int = 0) -> list[str]:
         """A row's tokens in the problem's own node labels; padding is blank."""
-        names = self.layout.vocab
-        for node, number in self.numbers[row].items():
-            names[self.layout.bare(number)] = str(node)
-            names[self.layout.step(number)] = f">{node}"
+        names = dict(enumerate(self.encoder.vocab)) | self.encoder.names(self.problems[row])
         pairs = zip(self.tokens[row].tolist(), self.real[row].tolist(), strict=True)
         return [names[token] if real else "" for token, real in pairs]
 
-    def append(self, tokens: Int[Tensor, " batch"]) -> None:
-        """Add a generated token to rows that are all of one length."""
-        self.tokens = torch.cat([self.tokens, tokens[:, None]], 1)
-        self.real = torch.cat([self.real, self.real[:, -1:]], 1)
-        self.position_ids = torch.cat([self.position_ids, self.position_ids[:, -1:] + 1], 1)
-
-    def decode(self, row: int, answer: Sequence[int]) -> Path:
-        """The path that generated tokens spell; it ends in `None` unless they end with a comma."""
-        number, path = self.numbers[row], [self.problems[row].start]
-        if all(node == n for node, n in number.items()):  # then absent nodes have names too
-            number = {n: n for n in range(self.layout.nodes)}
-        nodes = {self.layout.step(n): node for node, n in number.items()}
-        for token in answer:
-            if token == COMMA:
-                return path
-            if token not in nodes:
-                break
-            path.append(nodes[token])
-        return [*path, None]
-
     def at(self, position: int | Int[Tensor, " batch"]) -> Mask:
         """One position a row, such as `goal`, `start` or `last`, as a mask."""
-        return (self.index == torch.as_tensor(position).reshape(-1, 1)) & self.real
+        wanted = torch.as_tensor(position).cpu()
+        if wanted.dtype == torch.bool or wanted.numel() not in (1, len(self)):
+            raise ValueError(f"Give one position, or one for each of the {len(self)} rows.")
+        if ((wanted < 0) | (wanted >= len(self.index))).all():
+            raise ValueError(
+                f"Positions run from 0 to {len(self.index) - 1}. For each row's end, use `last`."
+            )
+        return (self.index == wanted.reshape(-1, 1)) & self.real
+
+    def part(self, name: str) -> Mask:
+        """Every edge's `source`, `target` or `separator`; or the query's tokens of one kind."""
+        choose("part", name, PARTS)
+        return self.part_index == PARTS.index(name)
 
     @property
     def path(self) -> Mask:
         """The start and the steps after it: the positions at which the model answers."""
-        return (self.index >= self.start) & self.real
+        return self.part_index >= START
 
-    def per_edge(self, value: Callable[[Problem, Edge], int]) -> Int[Tensor, "batch pos"]:
-        """A number for each edge, on its three tokens; -1 elsewhere."""
-        values = np.full((len(self), self.goal // 3), -1)
+    @property
+    def colon(self) -> Mask:
+        return self.part_index == COLON
+
+    @property
+    def query(self) -> Mask:
+        """Everything after the edge list: the goal, the colon and the path."""
+        return self.part_index >= GOAL
+
+    def per_edge(self, value: Callable[[Problem, Edge], int]) -> Ids:
+        """A number for each edge, on all of its tokens; -1 elsewhere."""
+        values = np.full((len(self), int(self.edge_index.max()) + 2), -1)  # NONE picks the last
         for row, problem in zip(values, self.problems, strict=True):
-            row[-len(problem.edges) :] = [value(problem, edge) for edge in problem.edges]
-        after = ((0, 0), (0, len(self.index) - self.goal))
-        return torch.from_numpy(np.pad(values.repeat(3, 1), after, constant_values=-1))
+            row[: len(problem.edges)] = [value(problem, edge) for edge in problem.edges]
+        return torch.from_numpy(np.take_along_axis(values, self.edge_index.numpy(), 1))
 
     def edges(self, wanted: Callable[[Problem, Edge], bool] = lambda problem, edge: True) -> Mask:
         return self.per_edge(wanted) > 0
@@ -166,20 +180,21 @@ class Batch:
     def into(self, node: Node) -> Mask:
         return self.edges(lambda problem, edge: edge[1] == node)
 
-    def part(self, name: str) -> Mask:
-        """Every edge's `source`, `target` or `separator` token."""
-        return (self.index % 3 == EDGE_PARTS.index(name)) & (self.index < self.goal) & self.real
-
     @cached_property
-    def hops(self) -> Int[Tensor, "batch pos"]:
+    def hops(self) -> Ids:
         """1 on edges into the goal, 2 on edges into their sources, and so on; else -1."""
         return self.per_edge(lambda problem, edge: problem.distance.get(edge[1], -2) + 1)
 
     def back(self, k: int) -> Mask:
         """The edges `k` steps back from the goal; for `k = 0`, the goal's own token."""
-        return self.hops == k if k else self.at(self.goal)
+        if k < 0:
+            raise ValueError(f"k is {k}. Count back from the goal: 0, 1, 2 and so on.")
+        return self.hops == k if k else self.part("goal")
 
     def step_ids(self, nodes: Sequence[Node]) -> Int[Tensor, " batch"]:
         """The token that steps to each row's node."""
-        pairs = zip(self.numbers, nodes, strict=True)
-        return torch.tensor([self.layout.step(number[node]) for number, node in pairs])
+        nodes = nodes.tolist() if isinstance(nodes, Tensor) else nodes
+        if len(nodes) != len(self):
+            raise ValueError(f"Give one node for each of the {len(self)} rows, not {len(nodes)}.")
+        pairs = zip(self.problems, nodes, strict=True)
+        return torch.tensor([self.encoder.step_ids(problem)[node] for problem, node in pairs])

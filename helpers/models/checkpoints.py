@@ -1,73 +1,136 @@
 """Checkpoints and training state, both as safetensors with JSON in the metadata."""
 
+import hashlib
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from helpers import files
+from helpers.limits import require_memory
+from helpers.models.encoders import count_nodes
 from helpers.models.transformer import Config, Transformer
-from helpers.training.recipes import Recipe
+from helpers.tasks.catalogue import find_task
 
 FORMAT = "planning-circuits"
 FIELDS = ("config", "vocab", "recipe", "seed", "commit", "step", "log", "machine")
+LATER_FIELDS = ("digest", "init_digest")  # a file may predate these
+UNTRAINED = {"recipe": None, "seed": None, "step": 0, "log": [], "machine": ""}
 OPTIMISER = "optimiser."  # prefix of the tensors that make a checkpoint a training state
+Info = dict[str, Any]  # the metadata, as docs/formats.md describes it
+
+
+class Checkpoint(NamedTuple):
+    net: Transformer
+    info: Info
+    optimiser: dict[str, Tensor]  # empty unless it is an unfinished run
+
+
+def digest(tensors: Mapping[str, Tensor], about: object = None) -> str:
+    """A SHA-256 of the tensors' names, shapes and bytes, and of what says how to read them."""
+    total = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
+    for name in sorted(tensors):
+        tensor = tensors[name].detach().cpu()
+        total.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        total.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
+def check_finite(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinite values")
 
 
 def save(
     path: Path,
     net: Transformer,
-    recipe: Recipe,
-    notes: dict[str, Any],
-    optimiser: dict[str, Tensor] | None = None,
+    notes: Info,
+    optimiser: Mapping[str, Tensor] | None = None,
+    vocab: Sequence[str] | None = None,
 ) -> None:
     """Write a checkpoint, or with the optimiser's tensors a state that training can resume."""
     tensors = net.weights() if optimiser is None else net.state_dict()
     tensors |= {OPTIMISER + name: tensor for name, tensor in (optimiser or {}).items()}
-    fields = {
-        "format_version": files.FORMAT_VERSION,
-        "config": asdict(net.config),
-        "vocab": net.config.layout.vocab,
-        "recipe": asdict(recipe),
-        "seed": recipe.seed,
-        "commit": files.code_commit(),
-        **notes,
+    tensors = {name: tensor.detach().cpu().float().contiguous() for name, tensor in tensors.items()}
+    config = {name: value for name, value in asdict(net.config).items() if value is not None}
+    about = {"config": config, "vocab": list(vocab or net.config.layout.vocab)}
+    fields = {"format_version": files.FORMAT_VERSION, **UNTRAINED, **notes, **about}
+    fields |= {
+        "commit": notes.get("commit") or files.code_commit(),
+        "digest": digest(tensors, about),
     }
     metadata = {"format": FORMAT} | {key: json.dumps(value) for key, value in fields.items()}
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     files.write(path, safetensors.torch.save(tensors, metadata))
 
 
-def read(path: Path) -> tuple[Transformer, dict[str, Any], dict[str, Tensor]]:
-    """The model, the metadata, and the optimiser's tensors if there are any."""
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     if not path.is_file():
+        shipped = ", ".join(map(repr, files.SHIPPED))
         raise FileNotFoundError(
-            f"There is no checkpoint at {path}. Give 'trees', 'scc' or a .safetensors file."
+            f"There is no checkpoint at {path}. Give {shipped} or a .safetensors file."
         )
+    require_memory(2 * path.stat().st_size, f"Reading {path}", "Use a larger machine.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = dict(file.metadata() or {})
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+            return tensors, dict(file.metadata() or {})
     except safetensors.SafetensorError as error:
         raise ValueError(
-            f"{path} is truncated or not a safetensors file ({error}). Copy or train it again."
+            f"{path} is truncated or not a safetensors file ({error}). Copy or train it again. "
+            "For someone else's weights, also give `vocab`."
         ) from None
-    if metadata.pop("format", None) != FORMAT:
+
+
+def _build(info: Info, tensors: dict[str, Tensor]) -> Transformer:
+    about = {key: info[key] for key in ("config", "vocab")}
+    config = Config(**info["config"])
+    find_task(config.task)
+    # Each of these would be slow to outline if it were huge.
+    if config.layers > len(tensors) or config.nodes != count_nodes(info["vocab"]):
+        raise ValueError(f"its tensors and vocabulary do not have the shapes of {config}")
+    weights = {name: t.float() for name, t in tensors.items() if not name.startswith(OPTIMISER)}
+    net = Transformer.holding(config, weights)
+    check_finite(tensors)
+    if "digest" in info and info["digest"] != digest(tensors, about):
+        raise ValueError("its tensors do not match their digest")
+    return net
+
+
+def read(path: Path) -> Checkpoint:
+    tensors, metadata = read_safetensors(path)
+    if metadata.get("format") != FORMAT:
         raise ValueError(
-            f"{path} is not a {FORMAT} checkpoint. Give a file written by `helpers.train`."
+            f"{path} is not a {FORMAT} checkpoint. Give a file written by `helpers.train` or "
+            "`planner.save`; or for someone else's weights, also give `vocab`."
         )
     version = metadata.get("format_version", "")
     files.check_version(path, int(version) if version.isdigit() else version)
-    names = [name for name in tensors if name.startswith(OPTIMISER)]
-    optimiser = {name.removeprefix(OPTIMISER): tensors.pop(name) for name in names}
     try:
         info = {key: json.loads(metadata[key]) for key in FIELDS}
-        net = Transformer(Config(**info["config"]))
-        net.load_state_dict(tensors)
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{path} is damaged ({error!r}). Copy or train it again.") from None
-    return net, info, optimiser
+        info |= {key: json.loads(metadata[key]) for key in LATER_FIELDS if key in metadata}
+        net = _build(info, tensors)
+    except (ArithmeticError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        reason = error if type(error) is ValueError else repr(error)
+        raise ValueError(f"{path} is damaged ({reason}). Copy or train it again.") from None
+    names = [name for name in tensors if name.startswith(OPTIMISER)]
+    return Checkpoint(net, info, {name.removeprefix(OPTIMISER): tensors[name] for name in names})
+
+
+def read_model(path: Path) -> tuple[Transformer, Info]:
+    """The model in a file. That of an unfinished run has only the layers then switched on."""
+    net, info, optimiser = read(path)
+    if optimiser:
+        left = info["step"]
+        for steps, layers, *_ in info["recipe"]["stages"]:
+            net.in_use, left = tuple(layers), left - steps
+            if left <= 0:
+                break
+        net = Transformer.holding(net.config, net.weights())
+    return net, info

@@ -1,91 +1,199 @@
-"""A trained model, with the means to pose problems to it."""
+"""A model, with the means to pose problems to it."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from copy import deepcopy
+from functools import partial
 from itertools import islice
 from pathlib import Path as FilePath
 from typing import TYPE_CHECKING, Any
 
-import networkx as nx
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from helpers import files
-from helpers.models import checkpoints
-from helpers.models.batches import CHUNK, Batch
-from helpers.models.transformer import Logits, Transformer, causal
-from helpers.tasks import families as graphs
-from helpers.tasks.problems import LARGER, Path, Problem, parents_of, parse
+from helpers.arguments import Count, Flag, MaybeWhole, checked, choose
+from helpers.limits import require_memory
+from helpers.models import checkpoints, fast
+from helpers.models.batches import CHUNK, Batch, Encoder
+from helpers.models.checkpoints import Info
+from helpers.models.encoders import Layout
+from helpers.models.reference import LAST, Hook, Reference, in_order
+from helpers.models.transformer import Logits, Transformer
+from helpers.tasks import sampling
+from helpers.tasks.catalogue import Task, find_task
+from helpers.tasks.families import Source, find_family
+from helpers.tasks.problems import LARGER, Path, Problem
+from helpers.tasks.prompts import parse
+from helpers.tasks.sampling import Lengths, Seed
 
 if TYPE_CHECKING:
     from transformer_lens import ActivationCache
     from transformer_lens.model_bridge import TransformerBridge
 
-Hook = tuple[str, Callable[..., Tensor | None]]
 Posed = str | Problem
-
-
-def load(checkpoint: str | os.PathLike[str]) -> "Planner":
-    """Load a shipped model, "trees" or "scc", or the checkpoint at a path."""
-    path = files.checkpoint_path(checkpoint)
-    net, info, _ = checkpoints.read(path)
-    return Planner(net, info, path)
+Reader = Reference | fast.Fast
+SMALLER = "Run fewer rows at a time, as `for rows, part in batch.chunks()` does."
 
 
 class Planner:
-    def __init__(self, net: Transformer, info: dict[str, Any], path: FilePath | None) -> None:
-        self.net, self.info, self.path = net.eval(), info, path
-        self.config, self.layout = net.config, net.config.layout
-        self.vocab = self.layout.vocab
+    """`model` is the only truth: however it is changed, every method and measurement follows it.
+
+    Set `fast` to False to send all work through `model`, even while a fast path would be exact.
+    """
+
+    def __init__(
+        self,
+        net: Transformer,
+        info: Info | None = None,
+        path: FilePath | None = None,
+        encoder: Encoder | None = None,
+    ) -> None:
+        self.config, self.info, self.path, self.fast = net.config, info or {}, path, True
+        self.encoder = encoder or Layout(net.config.nodes, net.config.edges, self.info.get("vocab"))
+        self._net = net.eval()
+        self._model: TransformerBridge | None = None
+        self._stored_weights = checkpoints.digest(net.state_dict()) if path else None
 
     def __repr__(self) -> str:
-        return f"Planner({', '.join(f'{k}={v!r}' for k, v in vars(self.config).items())})"
-
-    @cached_property
-    def model(self) -> "TransformerBridge":
-        """The model in TransformerLens. It shares its weights with `net`, the fast path."""
-        from transformer_lens.config import TransformerBridgeConfig
-        from transformer_lens.model_bridge import TransformerBridge
-
-        config = TransformerBridgeConfig(
-            d_model=self.config.width,
-            d_head=self.config.width // self.config.heads,
-            d_mlp=4 * self.config.width,
-            n_layers=self.config.layers,
-            n_heads=self.config.heads,
-            n_ctx=self.layout.context,
-            d_vocab=len(self.vocab),
-            act_fn="gelu",
-            device="cpu",
-        )
-        model = TransformerBridge.boot_native(config)
-        model.load_state_dict(self.net.state_dict())
-        self.net.load_state_dict(model.state_dict(), assign=True)
-        return model.eval()
+        return repr(self.config).replace("Config", "Planner")
 
     @property
-    def hooked(self) -> bool:
-        """Whether the user has left hooks on `model`, which the fast path would ignore."""
-        return "model" in vars(self) and any(h.fwd_hooks for h in self.model.hook_dict.values())
+    def task(self) -> Task:
+        return find_task(self.config.task)
+
+    @property
+    def vocab(self) -> list[str]:
+        return self.encoder.vocab
+
+    @property
+    def layout(self) -> Encoder:
+        """Another name for `encoder`."""
+        return self.encoder
+
+    # The model, and the one switch between it and the fast paths.
+
+    @property
+    def model(self) -> "TransformerBridge":
+        """The model in TransformerLens. It takes bare tokens, at any graph size."""
+        if self._model is None:
+            from helpers.models import bridge
+
+            self._model = bridge.build(self._net, self.encoder)
+            bridge.share_weights(self._model, self._net)
+        return self._model
+
+    @model.setter
+    def model(self, model: "TransformerBridge") -> None:
+        from helpers.models import bridge
+
+        if not isinstance(model, bridge.TransformerBridge):
+            raise ValueError(f"Give a TransformerBridge, not a {type(model).__name__}.")
+        needed = min(self.config.positions, self.config.layout.context)
+        if model.cfg.d_vocab != len(self.vocab) or model.cfg.n_ctx < needed:
+            raise ValueError(
+                f"That model has {model.cfg.d_vocab} tokens and {model.cfg.n_ctx} positions, and "
+                f"this planner's prompts need {len(self.vocab)} and {needed}. Make a planner of "
+                "its own, with `helpers.load(model, vocab=..., task=...)`."
+            )
+        if model is not self._model:
+            self.config, self._model = bridge.resized(self.config, model), model
+            self._net = Transformer.outline(self.config).eval()
+
+    @property
+    def net(self) -> Transformer:
+        """The model's present weights in a plain module, which knows nothing of its hooks."""
+        if self._model is None:
+            return self._net
+        from helpers.models import bridge
+
+        if bridge.share_weights(self._model, self._net):
+            return self._net
+        try:
+            return Transformer.holding(self.config, self._model.state_dict())
+        except ValueError as error:
+            raise ValueError(f"This model is not of our architecture: {error}.") from None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `model` provably computes what `net` does, in fp32 on the CPU."""
+        if self._model is not None:
+            from helpers.models import bridge
+
+            if not (
+                bridge.is_as_built(self._model) and bridge.share_weights(self._model, self._net)
+            ):
+                return False
+        elif torch.nn.modules.module._has_any_global_hook():
+            return False
+        return all(w.is_cpu and w.dtype == torch.float32 for w in self._net.parameters())
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether this is still the model in the file at `path`."""
+        return self.is_plain and self._stored_weights == checkpoints.digest(self._net.state_dict())
+
+    def reader(self, rows: int, names: Iterable[str] = ()) -> Reader:
+        """What one call reads the model through, given its size and the hooks that it needs."""
+        exact = not torch.is_grad_enabled() and all(map(fast.knows, names))
+        if self.fast and exact and self.is_plain:
+            return fast.Fast(self._net, rows)
+        return Reference(self.model)
 
     def untrained(self, seed: int = 0) -> "Planner":
         """The same architecture with random weights: a control."""
-        net = Transformer(self.config).initialise(seed)
-        return Planner(net, {}, None)
+        return Planner(Transformer.random(self.config, int(seed)), encoder=self.encoder)
 
-    def stream(self, family: str, **options: Any) -> Iterator[Problem]:
-        graphs.choose("family", family, graphs.TASKS[self.config.task])
-        size: dict[str, Any] = (
-            {} if "nodes" in options else {"nodes": self.config.nodes, "edges": self.config.edges}
+    # Problems.
+
+    def stream(
+        self,
+        family: Source,
+        *,
+        seed: Seed = 0,
+        order: str = "shuffled",
+        nodes: int | None = None,
+        edges: int | None = None,
+        labels: int | None = None,
+        lengths: Lengths = None,
+    ) -> Iterator[Problem]:
+        """`sample`, without end."""
+        if isinstance(family, str):
+            choose("family", family, self.task.families)
+        family = find_family(family)
+        if nodes is None:
+            nodes = self.config.nodes
+            edges = family.edges_within(nodes, self.config.edges) if edges is None else edges
+        elif nodes > self.config.nodes:
+            raise ValueError(f"nodes is {nodes}, and this model's limit is {self.config.nodes}.")
+        labels = labels or self.config.nodes
+        return sampling.stream(
+            family, seed=seed, order=order, nodes=nodes, edges=edges, labels=labels, lengths=lengths
         )
-        size["labels"] = self.config.nodes
-        return graphs.stream(family, **(size | options))
 
-    def sample(self, family: str, n: int, **options: Any) -> list[Problem]:
-        """`helpers.sample`, at this model's size unless `options` give another."""
-        return list(islice(self.stream(family, **options), n))
+    @checked
+    def sample(
+        self,
+        family: Source,
+        n: Count,
+        *,
+        seed: Seed = 0,
+        order: str = "shuffled",
+        nodes: MaybeWhole = None,
+        edges: MaybeWhole = None,
+        labels: MaybeWhole = None,
+        lengths: Lengths = None,
+    ) -> list[Problem]:
+        """`helpers.sample`, at this model's size unless another is given.
+
+        >>> len(helpers.load("scc").sample("scc", 1)[0].edges)
+        24
+        """
+        sampling.check_count(n, self.config.edges)
+        problems = self.stream(
+            family, seed=seed, order=order, nodes=nodes, edges=edges, labels=labels, lengths=lengths
+        )
+        return list(islice(problems, n))
 
     def check(self, posed: Posed) -> Problem:
         """Parse a prompt if need be, and refuse what this model cannot take."""
@@ -108,8 +216,8 @@ class Planner:
                     f"{self.config.nodes} nodes, numbered from 0. Renumber them, pass a Problem "
                     "(it takes any labels), or train a larger model with the `nodes` parameter."
                 )
-        if self.config.task == "trees":
-            _check_tree(problem)
+        if fault := self.task.fault(problem):
+            raise ValueError(fault)
         return problem
 
     def _check_all(self, posed: Posed | Iterable[Posed]) -> list[Problem]:
@@ -119,113 +227,197 @@ class Planner:
                 problems.append(self.check(one))
             except ValueError as error:
                 raise ValueError(f"Problem {index}: {error}") from None
+            if index == sampling.MAX_PROBLEMS:
+                sampling.check_count(index + 1, self.config.edges)
         return problems
 
     def encode(self, posed: Posed | Iterable[Posed], paths: Sequence[Path] | None = None) -> Batch:
-        """Tokens and named positions. Each prompt is followed by its path: by default, the true."""
+        """Tokens and named positions. Each prompt is followed by its path: by default, the true.
+
+        >>> helpers.load("trees").encode("0>3,3>5|5:0").labels()
+        ['0', '>3', ',', '3', '>5', '|', '5', ':', '0', '>3', '>5']
+        """
         problems = self._check_all(posed)
-        paths = [problem.path for problem in problems] if paths is None else paths
+        paths = [problem.path for problem in problems] if paths is None else list(paths)
         if not problems or len(paths) != len(problems):
             raise ValueError("Give at least one problem, and one path for each or none at all.")
         for problem, path in zip(problems, paths, strict=True):
-            known = len(path) <= self.config.nodes + 1 and set(path) <= problem.children.keys()
-            if not known or list(path[:1]) != [problem.start]:
+            fits = isinstance(path, Iterable) and len(path) <= self.config.nodes + 1
+            if not (
+                fits and set(path) <= problem.children.keys() and [*path[:1]] == [problem.start]
+            ):
                 raise ValueError(f"The path {path} must begin at the start and stay in the graph.")
-        return Batch(self.layout, problems, paths)
+        return Batch(self.encoder, problems, paths)
 
-    @torch.no_grad()
-    def last_logits(self, batch: Batch) -> Float[Tensor, "batch vocab"]:
-        """The prediction after each row's last token."""
-        results = []
-        for part in (chunk.trimmed() for _, chunk in batch.chunks()):
-            if self.hooked:
-                logits = self.run(part)[:, part.start :]
-            else:
-                logits = self.net(part.tokens, part.position_ids, causal(part.real), part.start)
-            results.append(logits[torch.arange(len(part)), part.last - part.start])
-        return torch.cat(results)
+    def encode_prompts(self, posed: Posed | Iterable[Posed]) -> Batch:
+        """The prompts alone, so that each row's last token is the start."""
+        problems = self._check_all(posed)
+        return self.encode(problems, [[problem.start] for problem in problems])
 
-    def _inputs(self, batch: Batch) -> dict[str, Tensor]:
-        device = self.model.cfg.device
-        inputs = {"input": batch.tokens, "position_ids": batch.position_ids}
-        if not batch.real[:, 0].all():  # padding on the right is never attended to anyway
-            inputs["attention_mask"] = batch.real.long()
-        return {name: tensor.to(device) for name, tensor in inputs.items()}
+    def check_batch(self, batch: Batch) -> None:
+        if not isinstance(batch, Batch):
+            raise ValueError(f"Give a batch from `planner.encode`, not a {type(batch).__name__}.")
+        theirs, ours = batch.encoder, self.encoder
+        if (theirs.vocab, theirs.goal_position) != (ours.vocab, ours.goal_position):
+            raise ValueError(
+                "The batch was encoded for a model with other tokens or positions. Make it again "
+                "with this planner: `planner.encode(batch.problems, batch.paths)`."
+            )
 
-    @torch.no_grad()
-    def run(self, batch: Batch, hooks: Sequence[Hook] = ()) -> Logits:
-        """Logits from `model`, with TransformerLens hooks."""
-        with self.model.hooks(fwd_hooks=list(hooks)):
-            return self.model(**self._inputs(batch))
-
-    @torch.no_grad()
-    def run_with_cache(self, batch: Batch, **options: Any) -> tuple[Logits, "ActivationCache"]:
-        inputs = self._inputs(batch)
-        return self.model.run_with_cache(inputs.pop("input"), **inputs, **options)
+    # Running.
 
     @torch.no_grad()
     def solve(self, posed: Posed | Iterable[Posed], hooks: Sequence[Hook] = ()) -> list[Path]:
         """The model's own greedy paths, right or wrong, in the problems' labels.
 
         A path ends in `None` if the model emits a token that names no step, or fails to stop.
+
+        >>> helpers.load("trees").solve(["0>3,3>5,0>2|5:0"])
+        [[0, 3, 5]]
         """
-        problems = self._check_all(posed)
-        paths = []
+        problems, hooks, paths = self._check_all(posed), list(hooks), []
+        if hooks:
+            generate = partial(Reference(self.model).generate, hooks=hooks)
+        else:
+            generate = partial(self.reader(len(problems)).generate)
         for first in range(0, len(problems), 4 * CHUNK):
-            some = problems[first : first + 4 * CHUNK]
-            batch = Batch(self.layout, some, [[problem.start] for problem in some])
-            if hooks or self.hooked:
-                answers = self._generate_with_hooks(batch, hooks)
-            else:
-                answers = self._generate(batch)
-            paths += [batch.decode(row, answer) for row, answer in enumerate(answers.tolist())]
+            part = problems[first : first + 4 * CHUNK]
+            batch = Batch(self.encoder, part, [[problem.start] for problem in part])
+            answers = generate(batch, self.config.nodes)
+            paths += map(self.encoder.read, part, answers.tolist())
         return paths
 
-    def _generate_with_hooks(self, batch: Batch, hooks: Sequence[Hook]) -> Int[Tensor, "row step"]:
-        for _ in range(self.config.nodes):
-            batch.append(self.run(batch, hooks)[:, -1].argmax(-1).cpu())
-            if (batch.tokens[:, batch.start + 1 :] < self.layout.step(0)).any(1).all():
-                break
-        return batch.tokens[:, batch.start + 1 :]
+    @torch.no_grad()
+    def last_logits(self, batch: Batch) -> Float[Tensor, "batch vocab"]:
+        """The prediction after each row's last token."""
+        self.check_batch(batch)
+        reader, logits = self.reader(len(batch)), torch.empty(len(batch), len(self.vocab))
+        for chunk in reader.plan(batch, batch.last):
+            logits[chunk.rows] = reader.read(chunk, [LAST])[LAST].to(logits)
+        return logits
 
-    def _generate(self, batch: Batch) -> Int[Tensor, "row step"]:
-        """With keys and values kept, and finished rows dropped: the same logits, far sooner."""
-        net, rows = self.net, torch.arange(len(batch))
-        answers = torch.zeros(len(batch), self.config.nodes, dtype=torch.long)
-        x, visible = net.read_in(batch.tokens, batch.position_ids), causal(batch.real)
-        past: dict[int, list[Tensor]] = {}
-        for step in range(self.config.nodes):
-            for layer, block in net.active.items():
-                q, *new = block.project(x)
-                k, v = (
-                    (torch.cat(p, 2) for p in zip(past[layer], new, strict=True)) if step else new
+    def check_memory(self, batch: Batch, layers: int, what: str, more: float = 0) -> None:
+        """Refuse a run that holds so many layers' activations at once, and `more` bytes."""
+        config, length = self.config, len(batch.index)
+        per_token = 10 * config.width + 3 * config.d_mlp + 3 * config.heads * length
+        size = 4 * len(batch) * length * per_token * layers + more
+        require_memory(size, f"{what} on {len(batch):,} rows", SMALLER)
+
+    @checked
+    def run(self, batch: Batch, hooks: Sequence[Hook] = (), *, grad: Flag = False) -> Logits:
+        """Logits from `model`, with TransformerLens hooks. With `grad`, they carry gradients.
+
+        >>> planner = helpers.load("trees")
+        >>> planner.run(planner.encode("0>3,3>5|5:0")).shape
+        torch.Size([1, 11, 35])
+        """
+        self.check_batch(batch)
+        reference, hooks = Reference(self.model), list(hooks)
+        with torch.set_grad_enabled(grad):
+            if hooks or grad or _has_hooks(self.model):  # a hook may count on seeing every row
+                self.check_memory(batch, self.config.layers if grad else 2, "A run")
+                return reference.logits(batch, hooks)
+            require_memory(4 * batch.tokens.numel() * len(self.vocab), "These logits", SMALLER)
+            logits = reference.logits(batch[:1]).new_empty(*batch.tokens.shape, len(self.vocab))
+            for chunk in in_order(batch):
+                logits[chunk.rows] = reference.logits(chunk.batch)
+            return logits
+
+    def run_with_cache(
+        self,
+        batch: Batch,
+        *,
+        names_filter: str | Sequence[str] | Callable[[str], bool] | None = None,
+        incl_bwd: bool = False,
+        **options: Any,
+    ) -> tuple[Logits, "ActivationCache"]:
+        """Logits and a cache from `model`, which also takes TransformerLens's other options.
+
+        >>> planner = helpers.load("trees")
+        >>> _, cache = planner.run_with_cache(planner.encode("0>3,3>5|5:0"))
+        >>> cache["pattern", 1].shape
+        torch.Size([1, 1, 11, 11])
+        """
+        self.check_batch(batch)
+        reference = Reference(self.model)
+
+        def run(rows: Batch) -> tuple[Logits, "ActivationCache"]:
+            inputs = reference.inputs(rows)
+            with torch.set_grad_enabled(incl_bwd):
+                return self.model.run_with_cache(
+                    inputs.pop("input"),
+                    names_filter=names_filter,
+                    incl_bwd=incl_bwd,
+                    **inputs,
+                    **options,
                 )
-                past[layer] = [k, v]
-                if layer == net.in_use[-1]:  # only the newest token's output is read
-                    x, q, visible = x[:, -1:], q[:, :, -1:], visible[:, :, -1:]
-                x, _ = block.finish(x, q, k, v, visible)
-            answers[rows, step] = tokens = net.read_out(x[:, -1]).argmax(-1)
-            if not (going := tokens >= self.layout.step(0)).any():
-                break
-            if not going.all():
-                past = {layer: [k[going], v[going]] for layer, (k, v) in past.items()}
-            rows, visible = rows[going], visible[going]
-            visible = torch.cat([visible, visible[..., -1:]], -1)
-            x = net.read_in(tokens[going, None], batch.position_ids[:1, -1:] + step + 1)
-        return answers
+
+        what = "A cache (which `names_filter` can shrink)"
+        if incl_bwd or not names_filter:
+            self.check_memory(batch, (3 if incl_bwd else 2) * self.config.layers, what)
+        elif len(batch) > CHUNK and not _has_hooks(self.model):
+            one_row = {x.data_ptr(): x.nbytes for x in run(batch[:1])[1].values()}
+            self.check_memory(batch, 2, what, len(batch) * sum(one_row.values()))
+        return run(batch)
+
+    # Files and copies.
+
+    def save(self, path: files.Location) -> None:
+        """Write the model, as it is now, to a checkpoint that `helpers.load` opens.
+
+        >>> helpers.load("trees").save("results/mine.safetensors")
+        """
+        target = files.checkpoint_path(path)
+        files.protect_shipped(target)
+        if not isinstance(self.encoder, Layout):
+            raise ValueError("A checkpoint cannot hold another encoder. Save `model.state_dict()`.")
+        # An edited model no longer has the recipe or the curves of the run that it came from.
+        notes = self.info if self.is_as_stored else {}
+        checkpoints.save(target, self._plain_copy(), notes, vocab=self.vocab)
+
+    def export(self, folder: files.Location) -> None:
+        """Write a Hugging Face GPT-2 and its tokenizer, with the same logits on full-size prompts.
+
+        >>> helpers.load("trees").export("results/trees-gpt2")
+        """
+        from helpers.models.exporting import write_gpt2
+
+        write_gpt2(self._plain_copy(), self.vocab, files.expand(folder))
+
+    @torch.no_grad()
+    def _plain_copy(self) -> Transformer:
+        """The weights in fp32, checked to be all that there is to the model."""
+        weights = {name: w.float().cpu().clone() for name, w in self.net.state_dict().items()}
+        checkpoints.check_finite(weights)
+        copy = Planner(Transformer.holding(self.config, weights), encoder=self.encoder)
+        if not self.is_plain:
+            batch = self.encode(self.sample(self.task.main_family, 16))
+            ours, theirs = self.run(batch).float().cpu(), copy.run(batch)
+            rounding = 0.1 if self.net.embed.weight.element_size() < 4 else 1e-3
+            if _has_hooks(self.model) or (ours - theirs).norm() > rounding * theirs.norm():
+                raise ValueError(
+                    "The model has hooks or changed parts, and a file holds only weights. Remove "
+                    "them (`planner.model.reset_hooks()`), or make the change in the weights."
+                )
+        return copy.net
+
+    def __getstate__(self) -> dict[str, object]:
+        """TransformerLens's model cannot be pickled, so it is built again from its weights."""
+        return vars(self) | {"_net": self._plain_copy(), "_model": None}
+
+    def __copy__(self) -> "Planner":
+        _ = self.model  # built first, or each would build a model of its own
+        copy = object.__new__(Planner)
+        vars(copy).update(vars(self))
+        return copy
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Planner":
+        copy = object.__new__(Planner)
+        vars(copy).update(deepcopy(vars(self), memo))
+        return copy
 
 
-def _check_tree(problem: Problem) -> None:
-    remedy = 'the tree model takes trees only. Remove an edge, or use helpers.load("scc")'
-    parents = parents_of(problem.edges)
-    reached = [node for node in parents if not parents[node]]
-    if single := all(len(above) < 2 for above in parents.values()):
-        for node in reached:
-            reached += problem.children[node]
-    if single and len(reached) == len(parents):
-        return
-    if not nx.is_directed_acyclic_graph(problem.graph):
-        cycle = ", ".join(f"{a}>{b}" for a, b in nx.find_cycle(problem.graph))
-        raise ValueError(f"The graph has a cycle ({cycle}), and {remedy}.")
-    node = next(node for node in parents if len(parents[node]) > 1)
-    raise ValueError(f"Node {node!r} has several parents, {parents[node]}, and {remedy}.")
+def _has_hooks(model: "TransformerBridge") -> bool:
+    from helpers.models import bridge
+
+    return bridge.has_hooks(model)

@@ -1,22 +1,29 @@
-"""A plain pre-norm transformer whose parameters have TransformerLens's names."""
+"""A plain pre-norm transformer whose parameters have TransformerLens's names.
+
+Training and the fast paths run on it. Everything else reads `planner.model`.
+"""
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+import platform
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from helpers.models.batches import Batch, Layout
+from helpers.models.batches import Ids, Mask
+from helpers.models.encoders import Layout
 
 Resid = Float[Tensor, "batch pos width"]
 Heads = Float[Tensor, "batch head pos d_head"]
 Visible = Bool[Tensor, "batch 1 query key"]
-Pattern = Float[Tensor, "batch head query key"]
+Bias = Float[Tensor, "batch 1 query key"]  # 0 where visible, and minus infinity elsewhere
 Logits = Float[Tensor, "batch pos vocab"]
-Ids = Int[Tensor, "batch pos"]
+Tap = Callable[[str, Tensor], Tensor]  # sees a named activation, and returns what is to be used
+ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
 
 @dataclass(frozen=True)
@@ -27,47 +34,102 @@ class Config:
     width: int
     nodes: int
     edges: int
+    # Only other people's models set these.
+    context: int | None = field(default=None, repr=False)
+    head_width: int | None = field(default=None, repr=False)
+    mlp_width: int | None = field(default=None, repr=False)
 
     @property
     def layout(self) -> Layout:
         return Layout(self.nodes, self.edges)
 
+    @property
+    def d_head(self) -> int:
+        return self.head_width or self.width // self.heads
 
-def causal(real: Bool[Tensor, "batch pos"]) -> Visible:
-    """Each token sees itself and the real tokens before it."""
-    eye = torch.eye(real.shape[1], dtype=torch.bool, device=real.device)
-    return (real[:, None, None, :] | eye).tril()
+    @property
+    def d_mlp(self) -> int:
+        return self.mlp_width or 4 * self.width
+
+    @property
+    def positions(self) -> int:
+        return self.context or self.layout.context
+
+    def with_sizes(self, context: int, d_head: int, d_mlp: int) -> "Config":
+        """With these sizes, of which only the unusual are recorded."""
+        return replace(
+            self,
+            context=None if context == self.layout.context else context,
+            head_width=None if d_head * self.heads == self.width else d_head,
+            mlp_width=None if d_mlp == 4 * self.width else d_mlp,
+        )
+
+
+def causal(readable: Mask, begin: int = 0) -> Visible:
+    """Each token from `begin` on sees itself and the readable tokens before it."""
+    keys = torch.arange(readable.shape[1], device=readable.device)
+    queries = keys[begin:, None]
+    return (readable[:, None, None, :] & (keys < queries)) | (keys == queries)
+
+
+def as_bias(visible: Visible) -> Bias:
+    """A mask to add to attention scores, which is several times as quick as selecting by it."""
+    kind = visible.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
+
+
+def untouched(name: str, activation: Tensor) -> Tensor:
+    return activation
+
+
+class Linear(nn.Linear):
+    """For inference, large inputs go to oneDNN: torch's default is half as fast on AMD's CPUs."""
+
+    def forward(self, x: Float[Tensor, "*batch width"], gelu: bool = False) -> Tensor:
+        plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if ONEDNN and not torch.is_grad_enabled() and plain_fp32 and x.numel() >= 64 * 128:
+            after = ("gelu", [], "none") if gelu else ("none", [], "")
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *after)
+        x = super().forward(x)
+        return F.gelu(x) if gelu else x
 
 
 class Block(nn.Module):
-    """Two halves, so that generation and patching can reuse keys and values in between."""
-
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads = config.heads
+        width, inner = config.width, config.heads * config.d_head
         self.ln1, self.ln2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attn = nn.ModuleDict({name: nn.Linear(width, width) for name in "qkvo"})
+        reads = {name: Linear(width, inner) for name in "qkv"}
+        self.attn = nn.ModuleDict(reads | {"o": Linear(inner, width)})
         self.mlp = nn.ModuleDict(
-            {"in": nn.Linear(width, 4 * width), "out": nn.Linear(4 * width, width)}
+            {"in": Linear(width, config.d_mlp), "out": Linear(config.d_mlp, width)}
         )
 
-    def project(self, x: Resid) -> tuple[Heads, Heads, Heads]:
-        x = self.ln1(x)
-        q, k, v = (self.attn[n](x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for n in "qkv")
-        return q, k, v
+    def project(self, x: Resid, tap: Tap = untouched, skip: int = 0) -> tuple[Heads, Heads, Heads]:
+        """Queries, keys and values. The first `skip` positions ask no query."""
+        x = self.ln1(tap("ln1.hook_in", x))
 
-    def finish(
-        self, x: Resid, q: Heads, k: Heads, v: Heads, visible: Visible
-    ) -> tuple[Resid, Pattern]:
-        scores = q @ k.mT / math.sqrt(q.shape[-1])
-        pattern = torch.where(visible, scores, -math.inf).softmax(-1)
-        x = x + self.attn["o"]((pattern @ v).transpose(1, 2).flatten(2))
-        return x + self.mlp["out"](F.gelu(self.mlp["in"](self.ln2(x)))), pattern
+        def heads(name: str, x: Resid) -> Heads:
+            split = self.attn[name](x).unflatten(-1, (self.heads, -1))
+            return tap(f"attn.hook_{name}", split).transpose(1, 2)
 
-    def forward(self, x: Resid, visible: Visible, skip: int = 0) -> Resid:
-        """The stream after this block, less its first `skip` positions."""
-        q, k, v = self.project(x)
-        return self.finish(x[:, skip:], q[:, :, skip:], k, v, visible[:, :, skip:])[0]
+        return heads("q", x[:, skip:]), heads("k", x), heads("v", x)
+
+    def forward(self, x: Resid, bias: Bias, skip: int = 0, tap: Tap = untouched) -> Resid:
+        """The stream after this block, less its first `skip` positions.
+
+        `tap` is called where TransformerLens has hooks, with their names and in their shapes.
+        """
+        x = tap("hook_resid_pre", x)
+        q, k, v = self.project(x, tap, skip)
+        scores = (q / math.sqrt(q.shape[-1])) @ k.mT
+        pattern = scores.add_(bias[:, :, skip:]).softmax(-1)
+        z = tap("attn.hook_z", (tap("attn.hook_pattern", pattern) @ v).transpose(1, 2))
+        x = x[:, skip:] + tap("hook_attn_out", self.attn["o"](z.flatten(2)))
+        hidden = self.mlp["in"](self.ln2(tap("ln2.hook_in", x)), gelu=True)
+        return tap("hook_resid_post", x + tap("hook_mlp_out", self.mlp["out"](hidden)))
 
 
 class Transformer(nn.Module):
@@ -75,12 +137,56 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         vocab, width = len(config.layout.vocab), config.width
-        self.embed = nn.Embedding(vocab, width)
-        self.pos_embed = nn.Embedding(config.layout.context, width)
-        self.blocks = nn.ModuleList(Block(width, config.heads) for _ in range(config.layers))
+        self.embed = nn.Embedding.from_pretrained(torch.empty(vocab, width), freeze=False)
+        self.pos_embed = nn.Embedding.from_pretrained(torch.empty(config.positions, width), False)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.ln_final = nn.LayerNorm(width)
         self.unembed = nn.Linear(width, vocab)
         self.in_use = tuple(range(config.layers))  # fewer while the model grows
+
+    @classmethod
+    def outline(cls, config: Config) -> "Transformer":
+        """The model's shapes, with no memory behind them."""
+        with torch.device("meta"):
+            return cls(config).float()
+
+    @classmethod
+    def holding(cls, config: Config, weights: Mapping[str, Tensor]) -> "Transformer":
+        """A model made of these very tensors. Their shapes are checked before anything is made."""
+        net = cls.outline(config)
+        wanted = {name: tuple(weight.shape) for name, weight in net.state_dict().items()}
+        found = {name: tuple(weight.shape) for name, weight in weights.items()}
+        for name in (*wanted, *found):
+            if wanted.get(name) != found.get(name):
+                has, needs = found.get(name, "missing"), wanted.get(name, "absent")
+                raise ValueError(f"the shape of {name} is {has}, and in {config} it is {needs}")
+        net.load_state_dict(weights, assign=True)
+        return net
+
+    @classmethod
+    @torch.no_grad()
+    def random(
+        cls, config: Config, seed: int, sinusoids: bool = False, first: Collection[int] = ()
+    ) -> "Transformer":
+        """Fresh weights. If the model is to grow, `first` names the layers that it begins with."""
+        net = cls.outline(config).to_empty(device="cpu")
+        generator = torch.Generator().manual_seed(seed)
+        scale = 0.8 / math.sqrt(config.width)
+        for name, weight in net.named_parameters():
+            if weight.ndim == 2:
+                weight.normal_(0, scale, generator=generator)
+            else:
+                weight.fill_(0 if name.endswith("bias") else 1)
+        for layer, block in net.active.items():
+            # A block that is switched on later starts quiet, so as not to upset what is learnt.
+            quiet = 0.1 if first and layer not in first else 1
+            for projection in (block.attn["o"], block.mlp["out"]):
+                projection.get_parameter("weight").mul_(quiet / math.sqrt(2 * config.layers))
+        if sinusoids:
+            rates = torch.linspace(0.05, 1.6, config.width // 2)
+            angles = torch.arange(config.positions)[:, None] * rates
+            net.pos_embed.weight.copy_(torch.cat([angles.sin(), angles.cos()], 1) * scale * 2**0.5)
+        return net
 
     @property
     def active(self) -> dict[int, Block]:
@@ -100,50 +206,22 @@ class Transformer(nn.Module):
         position_ids: Ids,
         visible: Visible,
         skip: int = 0,
-        run: Callable[[Block, Resid, Visible, int], Resid] = Block.forward,
+        run: Callable[..., Resid] = Block.forward,
+        watch: Callable[[int, str, Tensor], Tensor] | None = None,
     ) -> Logits:
-        """Logits after the first `skip` positions. `run` may be a compiled `Block.forward`."""
-        x = self.read_in(tokens, position_ids)
-        *early, last = self.active.values()
-        for block in early:
-            x = run(block, x, visible, 0)
-        return self.read_out(run(last, x, visible, skip))
+        """Logits after the first `skip` positions.
 
-    def trace(self, batch: Batch) -> Iterator[tuple[Resid, Heads, Heads, Pattern, Resid]]:
-        """For each active block: its input, keys, values, attention pattern and output."""
-        x = self.read_in(batch.tokens, batch.position_ids)
-        visible = causal(batch.real.to(x.device))
-        for block in self.active.values():
-            q, k, v = block.project(x)
-            after, pattern = block.finish(x, q, k, v, visible)
-            yield x, k, v, pattern, after
-            x = after
-
-    @torch.no_grad()
-    def initialise(
-        self, seed: int, sinusoids: bool = False, first: Collection[int] = ()
-    ) -> "Transformer":
-        generator = torch.Generator().manual_seed(seed)
-        scale = 0.8 / math.sqrt(self.config.width)
-        for name, weight in self.named_parameters():
-            if weight.ndim == 2:
-                weight.normal_(0, scale, generator=generator)
-            elif name.endswith("bias"):
-                weight.zero_()
+        `run` may be a compiled `Block.forward`, and `watch` a tap that is also told the layer.
+        """
+        x, bias = self.read_in(tokens, position_ids), as_bias(visible)
         for layer, block in self.active.items():
-            # A block that is switched on later starts quiet, so as not to upset what is learnt.
-            quiet = 0.1 if first and layer not in first else 1
-            for projection in (block.attn["o"], block.mlp["out"]):
-                projection.get_parameter("weight").mul_(quiet / math.sqrt(2 * self.config.layers))
-        if sinusoids:
-            context, width = self.pos_embed.weight.shape
-            angles = torch.arange(context)[:, None] * torch.linspace(0.05, 1.6, width // 2)
-            self.pos_embed.weight.copy_(torch.cat([angles.sin(), angles.cos()], 1) * scale * 2**0.5)
-        return self
+            tap = partial(watch, layer) if watch else untouched
+            x = run(block, x, bias, skip if layer == self.in_use[-1] else 0, tap)
+        return self.read_out(x)
 
     def weights(self) -> dict[str, Tensor]:
         """The state dict, with blocks that are not yet active silenced, as they are in effect."""
-        idle = [layer for layer in range(self.config.layers) if layer not in self.active]
+        idle = [layer for layer in range(self.config.layers) if layer not in self.in_use]
         silent = tuple(f"blocks.{n}.{part}." for n in idle for part in ("attn.o", "mlp.out"))
         return {
             name: torch.zeros_like(weight) if name.startswith(silent) else weight

@@ -14,9 +14,8 @@ import psutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from helpers import files
+from helpers import drawing, files
 from helpers.analysis import pairs, patching
-from helpers.drawing import plots
 from helpers.models.planner import load
 from helpers.training.acceleration import Backprop, best_time, bf16_helps, keep_freed_memory
 from helpers.training.loop import train
@@ -143,8 +142,8 @@ def headline(out: Path, minutes: float, rates: dict[str, float]) -> dict[str, fl
             series[f"{preset}, {family}"] = points
             final[f"{preset}, {family} (%)"] = points[max(points)]
         final[f"{preset} (minutes)"] = log[-1]["seconds"] / 60
-    fig, ax = plots.figure(size=(6, 3.6))
-    plots.curves(ax, series, xlabel="minutes", ylabel="whole path right (%)", xlim=0)
+    fig, ax = drawing.figure(size=(6, 3.6))
+    drawing.curves(ax, series, xlabel="minutes", ylabel="whole path right (%)", xlim=0)
     fig.save(out, "headline")
     return final
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from helpers.arguments import choose
 from helpers.running import parameters
-from helpers.tasks.families import choose
 from helpers.training.recipes import make_recipe
 
 Run = dict[str, Any]

@@ -11,15 +11,14 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from helpers import files
-from helpers.drawing import plots
+from helpers import drawing, files
 from helpers.running import grids, runner
 
 
 def run_one(run: grids.Run, folder: Path) -> None:
     """Training resumes by itself; result.json, written last, marks the run as finished."""
     from helpers.analysis.evaluation import accuracy, reach, stored_evaluation
-    from helpers.models.planner import load
+    from helpers.models.loading import load
 
     task, checkpoint = grids.task(run), folder / "model.safetensors"
     values = (runner.SMOKE_SIZES if run["preset"] == "smoke" else {}) | run
@@ -122,5 +121,5 @@ def sweep(
     table = pd.DataFrame(rows).assign(format_version=files.FORMAT_VERSION).convert_dtypes()
     files.write(out / "results.csv", table.to_csv(index=False, lineterminator="\n"))
     if (table["status"] == "done").any():
-        files.write(out / "summary.png", plots.sweep_summary(table).encode(dpi=120))
+        files.write(out / "summary.png", drawing.sweep_summary(table).encode(dpi=120))
     return table

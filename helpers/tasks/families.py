@@ -1,19 +1,25 @@
-"""Random graph families, edge orders, and the split between training and evaluation graphs."""
+"""Families of random graphs. Each draws a shape on the nodes 0..n-1; labels are added later."""
 
+import inspect
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice, pairwise
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
 from random import Random
-from typing import Any
 
-from helpers.tasks.problems import MAX_NODES, Edge, Node, Problem, children_of, distances
+from helpers.arguments import choose
+from helpers.tasks.problems import (
+    MAX_EDGES,
+    MAX_NODES,
+    Edge,
+    Problem,
+    Shape,
+    children_of,
+    distances,
+)
 
-Shape = tuple[list[Edge], int, int]  # edges, start and goal, on nodes 0..n-1
-ORDERS = ("shuffled", "backward", "forward")
-
-
-class NoSuchProblem(ValueError):
-    """No problem, or pair of problems, has what was asked for."""
+# A user's own: a function of (rng) or (rng, nodes, edges) that returns or yields problems.
+Generator = Callable[..., Problem | Shape | Iterator[Problem]]
 
 
 def uniform(rng: Random, nodes: int, edges: int) -> Shape:
@@ -80,101 +86,138 @@ def scc(rng: Random, nodes: int, edges: int) -> Shape:
     return list(graph), start, goal
 
 
-FAMILIES: dict[str, Callable[[Random, int, int], Shape]] = {
-    "uniform": uniform,
-    "deep": deep,
-    "twin": twin,
-    "scc": scc,
+def dag(rng: Random, nodes: int, edges: int) -> Shape:
+    """A graph without cycles: up to four sources, and parents drawn from the earlier nodes."""
+    sources = rng.randint(1, max(1, min(4, nodes // 4)))
+    while nodes * (nodes - 1) - sources * (sources - 1) < 2 * edges:
+        sources -= 1  # a dense graph has no room for them
+    recent = rng.choice(
+        (1, 2, 3)
+    )  # the higher, the more parents are recent, and the deeper the graph
+
+    def parent_of(node: int) -> int:
+        return max(rng.randrange(node) for _ in range(rng.randint(1, recent)))
+
+    graph = {(source, rng.randrange(sources, nodes)): None for source in range(sources)}
+    for node in sorted(set(range(sources, nodes)) - {target for _, target in graph}):
+        graph[parent_of(node), node] = None
+    while len(graph) < edges:
+        node = rng.randrange(sources, nodes)
+        graph[parent_of(node), node] = None
+    start = rng.randrange(sources)
+    nearest_first = list(distances(children_of(graph), start))
+    return list(graph), start, rng.choice(nearest_first[len(nearest_first) // 2 :])
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    draw: Callable[[Random, int, int], Shape]
+    edge_range: Callable[[int], tuple[int, int]]  # the fewest and the most edges on so many nodes
+
+    def edge_count(self, nodes: int, edges: int | None = None) -> int:
+        """The number of edges, checked; by default the paper's density."""
+        if not 2 <= nodes <= MAX_NODES:
+            raise ValueError(f"nodes is {nodes}. Choose from 2 to {MAX_NODES}.")
+        low, high = self.edge_range(nodes)
+        high = min(high, MAX_EDGES)
+        if edges is None:
+            return min(high, nodes * 3 // 2)
+        if not low <= edges <= high:
+            allowed = low if low == high else f"{low} to {high}"
+            raise ValueError(
+                f"edges is {edges}, but {self.name} graphs of {nodes} nodes have {allowed}."
+            )
+        return edges
+
+    def edges_within(self, nodes: int, most: int) -> int:
+        """As many edges as the family allows on so many nodes, up to `most`."""
+        return min(most, self.edge_range(nodes)[1])
+
+
+def _tree_edges(nodes: int) -> tuple[int, int]:
+    return nodes - 1, nodes - 1
+
+
+FAMILIES = {
+    family.name: family
+    for family in (
+        Family("uniform", uniform, _tree_edges),
+        Family("deep", deep, _tree_edges),
+        Family("twin", twin, _tree_edges),
+        Family("scc", scc, lambda nodes: (nodes, nodes * (nodes - 1))),
+        Family("dag", dag, lambda nodes: (nodes - 1, nodes * (nodes - 1) // 2)),
+    )
 }
-TASKS = {"trees": ("uniform", "deep", "twin"), "scc": ("scc",)}
+Source = str | Family | Generator | Iterable[Problem]
 
 
-def choose(name: str, value: object, options: Collection[object]) -> None:
-    if value not in list(options):
-        raise ValueError(f"Unknown {name} {value!r}. Choose from {', '.join(map(str, options))}.")
+def find_family(source: Source) -> Family:
+    """A family by its name, or one that draws from a user's generator or list of problems."""
+    if isinstance(source, Family):
+        return source
+    if isinstance(source, str):
+        choose("family", source, FAMILIES)
+        return FAMILIES[source]
+    if callable(source):
+        generate = source
+    elif isinstance(source, Iterator):
+        generate = lambda rng: source  # noqa: E731
+    elif isinstance(source, Iterable) and (problems := list(source)):
+        generate = lambda rng: rng.choice(problems)  # noqa: E731
+    else:
+        raise ValueError(
+            f"family is {source!r}. Give a name ({', '.join(FAMILIES)}), a function from a "
+            "random.Random to a Problem, or a list of problems."
+        )
+    offered = inspect.signature(generate).parameters
+    needed = sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in offered.values())
+    if not offered or needed > 3:
+        raise ValueError(
+            "A generator takes (rng) or (rng, nodes, edges), and draws only from that "
+            "random.Random, so that a seed fixes what it gives."
+        )
+
+    def draw(rng: Random, nodes: int, edges: int) -> Shape:
+        sizes = {"nodes": nodes, "edges": edges}
+        by_place = list(sizes.values())[: max(0, needed - 1)]
+        by_name = {
+            name: sizes[name] for name in list(offered)[1 + len(by_place) :] if name in sizes
+        }
+        return _as_shape(generate(rng, *by_place, **by_name))
+
+    name = getattr(getattr(source, "func", source), "__name__", "own")
+    return Family(name, draw, lambda nodes: (1, nodes * (nodes - 1)))
 
 
-def edge_count(family: str, nodes: int, edges: int | None = None) -> int:
-    """The number of edges, checked; by default the paper's density."""
-    choose("family", family, FAMILIES)
-    if not 2 <= nodes <= MAX_NODES:
-        raise ValueError(f"nodes is {nodes}. Choose from 2 to {MAX_NODES}.")
-    low, high = (nodes - 1,) * 2 if family in TASKS["trees"] else (nodes, nodes * (nodes - 1))
-    if edges is None:
-        return min(high, nodes * 3 // 2)
-    if not low <= edges <= high:
-        allowed = low if low == high else f"{low} to {high}"
-        raise ValueError(f"edges is {edges}, but {family} graphs of {nodes} nodes have {allowed}.")
-    return edges
+def _as_shape(drawn: object) -> Shape:
+    """What a user's generator gave, checked, with its nodes numbered from 0."""
+    if isinstance(drawn, Iterator):
+        drawn = next(drawn, "no more problems")
+    if isinstance(drawn, tuple) and len(drawn) == 3:
+        drawn = Problem(*drawn)
+    if not isinstance(drawn, Problem):
+        raise ValueError(
+            f"The generator gave {str(drawn)[:60]}. Have it give a Problem, or (edges, start, "
+            "goal), each time that it is asked."
+        )
+    number = {node: index for index, node in enumerate(drawn.children)}
+    edges = [(number[a], number[b]) for a, b in drawn.edges]
+    return edges, number[drawn.start], number[drawn.goal]
 
 
-def is_held_out(edges: Iterable[Edge]) -> bool:
-    """One labelled graph in eight is never trained on, whatever its edge order and query."""
-    return zlib.crc32(bytes(chain.from_iterable(sorted(edges)))) % 8 == 0
+def fingerprint(family: Family, nodes: int, edges: int) -> str:
+    """The name, and for a user's family a checksum, so that a changed generator is noticed."""
+    if family is FAMILIES.get(family.name):
+        return family.name
 
+    def checksum() -> int:
+        rng = Random(0)
+        return zlib.crc32(repr([family.draw(rng, nodes, edges) for _ in range(64)]).encode())
 
-def relabel(rng: Random, shapes: Sequence[Shape], labels: int, held_out: bool) -> list[Shape]:
-    """Rename nodes at random, alike in every shape, until all lie on one side of the split."""
-    for _ in range(5000):
-        name = sorted(range(labels), key=lambda _: rng.random())
-        named = [([(name[a], name[b]) for a, b in e], name[s], name[g]) for e, s, g in shapes]
-        if all(is_held_out(edges) == held_out for edges, _, _ in named):
-            return named
-    return []  # a tiny graph may have no such labelling
-
-
-def arrange(rng: Random, edges: Sequence[Edge], order: str, start: Node) -> list[Edge]:
-    """List edges `shuffled`, `forward` (as a search from `start` meets them) or `backward`."""
-    shuffled = sorted(edges, key=lambda _: rng.random())
-    if order == "shuffled":
-        return shuffled
-    # A tree has many topological orders: draw a breadth-first, a depth-first or a random one.
-    style = rng.choice((0, -1, None))
-    children = children_of(shuffled)
-    targets = {target for _, target in edges}
-    roots = [node for node in children if node not in targets]
-    listed = []
-    for origin in (*roots, start, *children):
-        frontier = [(origin, child) for child in children.pop(origin, ())]
-        while frontier:
-            edge = frontier.pop(rng.randrange(len(frontier)) if style is None else style)
-            listed.append(edge)
-            frontier += [(edge[1], child) for child in children.pop(edge[1], ())]
-    return listed if order == "forward" else listed[::-1]
-
-
-def stream(
-    family: str,
-    *,
-    seed: int = 0,
-    order: str = "shuffled",
-    nodes: int = 16,
-    edges: int | None = None,
-    labels: int | None = None,
-    lengths: Collection[int] | None = None,
-) -> Iterator[Problem]:
-    edges = edge_count(family, nodes, edges)
-    choose("order", order, ORDERS)
-    labels = labels or max(16, nodes)
-    if not nodes <= labels <= MAX_NODES:
-        raise ValueError(f"labels is {labels}. Choose from {nodes} to {MAX_NODES}.")
-    rng, order_rng = Random(f"{family} {seed}"), Random(f"order {seed}")
-    misses = 0
-    while (misses := misses + 1) < 20_000:
-        shape = graph, start, goal = FAMILIES[family](rng, nodes, edges)
-        if lengths is None or distances(children_of(graph), start)[goal] in lengths:
-            for graph, start, goal in relabel(rng, [shape], labels, held_out=True):
-                yield Problem(arrange(order_rng, graph, order, start), start, goal)
-                misses = 0
-    raise NoSuchProblem(f"{family} graphs of {nodes} nodes have no paths of length {lengths}.")
-
-
-def sample(family: str, n: int, **options: Any) -> list[Problem]:
-    """`n` held-out problems. A smaller `n` gives a prefix; another `order`, the same graphs.
-
-    The options are `seed`, `order`, `nodes`, `edges`, `labels` (nodes are named from this many
-    numbers: 16, or `nodes` if that is more) and `lengths` (keep only paths of so many edges).
-    """
-    if n < 0:
-        raise ValueError(f"n is {n}. Ask for 0 or more problems.")
-    return list(islice(stream(family, **options), n))
+    if (first := checksum()) != checksum():
+        raise ValueError(
+            f"family {family.name} gives other problems each time, so its run could not be "
+            "resumed. Give a list, or a function that draws only from the `rng` that it is handed."
+        )
+    return f"{family.name}#{first:08x}"

@@ -1,7 +1,6 @@
-"""A shortest-path problem, built from a networkx graph or read from a typed prompt."""
+"""A shortest-path problem, and the checks that a user's graph is the one that they meant."""
 
-import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, pairwise
@@ -12,6 +11,7 @@ import networkx as nx
 Node = Any  # any hashable label
 Edge = tuple[Node, Node]
 Path = list[Node]
+Shape = tuple[list[Edge], Node, Node]  # edges, start and goal: a problem, before any check
 
 # Far beyond any model this code can train; it lets a huge input be refused without reading it.
 MAX_NODES, MAX_EDGES = 255, 1000
@@ -43,7 +43,11 @@ def distances(neighbours: dict[Node, list[Node]], origin: Node) -> dict[Node, in
 
 @dataclass(frozen=True, init=False)
 class Problem:
-    """Get from `start` to `goal` in `graph`: a networkx DiGraph, or edges in prompt order."""
+    """Get from `start` to `goal` in `graph`: a networkx DiGraph, or edges in prompt order.
+
+    >>> Problem([("home", "park"), ("park", "lake")], start="home", goal="lake").path
+    ['home', 'park', 'lake']
+    """
 
     edges: tuple[Edge, ...]
     start: Node
@@ -51,6 +55,7 @@ class Problem:
 
     def __init__(self, graph: nx.DiGraph | Iterable[Edge], start: Node, goal: Node) -> None:
         vars(self).update(edges=_read_edges(graph), start=start, goal=goal)
+        _check_labels(self.children)
         for role, node in (("start", start), ("goal", goal)):
             if not isinstance(node, Hashable) or node not in self.children:
                 known = ", ".join(map(repr, islice(self.children, 20)))
@@ -108,67 +113,71 @@ def _read_edges(graph: nx.DiGraph | Iterable[Edge]) -> tuple[Edge, ...]:
                 "The graph is undirected. Build a networkx.DiGraph, with `graph.to_directed()` "
                 "for both directions or `networkx.bfs_tree(graph, start)` for a tree."
             )
-        for a, b, weight in islice(graph.edges(data="weight", default=1), MAX_EDGES):
-            if weight != 1:
-                raise ValueError(
-                    f"The graph is weighted ({a!r}>{b!r} has weight {weight!r}) and the models "
-                    "count edges. Drop the weights with `networkx.DiGraph(list(graph.edges()))`."
-                )
+        _check_unweighted(graph)
         graph = graph.edges()
     try:
-        edges = tuple((a, b) for a, b in islice(graph, MAX_EDGES + 1))
+        edges = tuple(map(_read_edge, islice(graph, MAX_EDGES + 1)))
         distinct = set(edges)
     except (TypeError, ValueError):
         raise ValueError(
-            "The graph must be a networkx.DiGraph or a list of unweighted (source, target) pairs."
+            "The graph must be a networkx.DiGraph or a list of unweighted (source, target) pairs. "
+            "For a table, use `networkx.from_pandas_edgelist(..., create_using=networkx.DiGraph)`."
         ) from None
     if not edges:
         raise ValueError("The graph has no edges. Add at least one.")
     if len(edges) > MAX_EDGES:
         raise too_large("The graph")
     for index, (a, b) in enumerate(edges):
+        if _is_missing(a) or _is_missing(b):
+            raise ValueError(
+                f"Edge {index + 1}, {a!r}>{b!r}, has a missing label: None, NaN and blank text "
+                "cannot name a node. Give the node a name, or remove the edge."
+            )
         if a == b or (len(distinct) < len(edges) and (a, b) in edges[:index]):
             fault = "is a self-loop, a cycle of one node" if a == b else "is listed twice"
             raise ValueError(f"Edge {index + 1}, {a!r}>{b!r}, {fault}. Remove it.")
     return edges
 
 
+def _read_edge(edge: Iterable[Node]) -> Edge:
+    # These would unpack too: "to", a table's heading, into the edge t>o, and a set either way.
+    if type(edge) is not tuple and isinstance(edge, str | bytes | Set | Mapping):
+        raise TypeError
+    source, target = edge
+    return source, target
+
+
+def _is_missing(label: Node) -> bool:
+    if isinstance(label, str):
+        return not label.strip()
+    # NaN is unequal to itself, and pandas's NA is neither equal nor unequal.
+    return type(label) is not int and (label is None or repr(label) == "<NA>" or label != label)
+
+
+def _check_labels(nodes: Iterable[Node]) -> None:
+    """A space after a comma in a file would otherwise split one node into two."""
+    seen: dict[str, str] = {}
+    for label in nodes:
+        if isinstance(label, str) and (twin := seen.setdefault(label.strip(), label)) != label:
+            raise ValueError(
+                f"The labels {twin!r} and {label!r} differ only in spaces, and would be two "
+                "nodes. Strip the spaces, as `pandas.read_csv(..., skipinitialspace=True)` does."
+            )
+
+
+def _check_unweighted(graph: nx.DiGraph) -> None:
+    defaults = graph.graph.get("edge_default", {})  # where networkx leaves GraphML's defaults
+    for a, b, data in islice(graph.edges(data=True), MAX_EDGES):
+        for key, weight in (defaults | data).items():
+            if str(key).lower() == "weight" and str(weight) not in ("1", "1.0", "True"):
+                raise ValueError(
+                    f"The graph is weighted ({a!r}>{b!r} has weight {weight!r}) and the models "
+                    "count edges. Drop the weights with `networkx.DiGraph(list(graph.edges()))`."
+                )
+
+
 def too_large(what: str) -> ValueError:
     return ValueError(
-        f"{what} has too many nodes or edges: the shipped models' limit is 16 nodes, with 15 "
-        f"edges for trees and 24 otherwise. {LARGER}"
+        f"{what} has too many nodes or edges. No problem may have over {MAX_EDGES} edges, and the "
+        f"limit of the `trees` and `scc` models is 16 nodes. {LARGER}"
     )
-
-
-_ARROW = r"\s*(?:[-=\u2013\u2014]{0,2}>|[→⟶➔➜➝⇒])\s*"
-_NUMBER = r"([0-9]{1,9})"
-_EDGE = re.compile(rf"{_NUMBER}{_ARROW}{_NUMBER}(?![0-9])")
-_GAP = re.compile(r"[\s,;\ufeff\u200b]*")
-_QUERY = re.compile(rf"\|\s*{_NUMBER}\s*:\s*{_NUMBER}(?:{_ARROW}{_NUMBER})*")
-
-
-def parse(text: str) -> Problem:
-    """Read `edges|goal:start` as people type it. A solved path after the start is ignored."""
-    if len(text) > 100 * MAX_EDGES:
-        raise too_large("The prompt")
-
-    def skip(index: int) -> int:
-        return gap.end() if (gap := _GAP.match(text, index)) else index
-
-    def malformed(expected: str) -> ValueError:
-        found = repr(text[at : at + 12]) if at < len(text) else "the end of the prompt"
-        line, column = text.count("\n", 0, at) + 1, at - text.rfind("\n", 0, at)
-        return ValueError(
-            f"Malformed prompt at line {line}, character {column}: expected {expected}, found "
-            f"{found}. Write edges, then |goal:start, with numbered nodes, as in '0>3,3>5|5:0'."
-        )
-
-    edges, at = [], skip(0)
-    while edge := _EDGE.match(text, at):
-        edges.append((int(edge[1]), int(edge[2])))
-        at = skip(edge.end())
-    if not (query := _QUERY.match(text, at)):
-        raise malformed("an edge or '|goal:start'" if edges else "an edge (there are no edges)")
-    if (at := skip(query.end())) < len(text):
-        raise malformed("nothing after the start and its path")
-    return Problem(edges, start=int(query[2]), goal=int(query[1]))

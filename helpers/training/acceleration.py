@@ -1,11 +1,10 @@
 """Gradients on this machine, by the fastest route that a probe finds to work."""
 
-import ctypes
 import hashlib
 import os
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from helpers import files
 from helpers.models.transformer import Block, Transformer
-from helpers.training.packing import Packed
+from helpers.training.packing import Packed, next_token_loss
 
 
 def best_time(work: Callable[[], object], repeats: int = 5) -> float:
@@ -32,14 +31,6 @@ def best_time(work: Callable[[], object], repeats: int = 5) -> float:
 def matmul_rate(dtype: torch.dtype, size: int) -> float:
     square = torch.rand(size, size, generator=torch.Generator()).to(dtype)
     return 2 * size**3 / best_time(lambda: square @ square)
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc returning activations to the system after each step, only to fault them in."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 29)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
 
 
 def remembered(question: str, probe: Callable[[], bool]) -> bool:
@@ -80,7 +71,9 @@ def bf16_helps(device: torch.device) -> bool:
 class Backprop:
     """Call it on a batch to set the model's gradients. One serves one stage's shapes and depth."""
 
-    def __init__(self, net: Transformer, bf16: bool, example: Packed, speed_up: bool) -> None:
+    def __init__(
+        self, net: Transformer, bf16: bool, example: Sequence[Packed], speed_up: bool
+    ) -> None:
         self.net, self.bf16, self.device = net, bf16, net.embed.weight.device
         self.run: Callable[..., Tensor] = Block.forward
         self.graph: torch.cuda.CUDAGraph | None = None
@@ -96,39 +89,47 @@ class Backprop:
             place = torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type
         return f"{self.mode} {'bf16' if self.bf16 else 'fp32'} on {place}"
 
-    def __call__(self, batch: Packed) -> Float[Tensor, ""]:
+    def __call__(self, groups: Sequence[Packed]) -> Float[Tensor, ""]:
         if self.graph is None:
-            return self._eager(batch.to(self.device))
-        for recorded, new in zip(self.inputs[:-1], batch[:-1], strict=True):
-            recorded.copy_(new, non_blocking=True)
+            return self._eager([group.to(self.device) for group in groups])
+        for inputs, group in zip(self.inputs, groups, strict=True):
+            for recorded, new in zip(inputs[:-1], group[:-1], strict=True):
+                recorded.copy_(new, non_blocking=True)
         self.graph.replay()
         return self.loss
 
-    def _eager(self, batch: Packed) -> Float[Tensor, ""]:
+    def _eager(self, groups: Sequence[Packed]) -> Float[Tensor, ""]:
         self.net.zero_grad()
-        skip = batch.tokens.shape[1] - batch.targets.shape[1]
-        with torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
-            logits = self.net(batch.tokens, batch.position_ids, batch.visible(), skip, self.run)
-        loss = -(logits.float().log_softmax(-1) * batch.targets).sum() / batch.targets.sum()
-        loss.backward()
+        total_weight = sum(group.targets.sum() for group in groups)
+        losses = []
+        # With several groups, the weights are cast to bf16 once for all of them.
+        with torch.autocast(self.device.type, torch.bfloat16, self.bf16, len(groups) > 1):
+            for group in groups:
+                skip = group.tokens.shape[1] - group.targets.shape[1]
+                logits = self.net(group.tokens, group.position_ids, group.visible(), skip, self.run)
+                with torch.autocast(self.device.type, enabled=False):
+                    loss = next_token_loss(logits, group.targets) / total_weight
+                    loss.backward()
+                losses.append(loss.detach())
         torch.nn.utils.clip_grad_norm_(self.net.parameters(), 1.0, foreach=True)
-        return loss.detach()
+        return torch.stack(losses).sum()
 
-    def _compile(self, example: Packed) -> None:
+    def _compile(self, example: Sequence[Packed]) -> None:
         """One block serves every layer, so it compiles in a fraction of the whole model's time."""
         compiled = torch.compile(Block.forward, dynamic=False)
 
         def helps() -> bool:
             # Neighbouring steps are compared, since a shared machine's speed drifts within seconds.
             clock = [time.process_time()]
-            for self.run in (Block.forward, compiled) * 10:
+            for candidate in (Block.forward, compiled) * 10:
+                self.run = candidate
                 self(example)
                 clock.append(time.process_time())
             eager, fused = np.diff(clock).reshape(-1, 2)[1:].T  # the first pair compiles
             return bool(np.median(fused / eager) < 1)
 
         try:
-            question = f"compile {self} {self.net.config} {tuple(example.tokens.shape)}"
+            question = f"compile {self} {self.net.config} {tuple(example[0].tokens.shape)}"
             if remembered(question, helps):
                 self.run = compiled
                 self(example)
@@ -138,9 +139,9 @@ class Backprop:
             print(f"Compilation failed ({type(error).__name__}); falling back to {self}.")
         self.run = Block.forward
 
-    def _record(self, example: Packed) -> None:
+    def _record(self, example: Sequence[Packed]) -> None:
         """On a GPU, so small a model is bound by kernel launches: replay them as one graph."""
-        self.inputs = example.to(self.device)
+        self.inputs = [group.to(self.device) for group in example]
         with torch.cuda.stream(torch.cuda.Stream()):  # capture needs a warm-up off the main stream
             torch.cuda.synchronize()
             for _ in range(3):

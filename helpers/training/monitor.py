@@ -1,101 +1,116 @@
-"""What is measured during training, and how progress is shown."""
+"""What is measured during training. Only a curriculum's reach feeds back into it."""
 
-import math
-import sys
-import time
 from collections import defaultdict
 from functools import lru_cache
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
+from torch import Tensor
 
-from helpers.models.batches import COMMA, Batch, Layout
+from helpers.models.batches import Batch
+from helpers.models.encoders import Layout
 from helpers.models.transformer import Transformer, causal
-from helpers.tasks.families import TASKS, sample
+from helpers.tasks import curriculum
+from helpers.tasks.catalogue import find_task
+from helpers.tasks.curriculum import Reach
+from helpers.tasks.families import FAMILIES, Family
+from helpers.tasks.problems import Problem
+from helpers.tasks.sampling import NoSuchProblem, sample
 from helpers.training.recipes import Recipe, Stage
 
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # of a training log, as docs/formats.md describes it
 SEED = 1  # evaluation uses seed 0, so no choice made from these curves has seen its problems
 
 
-@lru_cache(maxsize=8)
-def _probe_set(family: str, n: int, nodes: int, edges: int, layout: Layout) -> Batch:
-    problems = sample(family, n, seed=SEED, nodes=nodes, edges=edges, labels=layout.nodes)
-    return Batch(layout, problems, [problem.path for problem in problems])
+@lru_cache(maxsize=16)
+def _held_out(family: Family, n: int, nodes: int, edges: int, labels: int) -> list[Problem]:
+    try:
+        return sample(family, n, seed=SEED, nodes=nodes, edges=edges, labels=labels)
+    except NoSuchProblem:  # an early stage's graphs can be too few to split
+        return []
+
+
+def _guess(net: Transformer, batch: Batch) -> tuple[list[list[int]], dict[int, Tensor]]:
+    """The best token at each path position, and each layer's attention from the start."""
+    guesses, attention = [], defaultdict(list)
+
+    def watch(layer: int, name: str, activation: Tensor) -> Tensor:
+        if name == "attn.hook_pattern":
+            attention[layer].append(activation[:, :, batch.start - len(batch.index)].cpu().clone())
+        return activation
+
+    for _, part in batch.chunks():
+        visible = causal(part.readable.to(net.embed.weight.device))
+        logits = net(part.tokens, part.position_ids, visible, part.start, watch=watch)
+        guesses += logits.argmax(-1).tolist()
+    return guesses, {layer: torch.cat(parts) for layer, parts in attention.items()}
+
+
+def _backtracking(batch: Batch, attention: dict[int, Tensor]) -> dict[str, float]:
+    """Layer k's best head, on the edges k steps back, for paths of four edges or more."""
+    long = batch.back(4).any(1) & (batch.last >= batch.start + 4)
+    if not long.any():
+        return {}
+    mass = {k: (heads * batch.back(k)[:, None])[long].sum(-1) for k, heads in attention.items()}
+    return {str(k): round(float(heads.mean(0).max()), 4) for k, heads in mass.items()}
+
+
+def _mark(layout: Layout, problem: Problem, guess: list[int], forks: dict[int, list[bool]]) -> bool:
+    """Whether the whole path is right. Each fork's result is added to `forks`, by its distance."""
+    right = []
+    for node, token in zip(problem.path[:-1], guess, strict=False):
+        right.append(token in map(layout.step, problem.right_steps(node)))
+        if len(problem.children[node]) > 1:
+            forks[problem.distance[node]].append(right[-1])
+    return all(right) and guess[len(right)] == layout.comma
 
 
 @torch.no_grad()
 def measure(net: Transformer, recipe: Recipe, stage: Stage) -> Entry:
     """Teacher-forced scores on held-out shuffled graphs of the stage's size."""
+    task, layout = find_task(recipe.task), net.config.layout
     n = {"smoke": 16, "full": 1024}.get(recipe.preset, 256)
+    n = min(n, 128) if recipe.has_curriculum else n  # it has more families, and larger graphs
     entry: Entry = {"n": n, "accuracy": {}}
-    forks = defaultdict(list)
-    for family in TASKS[recipe.task]:
-        batch = _probe_set(family, n, stage.nodes, recipe.stage_edges(stage), net.config.layout)
-        visible = causal(batch.real.to(net.embed.weight.device))
-        guesses = net(batch.tokens, batch.position_ids, visible, batch.start).argmax(-1).tolist()
-        solved = 0
-        for problem, guess in zip(batch.problems, guesses, strict=True):
-            right = []
-            for node, token in zip(problem.path[:-1], guess, strict=False):
-                right.append(token in map(batch.layout.step, problem.right_steps(node)))
-                if len(problem.children[node]) > 1:
-                    forks[problem.distance[node]].append(right[-1])
-            solved += all(right) and guess[len(right)] == COMMA
-        entry["accuracy"][family] = round(solved / n, 4)
-        long = batch.back(4).any(1) & (batch.last >= batch.start + 4)
-        if family in ("deep", "scc") and long.any():
-            entry["attention"] = {  # layer k's best head, on the edges k steps back
-                str(k): round(float((p[:, :, batch.start].cpu() * batch.back(k)[:, None])
-                                    [long].sum(-1).mean(0).max()), 4)
-                for k, (*_, p, _) in zip(net.active, net.trace(batch), strict=True)
-            }  # fmt: skip
+    forks: dict[int, list[bool]] = defaultdict(list)
+    families = [recipe.own_family] if recipe.own_family else [FAMILIES[f] for f in task.families]
+    for family in families:
+        nodes, edges = stage.nodes, recipe.stage_edges(stage)
+        if recipe.has_curriculum and not recipe.own_family:
+            nodes, edges = curriculum.watched_size(family.name, nodes, edges)
+        problems = _held_out(family, n, nodes, family.edges_within(nodes, edges), layout.nodes)
+        if not problems:
+            continue
+        batch = Batch(layout, problems, [problem.path for problem in problems])
+        guesses, attention = _guess(net, batch)
+        solved = [_mark(layout, *pair, forks) for pair in zip(problems, guesses, strict=True)]
+        entry["accuracy"][family.name] = round(sum(solved) / n, 4)
+        watched = recipe.own_family or family.name == task.main_family
+        if watched and (scores := _backtracking(batch, attention)):
+            entry["attention"] = scores
     entry["forks"] = {str(d): [sum(forks[d]), len(forks[d])] for d in sorted(forks)}
     return entry
 
 
-class Progress:
-    """A bar and live curves in Jupyter; otherwise a line every half minute at most."""
+def first_reach(recipe: Recipe) -> dict[str, int]:
+    longest = curriculum.longest(recipe.nodes, recipe.edges)
+    if not recipe.grow:
+        return longest
+    return {name: min(k, longest[name]) for name, k in curriculum.FIRST_REACH.items()}
 
-    def __init__(self, recipe: Recipe, step: int) -> None:
-        self.recipe, self.printed = recipe, -math.inf
-        self.curves: Any = None
-        # Headless runners such as papermill ask the kernel for no input.
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        self.live = bool(getattr(getattr(shell, "kernel", None), "_allow_stdin", False))
-        self.began = time.monotonic(), self._work(step)
-        self.bar = tqdm(
-            total=self._work(recipe.steps),
-            initial=self._work(step),
-            disable=not self.live,
-            bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left",
-        )
 
-    def _work(self, step: int) -> int:
-        """Early steps are cheap: counting their size makes the time left come out right."""
-        work = 0
-        for stage in self.recipe.stages:
-            work += max(0, min(step, stage.steps)) * stage.work
-            step -= stage.steps
-        return work
-
-    def advance(self, step: int) -> None:
-        self.bar.update(self._work(step) - self.bar.n)
-
-    def report(self, log: list[Entry]) -> None:
-        entry, now = log[-1], time.monotonic()
-        scores = " ".join(f"{name} {value:.1%}" for name, value in entry["accuracy"].items())
-        line = f"step {entry['step']}/{self.recipe.steps} loss {entry['loss']:.4f} {scores}"
-        if self.live:
-            from IPython.display import DisplayHandle
-
-            from helpers.drawing import plots
-
-            self.bar.set_description_str(line)
-            first, self.curves = self.curves is None, self.curves or DisplayHandle()
-            (self.curves.display if first else self.curves.update)(plots.learning_curves(log))
-        elif now - self.printed > 30 or entry["step"] == self.recipe.steps:
-            done, self.printed = self._work(entry["step"]), now
-            left = (now - self.began[0]) * (self.bar.total - done) / max(1, done - self.began[1])
-            print(f"{line}, {left / 60:.0f} min left", flush=True)
+@torch.no_grad()
+def examine(net: Transformer, recipe: Recipe, reach: Reach, n: int) -> Entry:
+    """Score the first step at the present reach, and add an edge to each reach that is passed."""
+    layout, longest = net.config.layout, curriculum.longest(recipe.nodes, recipe.edges)
+    entry: Entry = {"exams": {}, "reach": dict(reach)}
+    for name, length in reach.items():
+        draw = curriculum.exam(name, length)
+        problems = sample(draw, n, seed=SEED, nodes=layout.nodes, labels=layout.nodes)
+        batch = Batch(layout, problems, [[problem.start] for problem in problems])
+        guesses = torch.tensor(_guess(net, batch)[0])[:, 0]
+        right = int((guesses == batch.step_ids([problem.path[1] for problem in problems])).sum())
+        entry["exams"][name] = [length, right, n]
+        if right >= curriculum.PASS_MARK * n:
+            entry["reach"][name] = min(length + 1, longest[name])
+    return entry

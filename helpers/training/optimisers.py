@@ -5,7 +5,7 @@ some CPUs; this one batches matrices of one shape and uses the precision that th
 """
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from jaxtyping import Float
@@ -31,7 +31,7 @@ class Muon(torch.optim.Optimizer):
         self.dtype = dtype
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         by_shape = defaultdict(list)
         for weight in group["params"]:
@@ -60,3 +60,22 @@ def make_optimisers(net: Transformer, recipe: Recipe, bf16: bool) -> list[torch.
     adamw = torch.optim.AdamW(rest, betas=(0.9, 0.99), weight_decay=0.01, fused=True)
     dtype = torch.bfloat16 if bf16 else torch.float32
     return [adamw, Muon(matrices, recipe.weight_decay, dtype)] if muon else [adamw]
+
+
+def flatten(optimisers: list[torch.optim.Optimizer]) -> dict[str, Tensor]:
+    """The optimisers' state as named tensors, for a file."""
+    return {
+        f"{which}.{index}.{name}": tensor
+        for which, optimiser in enumerate(optimisers)
+        for index, state in optimiser.state_dict()["state"].items()
+        for name, tensor in state.items()
+    }
+
+
+def restore(optimisers: list[torch.optim.Optimizer], tensors: dict[str, Tensor]) -> None:
+    states = [optimiser.state_dict() for optimiser in optimisers]
+    for key, tensor in tensors.items():
+        which, index, name = key.split(".")
+        states[int(which)]["state"].setdefault(int(index), {})[name] = tensor
+    for optimiser, state in zip(optimisers, states, strict=True):
+        optimiser.load_state_dict(state)

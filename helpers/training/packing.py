@@ -1,10 +1,12 @@
 """Training batches: each row is one edge list and as many queries on it as fit.
 
 A query sees the edges and itself only, and its position ids restart, so its logits are exactly
-those of the query run alone. A batch depends on the recipe and the step, and on nothing else.
+those of the query run alone. A batch depends on the recipe, the step and the reach, and on nothing
+else.
 """
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -13,14 +15,21 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.models.batches import COMMA, Layout
-from helpers.models.transformer import Ids, Visible
-from helpers.tasks.families import FAMILIES, Shape, arrange, hard, relabel
-from helpers.tasks.problems import Node, children_of, distances, parents_of
+from helpers.models.batches import Ids
+from helpers.models.encoders import Layout
+from helpers.models.transformer import Logits, Visible
+from helpers.tasks import curriculum
+from helpers.tasks.catalogue import find_task
+from helpers.tasks.curriculum import Draw, Reach
+from helpers.tasks.families import FAMILIES, hard
+from helpers.tasks.problems import Node, Problem, Shape, children_of
+from helpers.tasks.queries import Query
+from helpers.tasks.sampling import arrange, relabel
 from helpers.training.recipes import Recipe, Stage
 
 PADDING, EDGES = -1, 0  # segments; queries count from 1
-Query = tuple[Node, Node, dict[Node, int]]  # start, goal, and distances to the goal
+GROUP = 6  # under a curriculum, so many graphs of one size are run together
+ROUND = 16  # and their length is a multiple of this: each new shape costs the CPU a compilation
 
 
 class Packed(NamedTuple):
@@ -39,86 +48,156 @@ class Packed(NamedTuple):
         return ((key == EDGES) | (key == query)).tril()
 
 
-def _graph(rng: Random, recipe: Recipe, stage: Stage) -> Shape:
+def next_token_loss(logits: Logits, targets: Logits) -> Float[Tensor, ""]:
+    """Cross-entropy, summed with the targets' weights. It is the only loss."""
+    return -(logits.float().log_softmax(-1) * targets).sum()
+
+
+@dataclass
+class _Row:
+    """One graph, and the queries added to it so far."""
+
+    layout: Layout
+    listed: list[int]  # the edge list's tokens
+    tokens: list[int] = field(default_factory=list)  # those of the queries
+    positions: list[int] = field(default_factory=list)
+    segments: list[int] = field(default_factory=list)
+    targets: list[tuple[int, int, float]] = field(default_factory=list)  # column, token, weight
+    queries: int = 0
+
+    def add(
+        self, rng: Random, query: Query, children: dict[Node, list], plain_weight: float
+    ) -> None:
+        path = [query.start]
+        column = len(self.tokens) + len(self.layout.query_tokens(query.goal, path)) - 1
+        for left in reversed(range(query.distance[query.start])):
+            choices = children[path[-1]]
+            right = [child for child in choices if query.distance.get(child) == left]
+            weight = (1 if len(choices) > 1 else plain_weight) / len(right)  # ties share it
+            self.targets += [(column, self.layout.step(child), weight) for child in right]
+            if not query.whole:
+                break
+            path.append(right[0] if len(right) == 1 else rng.choice(right))
+            column += 1
+        if query.whole:
+            self.targets.append((column, self.layout.comma, plain_weight))
+        tokens = self.layout.query_tokens(query.goal, path)
+        self.queries += 1
+        self.tokens += tokens
+        self.positions += range(self.layout.goal_position, self.layout.goal_position + len(tokens))
+        self.segments += [self.queries] * len(tokens)
+
+
+def _fill(rng: Random, recipe: Recipe, layout: Layout, shape: Shape, room: int) -> _Row:
+    row, children = _Row(layout, layout.edge_tokens(shape[0])), children_of(shape[0])
+    for query in find_task(recipe.task).queries(rng, shape):
+        length = 3 + query.distance[query.start] * query.whole
+        if len(row.tokens) + length > room:
+            continue
+        row.add(rng, query, children, recipe.plain_weight)
+        if not recipe.packed or len(row.tokens) + 3 + query.whole > room:
+            break
+    return row
+
+
+def _stack(rows: list[_Row], offset: int, room: int) -> Packed:
+    """Edge lists end at column `offset`, and the queries have `room` columns after it."""
+    layout = rows[0].layout
+    ids = np.zeros((3, len(rows), offset + room), np.int64)
+    tokens, positions, segments = ids
+    tokens[:], segments[:] = layout.comma, PADDING
+    positions[:, :offset] = range(layout.goal_position - offset, layout.goal_position)
+    targets = np.zeros((len(rows), room, len(layout.vocab)), np.float32)
+    for index, row in enumerate(rows):
+        listed = slice(offset - len(row.listed), offset)
+        tokens[index, listed], segments[index, listed] = row.listed, EDGES
+        ids[:, index, offset : offset + len(row.tokens)] = row.tokens, row.positions, row.segments
+        columns, answers, weights = zip(*row.targets, strict=True)
+        targets[index, columns, answers] = weights
+    tensors = map(torch.from_numpy, (tokens, positions, segments, targets))
+    return Packed(*tensors, sum(row.queries for row in rows))  # type: ignore[call-arg]
+
+
+def _pick(rng: Random, shares: dict[str, float]) -> str:
+    return rng.choices(list(shares), list(shares.values()))[0]
+
+
+def _own(recipe: Recipe, rng: Random) -> Shape:
+    """A graph from the user's generator, which must be one that the model can take."""
+    assert recipe.own_family
+    shape = recipe.own_family.draw(rng, recipe.nodes, recipe.edges)
+    problem = Problem(*shape)
+    fault = find_task(recipe.task).fault(problem)
+    if len(problem.children) > recipe.nodes or len(problem.edges) > recipe.edges:
+        fault = (
+            f"It has {len(problem.children)} nodes and {len(problem.edges)} edges, and the limits "
+            f"are {recipe.nodes} and {recipe.edges}. Raise `nodes` or `edges`."
+        )
+    if fault:
+        raise ValueError(f"family {recipe.own_family.name} gave {problem}. {fault}")
+    return shape
+
+
+def _named(rng: Random, recipe: Recipe, draw: Draw, order: str) -> Shape | None:
+    """A graph with labels that are not held out, if it has any, and its edges in order."""
+    for edges, start, goal in relabel(rng, [draw(rng)], recipe.nodes, held_out=False):
+        return arrange(rng, edges, order, start), start, goal
+    return None
+
+
+def _stage_graph(rng: Random, recipe: Recipe, stage: Stage) -> Shape:
     nodes, edges = stage.nodes, recipe.stage_edges(stage)
     if rng.random() < recipe.small_graphs:
+        edge_range = FAMILIES[find_task(recipe.task).main_family].edge_range
         nodes = min(nodes, rng.randint(2, nodes + 2))
-        most = min(edges, nodes * (nodes - 1))
-        edges = nodes - 1 if recipe.task == "trees" else rng.randint(nodes, most)
-    (family,) = rng.choices(list(recipe.families), list(recipe.families.values()))
-    (order,) = rng.choices(list(recipe.orders), list(recipe.orders.values()))
-    draw = FAMILIES[family]
+        fewest, most = edge_range(nodes)
+        varies = len(set(edge_range(recipe.nodes))) > 1
+        edges = rng.randint(fewest, min(edges, most)) if varies else fewest
+    family, order = _pick(rng, recipe.families), _pick(rng, recipe.orders)
+    draw: Draw = partial(_own, recipe)
+    if not recipe.own_family:
+        draw = partial(FAMILIES[family].draw, nodes=nodes, edges=edges)
     if recipe.hard_graphs and stage is recipe.stages[-1] and rng.random() < recipe.hard_graphs:
-        draw, order = hard, "backward"
-    shape = draw(rng, nodes, edges)
-    for graph, start, goal in relabel(rng, [shape], recipe.nodes, held_out=False):
-        return arrange(rng, graph, order, start), start, goal
-    return _graph(rng, recipe, stage)
+        draw, order = partial(hard, nodes=nodes, edges=edges), "backward"
+    return _named(rng, recipe, draw, order) or _stage_graph(rng, recipe, stage)
 
 
-def _queries(rng: Random, task: str, shape: Shape, children: dict[Node, list]) -> Iterator[Query]:
-    """The family's own query, then others, the most instructive first."""
-    edges, start, goal = shape
-    parents = parents_of(edges)
-    yield start, goal, distances(parents, goal)
-    others = sorted((node for node in children if node != goal), key=lambda _: rng.random())
-    if task == "trees":
-        for node in sorted(others, key=lambda node: bool(children[node])):
-            distance = distances(parents, node)
-            from_root = rng.random() < (0.6 if children[node] else 0.9)
-            yield start if from_root else rng.choice(list(distance)), node, distance
-    else:
-        # Long paths are rare and hold the errors, so the farthest pairs of several come first.
-        searches = [(node, distances(parents, node)) for node in others[:10]]
-        searches.sort(key=lambda search: -max(search[1].values()))
-        for index, (node, distance) in enumerate(searches):
-            nearest_first = list(distance)
-            yield nearest_first[-1] if index < 3 else rng.choice(nearest_first), node, distance
-
-
-def pack(recipe: Recipe, step: int) -> Packed:
-    rng, stage = Random(f"train {recipe.seed} {step}"), recipe.stage(step)
-    layout = Layout(recipe.nodes, recipe.edges)
-    offset = 3 * recipe.stage_edges(stage)
+def _one_size(rng: Random, recipe: Recipe, stage: Stage, layout: Layout) -> Packed:
+    """A stage's batches all have one shape, which a compiler or a GPU can rely on."""
     room = max(stage.nodes + 2, recipe.room * stage.nodes + 3 if recipe.packed else 0)
+    rows = [
+        _fill(rng, recipe, layout, _stage_graph(rng, recipe, stage), room)
+        for _ in range(stage.batch)
+    ]
+    return _stack(rows, layout.list_length(recipe.stage_edges(stage)), room)
+
+
+def _lesson(rng: Random, recipe: Recipe, reach: Reach, layout: Layout, name: str) -> Packed:
+    """A few graphs of one kind and size, with no more padding than they need."""
+    draw: Draw = partial(_own, recipe)
+    if not recipe.own_family:
+        draw = curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
     rows = []
-    cells: list[int] = []
-    weights: list[float] = []
-    vocab, queries = len(layout.vocab), 0
-    for row in range(stage.batch):
-        shape = _graph(rng, recipe, stage)
-        children = children_of(shape[0])
-        listed = layout.edge_tokens(shape[0])
-        tokens = [COMMA] * (offset - len(listed)) + listed
-        positions = list(range(layout.goal_position - offset, layout.goal_position))
-        segments = [PADDING] * (offset - len(listed)) + [EDGES] * len(listed)
-        for start, goal, distance in _queries(rng, recipe.task, shape, children):
-            length = distance[start] + 3
-            if len(tokens) + length > offset + room:
-                continue
-            path, cell = [start], (row * room + len(tokens) - offset + 2) * vocab
-            for left in reversed(range(distance[start])):
-                choices = children[path[-1]]
-                right = [child for child in choices if distance.get(child) == left]
-                weight = 1 if len(choices) > 1 else recipe.plain_weight
-                for child in right:  # ties share the target
-                    cells.append(cell + layout.step(child))
-                    weights.append(weight / len(right))
-                path.append(right[0] if len(right) == 1 else rng.choice(right))
-                cell += vocab
-            cells.append(cell + COMMA)
-            weights.append(recipe.plain_weight)
-            queries += 1
-            tokens += layout.query_tokens(goal, path)
-            positions += range(layout.goal_position, layout.goal_position + length)
-            segments += [queries] * length
-            if not recipe.packed or len(tokens) + 4 > offset + room:
-                break
-        spare = offset + room - len(tokens)
-        rows.append(
-            (tokens + [COMMA] * spare, positions + [0] * spare, segments + [PADDING] * spare)
-        )
-    targets = np.zeros((stage.batch, room, vocab), np.float32)
-    targets.flat[cells] = weights
-    ids = torch.from_numpy(np.array(rows)).transpose(0, 1).contiguous()
-    return Packed(ids[0], ids[1], ids[2], torch.from_numpy(targets), queries)
+    for _ in range(GROUP):
+        if shape := _named(rng, recipe, draw, _pick(rng, recipe.orders)):
+            rows.append(_fill(rng, recipe, layout, shape, room=9 + 3 * len(shape[0]) // 2))
+    if not rows:
+        return _lesson(rng, recipe, reach, layout, name)
+    offset, room = max(len(row.listed) for row in rows), max(len(row.tokens) for row in rows)
+    group = _stack(rows, offset, room + -(offset + room) % ROUND)
+    # Logits are computed for as many columns as the targets have, so that number is rounded too.
+    more = -group.targets.shape[1] % ROUND
+    return group._replace(targets=torch.nn.functional.pad(group.targets, (0, 0, more, 0)))
+
+
+def pack(recipe: Recipe, step: int, reach: Reach = curriculum.FIRST_REACH) -> list[Packed]:
+    """The batch of one step, as groups of rows that are each run together."""
+    rng, stage = Random(f"train {recipe.seed} {step}"), recipe.stage(step)
+    layout = recipe.config.layout
+    if not recipe.has_curriculum:
+        return [_one_size(rng, recipe, stage, layout)]
+    # Evenly spaced draws give each lesson nearly its share of every step, which steadies the loss.
+    groups, shift = max(1, stage.batch // GROUP), rng.random()
+    ends = np.cumsum(list(recipe.families.values())) / sum(recipe.families.values())
+    chosen = np.searchsorted(ends[:-1], (np.arange(groups) + shift) / groups)
+    return [_lesson(rng, recipe, reach, layout, list(recipe.families)[index]) for index in chosen]

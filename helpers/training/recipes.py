@@ -1,10 +1,15 @@
-"""What to train and how: the presets, and the checks on what a user may change in them."""
+"""What to train and how: a task's preset, with a user's settings applied."""
 
-import os
-from dataclasses import dataclass, replace
+import json
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
-from helpers.tasks.families import ORDERS, TASKS, choose, edge_count
+from helpers.arguments import choose, misspelt
+from helpers.models.transformer import Config
+from helpers.tasks.catalogue import Task, find_task
+from helpers.tasks.families import FAMILIES, Family, find_family, fingerprint
+from helpers.tasks.sampling import ORDERS
+from helpers.training.settings import Settings
 
 PRESETS = ("smoke", "quick", "full", "original")
 
@@ -48,6 +53,20 @@ class Recipe:
     small_graphs: float = 0.1  # the share of graphs drawn at a smaller size
     hard_graphs: float = 0  # the share of the last stage given to where the last errors are
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
+    own_family: Family | None = field(default=None, compare=False)  # `families` has its checksum
+
+    def stored(self) -> dict[str, object]:
+        """As plain data, the way that a checkpoint holds it."""
+        plain = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
+        return dict(json.loads(json.dumps(plain)))
+
+    @property
+    def config(self) -> Config:
+        return Config(self.task, self.layers, self.heads, self.width, self.nodes, self.edges)
+
+    @property
+    def has_curriculum(self) -> bool:
+        return find_task(self.task).grown_from is not None
 
     @property
     def steps(self) -> int:
@@ -61,9 +80,8 @@ class Recipe:
 
     def stage_edges(self, stage: Stage) -> int:
         """As dense as the full-size graphs."""
-        if self.task == "trees":
-            return stage.nodes - 1
-        return min(stage.nodes * (stage.nodes - 1), self.edges * stage.nodes // self.nodes)
+        fewest, most = FAMILIES[find_task(self.task).main_family].edge_range(stage.nodes)
+        return max(fewest, min(most, self.edges * stage.nodes // self.nodes))
 
     def log_interval(self, step: int) -> int:
         """Steps between measurements, and between saves: short while the circuit forms."""
@@ -80,26 +98,13 @@ class Recipe:
         )
 
 
-# After growth: the stages at full size as (steps, graphs a step, rate), and the cooldown.
-SCHEDULES = {
-    ("trees", "quick"): ([(2400, 64, 0.7)], 0.35),
-    ("trees", "full"): ([(3000, 64, 0.7), (14900, 256, 0.7), (2100, 64, 0.7)], 0.25),
-    ("scc", "quick"): ([(2600, 64, 0.7)], 0.5),
-    ("scc", "full"): ([(3000, 64, 1.0), (13900, 128, 0.6), (2100, 64, 0.6)], 0.4),
-}
-FAMILY_MIX = {"trees": {"uniform": 0.15, "deep": 0.7, "twin": 0.15}, "scc": {"scc": 1.0}}
-ORDER_MIX = {"trees": (0.6, 0.3, 0.1), "scc": (0.8, 0.1, 0.1)}
-# Selected: with some seeds, the four-head model's layer 0 attends to the goal only weakly.
-SEEDS = {"trees": 0, "scc": 3}
-
-
-def _growth(task: str, layers: int, nodes: int) -> list[Stage]:
+def _growth(task: Task, layers: int, nodes: int) -> list[Stage]:
     """A layer and two nodes a stage, from two layers on six nodes.
 
     The second of those two learns to look up the current node's children. With one head it can do
     little else, so for trees it is layer 3, and the layers after it can use what it finds.
     """
-    second = min(3, layers - 1) if task == "trees" else layers - 1
+    second = min(task.second_layer or layers, layers - 1)
     joining = list(dict.fromkeys([0, second, *range(layers)]))
     steps = [700, 400, 400, 400, *[500] * max(1, layers - 5), 200]
     return [
@@ -108,89 +113,100 @@ def _growth(task: str, layers: int, nodes: int) -> list[Stage]:
     ]
 
 
-def make_recipe(
-    task: str,
-    preset: str = "quick",
-    *,
-    seed: int | None = None,
-    layers: int = 6,
-    heads: int | None = None,
-    width: int = 128,
-    nodes: int = 16,
-    edges: int | None = None,
-    family: str | None = None,
-    order: str | None = None,
-    steps: int | None = None,
-    learning_rate: float | None = None,
-    grow: bool | None = None,
-    sinusoids: bool | None = None,
-    init: str | os.PathLike[str] | None = None,
-) -> Recipe:
-    """A preset with some settings changed; `None` keeps the preset's. See docs/parameters.md."""
-    choose("task", task, TASKS)
-    choose("preset", preset, PRESETS)
-    seed = SEEDS[task] if seed is None else seed
-    heads = {"trees": 1, "scc": 4}[task] if heads is None else heads
-    for name, value, low, high in (
-        ("seed", seed, 0, 2**32 - 1),
-        ("layers", layers, 1, 64),
-        ("heads", heads, 1, 64),
-        ("width", width, 2, 4096),
-        ("nodes", nodes, 6, 64),
-        ("edges", 5 if edges is None else edges, 5, 256),
-        ("steps", 1 if steps is None else steps, 1, 10**9),
-    ):
-        if type(value) is not int or not low <= value <= high:
-            raise ValueError(f"{name} is {value!r}. Choose a whole number from {low} to {high}.")
-    if width % heads or width % 2:
-        raise ValueError(f"width is {width}. Choose an even multiple of heads, which is {heads}.")
-    if learning_rate is not None and not 0 < learning_rate <= 1:
-        raise ValueError(f"learning_rate is {learning_rate}. Choose one above 0 and at most 1.")
-    if family is not None:
-        choose("family", family, TASKS[task])
-    if order is not None:
-        choose("order", order, ORDERS)
-
-    tuned = preset != "original"
-    grow = tuned and not init if grow is None else grow
-    growth = _growth(task, layers, nodes)
+def _schedule(
+    task: Task, preset: str, layers: int, nodes: int, grow: bool
+) -> tuple[list[Stage], float]:
+    """The stages, and the share of steps over which the rate falls."""
+    growth = [] if task.grown_from else _growth(task, layers, nodes)
     if preset == "smoke":
-        growth, schedule, cooldown = [growth[0]._replace(steps=4, batch=8)], [(8, 8, 1.0)], 0.5
+        growth = [stage._replace(steps=4, batch=8) for stage in growth[:1]]
+        schedule, cooldown = [(8, 8, 1.0)], 0.5
+    elif preset == "original":
+        schedule, cooldown = [(234_000, 64, 1.0)], 0
     else:
-        schedule, cooldown = SCHEDULES[task, preset] if tuned else ([(234_000, 64, 1.0)], 0)
+        schedule, cooldown = task.schedules[preset]
     every = tuple(range(layers))
     stages = [Stage(length, every, nodes, batch, rate) for length, batch, rate in schedule]
     if grow:
-        stages = growth + stages
-    elif tuned:  # the same number of steps and graphs as with growth
-        stages = [Stage(sum(s.steps for s in growth), every, nodes, growth[0].batch), *stages]
-    if steps is not None:  # every stage shrinks or stretches alike
-        total = sum(stage.steps for stage in stages)
-        *early, last = (stage._replace(steps=stage.steps * steps // total) for stage in stages)
-        stages = [*early, last._replace(steps=steps - sum(stage.steps for stage in early))]
+        return growth + stages, cooldown
+    if growth and preset != "original":  # the same number of steps and graphs as with growth
+        stages.insert(0, Stage(sum(stage.steps for stage in growth), every, nodes, growth[0].batch))
+    return stages, cooldown
 
-    recipe = Recipe(
-        task=task,
+
+def _stretched(stages: list[Stage], steps: int) -> list[Stage]:
+    """Every stage shrinks or stretches alike."""
+    total = sum(stage.steps for stage in stages)
+    *early, last = (stage._replace(steps=stage.steps * steps // total) for stage in stages)
+    return [*early, last._replace(steps=steps - sum(stage.steps for stage in early))]
+
+
+def _size(task: Task, settings: Settings) -> Config:
+    heads, width = settings.heads or task.heads, settings.width or 128
+    if width % heads or width % 2:
+        raise ValueError(f"width is {width}. Choose an even multiple of heads, which is {heads}.")
+    nodes = settings.nodes or task.nodes
+    edges = settings.edges or (task.edges if nodes == task.nodes else None)
+    edges = FAMILIES[task.main_family].edge_count(nodes, edges)
+    if edges == nodes * (nodes - 1):
+        raise ValueError(
+            f"edges is {edges}, which joins every pair of {nodes} nodes. There is only one such "
+            "graph, so none could be held out of training. Choose fewer edges, or more nodes."
+        )
+    return Config(task.name, settings.layers or 6, heads, width, nodes, edges)
+
+
+def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
+    size, tuned = _size(task, settings), preset != "original"
+    grow = tuned and not settings.init if settings.grow is None else settings.grow
+    stages, cooldown = _schedule(task, preset, size.layers, size.nodes, grow)
+    if settings.order:
+        choose("order", settings.order, ORDERS)
+    orders = dict(zip(ORDERS, task.order_mix, strict=True))
+    unchanged_mix = settings.family is None and settings.order is None
+    return Recipe(
+        task=task.name,
         preset=preset,
-        seed=seed,
-        layers=layers,
-        heads=heads,
-        width=width,
-        nodes=nodes,
-        edges=edge_count(TASKS[task][0], nodes, edges),
-        families={family: 1.0} if family else FAMILY_MIX[task],
-        orders={order: 1.0} if order else dict(zip(ORDERS, ORDER_MIX[task], strict=True)),
-        stages=tuple(stages),
+        seed=task.seed if settings.seed is None else settings.seed,
+        layers=size.layers,
+        heads=size.heads,
+        width=size.width,
+        nodes=size.nodes,
+        edges=size.edges,
+        families=task.family_mix,
+        orders={settings.order: 1.0} if settings.order else orders,
+        stages=tuple(_stretched(stages, settings.steps) if settings.steps else stages),
         grow=grow,
-        sinusoids=tuned if sinusoids is None else sinusoids,
-        learning_rate=learning_rate or (3e-3 if tuned else 3e-4),
+        sinusoids=tuned if settings.sinusoids is None else settings.sinusoids,
+        learning_rate=settings.learning_rate or (task.learning_rate if tuned else 3e-4),
         cooldown=cooldown,
-        hard_graphs=0.25 if (task, preset, family, order) == ("trees", "full", None, None) else 0,
-        weight_decay=0.05 if task == "trees" and tuned else 0.01,
-        init=os.fspath(init) if init else None,
+        hard_graphs=task.hard_graphs if preset == "full" and unchanged_mix else 0,
+        weight_decay=task.weight_decay if tuned else 0.01,
+        plain_weight=task.plain_weight,
+        init=settings.init or task.grown_from,
     )
-    if tuned:
-        return recipe
-    return replace(
-        recipe, optimiser="adamw", warmup=0, packed=False, small_graphs=0, plain_weight=1
-    )
+
+
+def make_recipe(task: str, preset: str = "quick", **changes: object) -> Recipe:
+    """A task's preset, with changes to the fields of `Settings`."""
+    for name in changes.keys() - Settings.model_fields.keys():
+        raise TypeError(misspelt(name, Settings.model_fields))
+    record, settings = find_task(task), Settings.among(changes)
+    choose("preset", preset, PRESETS)
+    recipe = _from_settings(record, preset, settings)
+    if isinstance(settings.family, str):
+        choose("family", settings.family, record.families)
+        recipe = replace(recipe, families={settings.family: 1.0})
+    elif settings.family is not None:
+        own = find_family(settings.family)
+        name = fingerprint(own, recipe.nodes, recipe.edges)
+        # A user's generator need not make smaller graphs, so only the layers grow.
+        stages = tuple(stage._replace(nodes=recipe.nodes) for stage in recipe.stages)
+        recipe = replace(
+            recipe, families={name: 1.0}, own_family=own, stages=stages, small_graphs=0
+        )
+    if preset == "original":
+        return replace(
+            recipe, optimiser="adamw", warmup=0, packed=False, small_graphs=0, plain_weight=1
+        )
+    return recipe

@@ -1,0 +1,91 @@
+"""Arguments as they were meant: from Python, NumPy, `papermill -p` or YAML."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection
+from difflib import get_close_matches
+from functools import wraps
+from typing import Annotated, Any, ParamSpec, TypeVar, get_origin
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+
+def _plain(value: Any) -> Any:
+    """Unwrap a NumPy or torch scalar, and strip text."""
+    if getattr(value, "ndim", None) == 0:
+        # Going through text reads np.float32(0.01) as 0.01, and not as 0.00999999977.
+        return float(str(value)) if isinstance(value.item(), float) else value.item()
+    return value.strip() if isinstance(value, str) else value
+
+
+def _number(value: Any) -> Any:
+    value = _plain(value)
+    if isinstance(value, bool):
+        raise ValueError("true and false are not numbers")
+    return float(value) if isinstance(value, str) else value
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value) if type(value) is int else value
+
+
+def _nothing(value: Any) -> Any:
+    return (
+        None if isinstance(value, str) and value.strip().lower() in ("none", "null", "") else value
+    )
+
+
+Whole = Annotated[int, BeforeValidator(_number), Field(description="a whole number")]
+Number = Annotated[float, BeforeValidator(_number), Field(description="a number")]
+Count = Annotated[Whole, Field(ge=0, description="a whole number, 0 or more")]
+Size = Annotated[Whole, Field(ge=1, description="a whole number, 1 or more")]
+Flag = Annotated[bool, BeforeValidator(_plain), Field(description="true or false")]
+Text = Annotated[str, Field(min_length=1, description="a name or a path"), BeforeValidator(_text)]
+OR_NONE = BeforeValidator(_nothing)  # lets the text "None" stand for None
+MaybeWhole = Annotated[Whole | None, OR_NONE, Field(description="a whole number, or None")]
+
+
+def read(name: str, value: object, kind: object) -> Any:
+    """`value` as the annotated type `kind`, or an error that says what to give."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError:
+        wanted = FieldInfo.from_annotation(kind).description  # type: ignore[arg-type]
+        raise ValueError(f"{name} is {value!r}. Give {wanted}.") from None
+
+
+def choose(name: str, value: object, options: Collection[object]) -> None:
+    if value not in list(options):
+        raise ValueError(f"Unknown {name} {value!r}. Choose from {', '.join(map(str, options))}.")
+
+
+def misspelt(name: object, known: Collection[str]) -> str:
+    """The message for a parameter that does not exist."""
+    close = get_close_matches(str(name).lower(), known, n=1)
+    hint = f"Did you mean {close[0]!r}? " if close else ""
+    return f"Unknown parameter {name!r}. {hint}Choose from {', '.join(known)}."
+
+
+def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Read the arguments that have this module's types, and suggest a misspelt keyword."""
+    signature = inspect.signature(function)
+    known = [name for name in signature.parameters if name != "self"]
+
+    @wraps(function)
+    def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        for name in keywords:
+            if name not in known:
+                raise TypeError(misspelt(name, known))
+        given = signature.bind(*args, **keywords)
+        for name, value in given.arguments.items():
+            kind = signature.parameters[name].annotation
+            if get_origin(kind) is Annotated:
+                given.arguments[name] = read(name, value, kind)
+        return function(*given.args, **given.kwargs)
+
+    return call

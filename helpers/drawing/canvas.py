@@ -1,0 +1,58 @@
+"""Figures, colours and labels that all our pictures share."""
+
+import io
+from pathlib import Path as FilePath
+from typing import Any
+
+import matplotlib.figure
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from PIL import Image
+
+from helpers import files
+
+# Okabe and Ito's colours, which are safe for colour-blind readers.
+BLUE, ORANGE, GREEN, RED, PINK, SKY = COLOURS = (
+    "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+)  # fmt: skip
+GREY, HEAT = "#AAAAAA", "Purples"
+SIGNED = LinearSegmentedColormap.from_list("signed", ["#B2182B", "white", "#124984"], 255)
+
+
+class Figure(matplotlib.figure.Figure):
+    """A figure that shows itself in a notebook without pyplot, in few bytes."""
+
+    def encode(self, format: str = "png", dpi: int = 90) -> bytes:
+        buffer = io.BytesIO()
+        undated = {"CreationDate": None} if format == "pdf" else None
+        self.savefig(buffer, format=format, dpi=dpi, metadata=undated)
+        return buffer.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        picture = Image.open(io.BytesIO(self.encode())).convert("RGB")
+        picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(buffer, "png")
+        return buffer.getvalue()
+
+    def save(self, folder: str | FilePath, name: str) -> "Figure":
+        """Write `figures/NAME.png` and `.pdf` under `folder`."""
+        for format in ("png", "pdf"):
+            files.write(FilePath(folder, "figures", f"{name}.{format}"), self.encode(format, 140))
+        return self
+
+
+def figure(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] = (10, 3.4), **options: Any
+) -> tuple[Figure, Any]:
+    fig = Figure(size, layout="constrained")
+    return fig, fig.subplots(rows, columns, **options)
+
+
+def plain(label: object, longest: int = 14) -> str:
+    """A user's label as text: never mathematics, and never wider than the plot."""
+    text = str(label)
+    return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")
+
+
+def title(ax: Axes, text: str) -> None:
+    ax.set_title(plain(text, 200), fontsize=10, y=1)  # placing it by hand saves a layout pass

@@ -1,0 +1,126 @@
+"""Pictures of a training log, a claim's checks, a sweep and the circuit."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from textwrap import fill
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from helpers.drawing.canvas import (
+    BLUE,
+    COLOURS,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    SKY,
+    Figure,
+    figure,
+    title,
+)
+from helpers.drawing.charts import curves
+from helpers.stats import Check
+
+
+def from_log(log: Sequence[dict[str, Any]], field: str, name: str = "{}") -> dict[str, dict]:
+    """One field of a training log, as series over steps."""
+    series: dict[str, dict] = {}
+    for entry in log:
+        for key, value in entry.get(field, {}).items():
+            share = value[0] / value[1] if field == "forks" else value
+            series.setdefault(name.format(key), {})[entry["step"]] = share
+    return dict(sorted(series.items()))
+
+
+def learning_curves(log: Sequence[dict[str, Any]]) -> Figure:
+    fig, axes = figure(1, 3, (11, 3))
+    loss = {"": {entry["step"]: entry["loss"] for entry in log}}
+    curves(axes[0], loss, title="training loss", yscale="log")
+    curves(axes[1], from_log(log, "accuracy"), title="whole path right (held out)")
+    attention = from_log(log, "attention", "layer {}")
+    curves(axes[2], attention, title="layer k's attention, k edges back")
+    for ax in axes:
+        ax.set(xlabel="step", xscale="log")
+    return fig
+
+
+def checks(measured: Sequence[Check], name: str) -> Figure:
+    """Each of a claim's checks beside its control, over the range that would pass."""
+    fig, ax = figure(size=(9, 0.85 + 0.32 * max(1, len(measured))))
+    for row, check in enumerate(measured):
+        passing = (-9, check.threshold) if check.upper else (check.threshold, 9)
+        ax.fill_betweenx([row - 0.4, row + 0.4], *passing, color=GREEN, alpha=0.15, linewidth=0)
+        for (value, low, high, _), colour, marker, label in (
+            (check.control, "#777777", "x", "control"),
+            (check.measured, BLUE, "o", "measured"),
+        ):
+            ax.hlines(row, low, high, colour)
+            ax.plot(value, row, marker, color=colour, label=None if row else label)
+    ends = [x for check in measured for x in (*check.measured[:3], check.control.value) if x == x]
+    ax.set(xlim=(min([0, *ends]) - 0.03, max([1, *ends]) + 0.03))
+    ax.set_yticks(range(len(measured)), [check.name for check in measured], fontsize=8)
+    ax.invert_yaxis()
+    if measured:
+        fig.legend(loc="outside right center", fontsize=8, frameon=False)
+    title(ax, name)
+    return fig
+
+
+def sweep_summary(table: pd.DataFrame) -> Figure:
+    """A row for each finished run: its accuracy on shuffled graphs, and its verdicts."""
+    table = table[table["status"] == "done"]
+    fig, (left, right) = figure(1, 2, (12, 1.8 + 0.3 * len(table)), sharey=True)
+    for (name, scores), colour, marker in zip(
+        table.filter(regex=r"^accuracy \w+ shuffled$").items(), cycle(COLOURS), cycle("os^D")
+    ):
+        label = str(name).split()[1]
+        left.plot(scores.astype(float), range(len(table)), marker, color=colour, label=label)
+    parts = [name.split("_") for name in table["run"]]
+    names = [" ".join(p for p in own if not all(p in other for other in parts)) for own in parts]
+    left.set_yticks(range(len(table)), names, fontsize=8)
+    left.set(xlabel="whole path right (%)", ylim=(len(table) - 0.5, -0.5))
+    left.grid(alpha=0.3)
+    verdicts = table.filter(regex=r"^C\d")
+    marks = {"supported": (BLUE, "s"), "partly": (ORANGE, "D"), "refuted": (RED, "x")}
+    for verdict, (colour, marker) in (marks | {"not applicable": (GREY, "_")}).items():
+        y, x = np.nonzero(verdicts.to_numpy(str) == verdict)
+        right.plot(x, y, marker, color=colour, label=verdict)
+    right.set_xticks(range(verdicts.shape[1]), verdicts.columns, fontsize=7.5)
+    for ax in (left, right):
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=8, frameon=False)
+    return fig
+
+
+def accuracy_by_length(ax: Axes, table: pd.DataFrame, name: str) -> None:
+    """`evaluation.accuracy` by order and length: the model in each order, then the rules."""
+    series: dict[str, dict] = {}
+    for (order, length), row in table.sort_index().iterrows():
+        series.setdefault(f"model, {order}", {})[length] = tuple(row[["model", "low", "high"]])
+    for rule, scores in table.drop(columns=["model", "low", "high", "n"]).items():
+        if len(scores := scores.dropna().sort_index()):
+            series[str(rule)] = scores.droplevel("order").to_dict()
+    curves(ax, series, title=name, xlabel="path length", ylabel="whole path right (%)")
+
+
+def circuit(lanes: Mapping[str, Sequence[str]], across: Sequence[float]) -> Figure:
+    """Two columns of boxes, a row a layer. `across` is how much the second reads of the first."""
+    fig, ax = figure(size=(11, 1 + 0.85 * len(across)))
+    for x, (name, boxes), colour in zip((0.04, 0.56), lanes.items(), (SKY, ORANGE), strict=True):
+        ax.text(x + 0.21, -0.65, name, ha="center", weight="bold")
+        for layer, text in enumerate(boxes):
+            ax.fill_between([x, x + 0.42], layer - 0.36, layer + 0.36, color=colour, alpha=0.25)
+            wrapped = "\n".join(fill(line, 72) for line in text.splitlines())
+            ax.text(x + 0.01, layer, wrapped, va="center", fontsize=8)
+            if layer:
+                ends = (x + 0.21, layer - 0.36), (x + 0.21, layer - 0.64)
+                ax.annotate("", *ends, arrowprops={"arrowstyle": "->"})
+    for layer, mass in enumerate(across):
+        ax.text(0.03, layer, f"layer {layer}", ha="right", va="center")
+        style = {"width": 7 * mass, "headwidth": 3 + 11 * mass, "color": GREY}
+        ax.annotate("", (0.56, layer), (0.46, max(0, layer - 0.7)), arrowprops=style)
+    ax.set(xlim=(-0.03, 1), ylim=(len(across) - 0.5, -0.9))
+    ax.set_axis_off()
+    return fig

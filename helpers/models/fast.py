@@ -1,0 +1,194 @@
+"""The fast paths: what `Reference` gives, computing only what can have changed.
+
+No token of the edge list sees the query. So the list's keys and values are computed once and kept,
+and an edit to the query reruns a few tokens instead of the whole prompt. `Planner.reader` is the
+one switch, and chooses this only while the model is the plain one.
+"""
+
+import re
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from helpers.limits import free_memory, keep_freed_memory
+from helpers.models import checkpoints
+from helpers.models.batches import Batch
+from helpers.models.reference import LAST, LOGITS, Chunk, Hook
+from helpers.models.transformer import Resid, Transformer, as_bias, causal
+
+KEPT_BYTES = 500e6  # of edge lists' keys and values, between calls and over all models
+TOKENS, ROWS = 2400, 96  # at most so many are run at once, to stay in the CPU's cache
+BAND = 8  # rows whose first wanted positions are this close are run together
+KEYS_AND_VALUES = ("attn.hook_k", "attn.hook_v")
+TAPS = re.compile(
+    r"blocks\.(\d+)\.(hook_(resid_pre|resid_post|attn_out|mlp_out)"
+    r"|attn\.hook_([qkvz]|pattern)|ln[12]\.hook_in)"
+)
+FINAL_NORM = "ln_final.hook_in"
+Past = tuple[Float[Tensor, "*batch head pos d_head"], ...]  # each layer's keys, then its values
+
+_kept: OrderedDict[tuple[str, bytes], Past] = OrderedDict()  # the least recently used come first
+
+
+def knows(name: str) -> bool:
+    """Whether the fast path has this hook."""
+    return name in (LOGITS, LAST, FINAL_NORM) or bool(TAPS.fullmatch(name))
+
+
+def forget() -> None:
+    """Free the keys and values that are kept between calls."""
+    _kept.clear()
+
+
+def _bytes(past: Past) -> int:
+    return len(past) * past[0].nbytes
+
+
+class Fast:
+    """It serves one call, on about `rows` rows, during which the weights do not change."""
+
+    def __init__(self, net: Transformer, rows: int) -> None:
+        self.net, self.rows, self.layers = net, rows, net.config.layers
+        keep_freed_memory()
+        self.own: OrderedDict[tuple[str, bytes], Past] = OrderedDict()
+
+    @cached_property
+    def weights(self) -> str:
+        return checkpoints.digest(self.net.state_dict(), self.net.config.heads)
+
+    @cached_property
+    def allowance(self) -> float:
+        return min(KEPT_BYTES, free_memory() / 4)
+
+    def plan(self, batch: Batch, first: Int[Tensor, " batch"]) -> Iterator[Chunk]:
+        """Chunks of like rows, with little padding, that begin at or before each row's `first`."""
+        first = first.clamp(max=batch.goal)
+        bands = (batch.goal - first + BAND - 1) // BAND
+        for band in bands.unique():
+            rows = (bands == band).nonzero()[:, 0]
+            rows = rows[batch.last[rows].argsort(stable=True)]
+            begin = int(first[rows].min())
+            typical = int(batch.last[rows].median()) + 1 - begin
+            for part in rows.split(max(1, min(ROWS, TOKENS // typical))):
+                yield Chunk(part, batch[part].trimmed(), begin)
+
+    def read(
+        self,
+        chunk: Chunk,
+        names: Collection[str],
+        hooks: Sequence[Hook] = (),
+        resume: tuple[int, Resid] | None = None,
+    ) -> dict[str, Tensor]:
+        """The activations at some hook names. `resume` gives the stream that enters a layer."""
+        past = self._edge_lists(chunk.batch, chunk.begin) if chunk.begin else ()
+        return self._run(chunk.batch, chunk.window, past, names, hooks, resume)[0]
+
+    def _run(
+        self,
+        batch: Batch,
+        window: slice,
+        past: Past,
+        names: Collection[str],
+        hooks: Sequence[Hook] = (),
+        resume: tuple[int, Resid] | None = None,
+    ) -> tuple[dict[str, Tensor], Past]:
+        """Run the positions in `window`, given the keys and values before it, and add its own."""
+        first, x = resume or (
+            0,
+            self.net.read_in(batch.tokens[:, window], batch.position_ids[:, window]),
+        )
+        readable = batch.readable[:, : window.stop]
+        bias, padded = as_bias(causal(readable, window.start)), not readable[:, window].all()
+        seen: dict[str, Tensor] = {}
+        present: list[Tensor] = []
+        changes = defaultdict(list)
+        for name, change in hooks:
+            changes[name].append(change)
+
+        def visit(name: str, activation: Tensor) -> Tensor:
+            for change in changes[name]:
+                activation = change(activation, None)
+            if name in names:
+                seen[name] = activation
+            return activation
+
+        def tap(name: str, activation: Tensor) -> Tensor:
+            if padded and name == "attn.hook_pattern":  # in TransformerLens, padding reads nothing
+                activation = activation * readable[:, None, -activation.shape[2] :, None]
+            activation = visit(f"blocks.{layer}.{name}", activation)
+            if name not in KEYS_AND_VALUES:
+                return activation
+            heads = activation.transpose(1, 2)
+            if past:
+                heads = torch.cat([past[2 * layer + KEYS_AND_VALUES.index(name)], heads], 2)
+            present.append(heads)
+            return heads.transpose(1, 2)
+
+        skip = self._unread(batch, window, [*names, *changes])
+        depth = max(int(m[1]) + 1 if (m := TAPS.fullmatch(n)) else self.layers for n in names)
+        for layer in range(first, depth):
+            x = self.net.blocks[layer](x, bias, skip if layer == self.layers - 1 else 0, tap)
+        if depth == self.layers and x.shape[1]:
+            x = visit(FINAL_NORM, x)
+            if LOGITS in names:
+                seen[LOGITS] = self.net.read_out(x)
+            if LAST in names:
+                last = batch.last - window.start - skip
+                seen[LAST] = self.net.read_out(x[torch.arange(len(x)), last])
+        return seen, tuple(present)
+
+    def _unread(self, batch: Batch, window: slice, names: Collection[str]) -> int:
+        """How many of the window's positions the last layer's output can leave out."""
+        top = f"blocks.{self.layers - 1}."
+        inputs = [top + name for name in ("hook_resid_pre", "ln1.hook_in", *KEYS_AND_VALUES)]
+        if any(n in (LOGITS, FINAL_NORM) or n.startswith(top) and n not in inputs for n in names):
+            return 0
+        return min(int(batch.last.min()), window.stop) - window.start
+
+    def _edge_lists(self, batch: Batch, end: int) -> Past:
+        """Keys and values up to `end`. Each different edge list is run once, and then kept."""
+        listed, config = slice(0, batch.goal), self.net.config
+        described = torch.stack([batch.tokens, batch.position_ids, batch.real], 1)[..., listed]
+        keys = [(self.weights, row.tobytes()) for row in described.int().numpy()]
+        each = 8 * config.layers * batch.goal * config.heads * config.d_head
+        # A batch too large to keep would only push others out, so it gets a small store.
+        fits = self.rows * each <= self.allowance
+        store, room = (_kept, self.allowance) if fits else (self.own, 2 * ROWS * each)
+
+        missing = list({key: row for row, key in enumerate(keys) if key not in store}.values())
+        top_values, at_once = f"blocks.{self.layers - 1}.attn.hook_v", TOKENS // batch.goal + 1
+        for first in range(0, len(missing), at_once):
+            rows = missing[first : first + at_once]
+            _, past = self._run(batch[rows], listed, (), [top_values])
+            for index, row in enumerate(rows):
+                store[keys[row]] = torch.stack([layer[index] for layer in past]).unbind()
+
+        found = [store[key] for key in keys]
+        for key in keys:
+            store.move_to_end(key)
+        excess = sum(map(_bytes, store.values())) - room if missing else 0
+        while excess > 0:
+            excess -= _bytes(store.popitem(last=False)[1])
+        return tuple(torch.stack(layer)[:, :, :end] for layer in zip(*found, strict=True))
+
+    def generate(self, batch: Batch, most: int) -> Int[Tensor, "row step"]:
+        """Greedy answers of up to `most` tokens."""
+        return torch.cat([self._generate(part, most) for _, part in batch.chunks()])
+
+    def _generate(self, batch: Batch, most: int) -> Int[Tensor, "row step"]:
+        answers = torch.zeros(len(batch), most, dtype=torch.long)
+        rows, window = torch.arange(len(batch)), slice(0, len(batch.index))
+        past: Past = ()
+        for step in range(most):
+            seen, past = self._run(batch, window, past, [LAST])
+            answers[rows, step] = tokens = seen[LAST].argmax(-1)
+            if not (going := batch.encoder.goes_on(tokens)).any():
+                break
+            batch, window = batch.extended(tokens), slice(window.stop, window.stop + 1)
+            if not going.all():  # finished rows are dropped
+                batch, rows, past = batch[going], rows[going], tuple(part[going] for part in past)
+        return answers

@@ -1,0 +1,88 @@
+"""Reading a model through TransformerLens. Every fast path must agree with this."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from helpers.models.batches import CHUNK, Batch
+from helpers.models.transformer import Logits, Resid
+
+if TYPE_CHECKING:
+    from transformer_lens.model_bridge import TransformerBridge
+
+Hook = tuple[str, Callable[..., Tensor | None]]
+LOGITS, LAST = "logits", "last logits"  # read like hook names: at every position, and at the last
+
+
+class Chunk(NamedTuple):
+    """Rows that are run together. Only the positions from `begin` on are computed and hooked."""
+
+    rows: Int[Tensor, " row"]
+    batch: Batch
+    begin: int = 0
+
+    @property
+    def window(self) -> slice:
+        return slice(self.begin, len(self.batch.index))
+
+
+def in_order(batch: Batch) -> Iterator[Chunk]:
+    """Whole rows, as they come."""
+    for rows in torch.arange(len(batch)).split(CHUNK):
+        yield Chunk(rows, batch[rows])
+
+
+class Reference:
+    def __init__(self, model: "TransformerBridge") -> None:
+        self.model = model
+
+    def plan(self, batch: Batch, first: Int[Tensor, " batch"]) -> Iterator[Chunk]:
+        """A user's hook may change any position, so none is left out."""
+        return in_order(batch)
+
+    def inputs(self, batch: Batch) -> dict[str, Tensor]:
+        device = next(torch.nn.Module.parameters(self.model)).device
+        inputs = {"input": batch.tokens, "position_ids": batch.position_ids}
+        if not batch.readable.all():
+            inputs["attention_mask"] = batch.readable.long()
+        return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+    def logits(self, batch: Batch, hooks: Sequence[Hook] = ()) -> Logits:
+        with self.model.hooks(fwd_hooks=list(hooks)):
+            return self.model(**self.inputs(batch))
+
+    def read(
+        self,
+        chunk: Chunk,
+        names: Collection[str],
+        hooks: Sequence[Hook] = (),
+        resume: tuple[int, Resid] | None = None,
+    ) -> dict[str, Tensor]:
+        """The activations at some hook names. `resume` gives the stream that enters a layer."""
+        seen: dict[str, Tensor] = {}
+
+        def keep(name: str) -> Hook:
+            return name, lambda activation, hook: seen.update({name: activation})
+
+        if resume:
+            hooks = [(f"blocks.{resume[0]}.hook_resid_pre", lambda _, hook: resume[1]), *hooks]
+        kept = [keep(name) for name in names if name not in (LOGITS, LAST)]
+        seen[LOGITS] = self.logits(chunk.batch, [*hooks, *kept])
+        seen[LAST] = seen[LOGITS][torch.arange(len(chunk.batch)), chunk.batch.last]
+        for name in set(names) - seen.keys():
+            raise ValueError(f"The model never calls {name!r}. See `planner.model.hook_dict`.")
+        return seen
+
+    def generate(
+        self, batch: Batch, most: int, hooks: Sequence[Hook] = ()
+    ) -> Int[Tensor, "row step"]:
+        """Greedy answers of up to `most` tokens."""
+        for _ in range(most):
+            batch = batch.extended(self.logits(batch, hooks)[:, -1].argmax(-1).cpu())
+            answers = batch.tokens[:, batch.start + 1 :]
+            if not batch.encoder.goes_on(answers).all(1).any():
+                break
+        return answers

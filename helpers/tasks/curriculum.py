@@ -1,0 +1,109 @@
+"""The graphs on which a general model learns deep search. They grow as the model gets further.
+
+`reach` says how far it has got: for `arms`, the length of a star's arms, and for `rivals`, the
+length of the shorter of two routes. A lesson picks a size, and gives a function that draws graphs
+of that size, so that a group of them can be batched with little padding.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from random import Random
+
+from helpers.tasks import forks
+from helpers.tasks.families import FAMILIES
+from helpers.tasks.problems import Shape
+
+Reach = Mapping[str, int]
+Draw = Callable[[Random], Shape]
+FIRST_REACH = {"arms": 7, "rivals": 5}  # about what the `scc` model can do
+PASS_MARK = 0.85  # the share of first steps that must be right before the graphs grow
+
+
+def longest(nodes: int, edges: int) -> dict[str, int]:
+    """The reach that graphs of this size allow."""
+    return {"arms": min(nodes - 1, edges) // 2, "rivals": (min(nodes, edges) - 1) // 2}
+
+
+def exam(name: str, length: int) -> Draw:
+    """The graphs that decide whether a reach is passed."""
+    if name == "arms":
+        return partial(forks.star, arms=2, length=length)
+    return partial(forks.rivals, length=length)
+
+
+def _near(rng: Random, most: int, least: int = 1) -> int:
+    """Mostly `most` or close to it, and sometimes anything down to `least`."""
+    if rng.random() < 0.2:
+        return rng.randint(min(least, most), most)
+    return max(min(least, most), most - rng.choice((0, 0, 0, 1, 2)))
+
+
+def _two_arms(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    return exam("arms", _near(rng, reach["arms"]))
+
+
+def _stars(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    room = min(nodes - 1, edges, 3 * reach["arms"])
+    arms = min(room, rng.choice((2, 3, 3, 4, 5)))
+    length = min(reach["arms"], room // arms)
+    if arms > 2 and rng.random() < 0.4:
+        return partial(forks.star, arms=arms, length=length)
+    length = rng.randint((length + 1) // 2, length)
+    return partial(forks.star, arms=arms, length=length, extras=_near(rng, room - arms * length, 0))
+
+
+def _races(rng: Random, length: int, longer_by: int, extras: int) -> Shape:
+    """Rival routes, with extra goals and starts that each run a race of their own."""
+    edges, start, goal = forks.rivals(rng, length, longer_by)
+    routes = [list(range(length + 1)), [0, *range(length + 1, 2 * length + longer_by), length]]
+    for extra in range(2 * length + longer_by, 2 * length + longer_by + extras):
+        near, far = rng.sample(routes, 2)
+        steps = rng.randint(max(1, length // 2 - 1), length - 2)
+        if rng.random() < 0.5:
+            edges += [(near[steps], extra), (far[steps + 1], extra)]
+        else:
+            edges += [(extra, near[-1 - steps]), (extra, far[-2 - steps])]
+    return edges, start, goal
+
+
+def _rivals(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    length = _near(rng, reach["rivals"])
+    room = min(nodes, edges) - 2 * length
+    longer_by = min(room, rng.choice((1, 1, 1, 1, 1, 2, 3)))
+    used = 2 * length + longer_by
+    extras = min(rng.choice((0, 0, 2, 4, 6)), nodes - used, (edges - used) // 2)
+    return partial(_races, length=length, longer_by=longer_by, extras=extras if length > 2 else 0)
+
+
+def _from_family(name: str, rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    """Half at the paper's size, and the rest at any size up to that of the present stars."""
+    family, chance = FAMILIES[name], rng.random()
+    most = min(nodes, edges, 2 * reach["arms"] + 1)
+    size = min(16, most) if chance < 0.55 else rng.randint(2, 6 if chance < 0.65 else most)
+    low, high = family.edge_range(size)
+    count = size * 3 // 2 if chance < 0.55 else rng.randint(low, 2 * size)
+    return partial(family.draw, nodes=size, edges=max(low, min(count, high, edges)))
+
+
+def _dags(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    """At every size from the first step, so that no label or position is left untrained."""
+    most = min(nodes, edges)
+    size = rng.randint(min(14, most), min(30, most)) if rng.random() < 0.8 else rng.randint(2, most)
+    low, high = FAMILIES["dag"].edge_range(size)
+    count = rng.randint(size * 5 // 4, size * 9 // 4)
+    return partial(FAMILIES["dag"].draw, nodes=size, edges=max(low, min(count, high, edges)))
+
+
+LESSONS: dict[str, Callable[[Random, Reach, int, int], Draw]] = {
+    "two arms": _two_arms,
+    "stars": _stars,
+    "rivals": _rivals,
+    "dag": _dags,
+    **{name: partial(_from_family, name) for name in ("uniform", "deep", "twin", "scc")},
+}
+
+
+def watched_size(family: str, nodes: int, edges: int) -> tuple[int, int]:
+    """The size at which a family is scored during training."""
+    nodes = min(nodes, 24 if family == "dag" else 16)
+    return nodes, min(edges, nodes * 2 if family == "dag" else nodes * 3 // 2)

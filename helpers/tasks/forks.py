@@ -1,0 +1,28 @@
+"""Graphs with one deciding fork, at the start, whose shape tells nothing about the way to go."""
+
+from itertools import pairwise
+from random import Random
+
+from helpers.tasks.problems import Edge, Shape
+
+
+def star(rng: Random, arms: int, length: int, extras: int = 0) -> Shape:
+    """Equal arms from the start, with the goal at the end of one.
+
+    Each extra node is hung on as a sink (a new child) or as a source (a new parent). The goal is
+    picked afterwards, so the extras cannot give it away.
+    """
+    edges: list[Edge] = []
+    for arm in range(arms):
+        edges += pairwise([0, *range(1 + arm * length, 1 + (arm + 1) * length)])
+    for extra in range(1 + arms * length, 1 + arms * length + extras):
+        other = rng.randrange(1, extra)
+        edges.append((other, extra) if rng.random() < 0.5 else (extra, other))
+    return edges, 0, length * rng.randint(1, arms)
+
+
+def rivals(rng: Random, length: int, longer_by: int = 1) -> Shape:
+    """Two routes from the start to the goal, which share no other node."""
+    shorter = range(length + 1)
+    longer = [0, *range(length + 1, 2 * length + longer_by), length]
+    return [*pairwise(shorter), *pairwise(longer)], 0, length

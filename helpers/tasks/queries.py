@@ -1,0 +1,77 @@
+"""The questions that training asks about one graph, the most instructive first."""
+
+from collections.abc import Iterator
+from random import Random
+from typing import NamedTuple
+
+from helpers.tasks.problems import Node, Shape, children_of, distances, parents_of
+
+
+class Query(NamedTuple):
+    start: Node
+    goal: Node
+    distance: dict[Node, int]  # edges to the goal, from every node that can reach it
+    whole: bool = True  # the whole path is asked for, and not only its first step
+
+
+def leaves_first(rng: Random, shape: Shape) -> Iterator[Query]:
+    """For trees: the family's own query, the other leaves, and then the inner nodes."""
+    edges, start, goal = shape
+    children, parents = children_of(edges), parents_of(edges)
+    yield Query(start, goal, distances(parents, goal))
+    others = sorted((node for node in children if node != goal), key=lambda _: rng.random())
+    for node in sorted(others, key=lambda node: bool(children[node])):
+        distance = distances(parents, node)
+        from_root = rng.random() < (0.6 if children[node] else 0.9) and start in distance
+        yield Query(start if from_root else rng.choice(list(distance)), node, distance)
+
+
+def farthest_first(rng: Random, shape: Shape) -> Iterator[Query]:
+    """The family's own query, then far pairs of nodes: long paths are rare and hold the errors."""
+    edges, start, goal = shape
+    parents = parents_of(edges)
+    yield Query(start, goal, distances(parents, goal))
+    others = sorted(
+        (node for node in children_of(edges) if node != goal), key=lambda _: rng.random()
+    )
+    searches = [(node, distances(parents, node)) for node in others[:10]]
+    searches.sort(key=lambda search: -max(search[1].values()))
+    for index, (node, distance) in enumerate(searches):
+        nearest_first = list(distance)
+        yield Query(nearest_first[-1] if index < 3 else rng.choice(nearest_first), node, distance)
+
+
+def hard_forks(rng: Random, shape: Shape) -> Iterator[Query]:
+    """The family's own query, then single decisions: a fork, a goal, and the first step alone.
+
+    A decision is the harder the farther the goal, and the farther one must follow a wrong step to
+    see that it is wrong. A close race between two routes counts double.
+    """
+    edges, start, goal = shape
+    children, parents = children_of(edges), parents_of(edges)
+    searches = {node: distances(parents, node) for node in children}
+    depth = dict.fromkeys(children, 0)  # of the farthest node that each can reach
+    for distance in searches.values():
+        for node, edges_away in distance.items():
+            depth[node] = max(depth[node], edges_away)
+
+    ranked = []
+    for fork in (node for node in children if len(children[node]) > 1):
+        for target, distance in searches.items():
+            if not (away := distance.get(fork)):
+                continue
+            wrong = [child for child in children[fork] if distance.get(child) != away - 1]
+            if wrong:
+                hardness = min(away, 1 + max(depth[child] for child in wrong))
+                close_race = any(distance.get(child) == away for child in wrong)
+                rank = hardness * (1 + close_race) * (0.1 + rng.random())
+                ranked.append((rank, fork, target))
+
+    if rng.random() < 0.5 or not ranked:
+        yield Query(start, goal, searches[goal])
+    if rng.random() < 0.15:  # any two nodes, so that the easy cases are not forgotten
+        target = rng.choice(list(children))
+        origin = target if rng.random() < 0.3 else rng.choice(list(searches[target]))
+        yield Query(origin, target, searches[target])
+    for _, fork, target in sorted(ranked, reverse=True):
+        yield Query(fork, target, searches[target], whole=False)

@@ -1,0 +1,150 @@
+"""From shapes to problems: labels, edge orders, and the split that holds graphs out of training."""
+
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from random import Random
+from typing import Annotated
+
+from pydantic import Field
+
+from helpers.arguments import Count, MaybeWhole, Number, Whole, checked, choose, read
+from helpers.limits import require_memory
+from helpers.tasks.families import Source, find_family
+from helpers.tasks.problems import MAX_NODES, Edge, Node, Problem, Shape, children_of, distances
+
+ORDERS = ("shuffled", "backward", "forward")
+MAX_PROBLEMS = 1_000_000
+Lengths = Collection[int] | int | None
+Seed = Annotated[
+    Whole | Number | str | None, Field(union_mode="left_to_right", description="a whole number")
+]
+
+
+class NoSuchProblem(ValueError):
+    """No problem, or pair of problems, has what was asked for."""
+
+
+def is_held_out(edges: Iterable[Edge]) -> bool:
+    """One labelled graph in eight is never trained on, whatever its edge order and query."""
+    return zlib.crc32(bytes(chain.from_iterable(sorted(edges)))) % 8 == 0
+
+
+def relabel(rng: Random, shapes: Sequence[Shape], labels: int, held_out: bool) -> list[Shape]:
+    """Rename nodes at random, alike in every shape, until all lie on one side of the split."""
+    complete = len(shapes[0][0]) == labels * (labels - 1)  # then every labelling is the same graph
+    for _ in range(1 if complete else 5000):
+        name = sorted(range(labels), key=lambda _: rng.random())
+        named = [([(name[a], name[b]) for a, b in e], name[s], name[g]) for e, s, g in shapes]
+        if all(is_held_out(edges) == held_out for edges, _, _ in named):
+            return named
+    return []  # a tiny graph may have no such labelling
+
+
+def arrange(rng: Random, edges: Sequence[Edge], order: str, start: Node) -> list[Edge]:
+    """List edges `shuffled`, `forward` (as a search from `start` meets them) or `backward`."""
+    shuffled = sorted(edges, key=lambda _: rng.random())
+    if order == "shuffled":
+        return shuffled
+    # A tree has many topological orders: draw a breadth-first, a depth-first or a random one.
+    style = rng.choice((0, -1, None))
+    children = children_of(shuffled)
+    targets = {target for _, target in edges}
+    roots = [node for node in children if node not in targets]
+    listed = []
+    for origin in (*roots, start, *children):
+        frontier = [(origin, child) for child in children.pop(origin, ())]
+        while frontier:
+            edge = frontier.pop(rng.randrange(len(frontier)) if style is None else style)
+            listed.append(edge)
+            frontier += [(edge[1], child) for child in children.pop(edge[1], ())]
+    return listed if order == "forward" else listed[::-1]
+
+
+def check_count(n: int, edges: int) -> None:
+    if n > MAX_PROBLEMS:
+        raise ValueError(f"n is {n:,}, and the limit is {MAX_PROBLEMS:,}. Ask for several seeds.")
+    require_memory(n * 200 * edges, f"{n:,} problems", "Ask for fewer at a time.")
+
+
+def _read_lengths(lengths: Lengths) -> Collection[int] | None:
+    if lengths is None or isinstance(lengths, range):
+        return lengths
+    several = isinstance(lengths, Iterable) and not isinstance(lengths, str)
+    return {read("lengths", k, Whole) for k in (lengths if several else [lengths])}  # type: ignore[union-attr]
+
+
+def stream(
+    family: Source,
+    *,
+    seed: int | str | None = 0,
+    order: str = "shuffled",
+    nodes: int = 16,
+    edges: int | None = None,
+    labels: int | None = None,
+    lengths: Lengths = None,
+) -> Iterator[Problem]:
+    """Held-out problems without end. `sample` describes the arguments."""
+    family = find_family(family)
+    edges, lengths = family.edge_count(nodes, edges), _read_lengths(lengths)
+    choose("order", order, ORDERS)
+    labels = labels or max(16, nodes)
+    if not nodes <= labels <= MAX_NODES:
+        raise ValueError(f"labels is {labels}. Choose from {nodes} to {MAX_NODES}.")
+    rng, order_rng = Random(f"{family.name} {seed}"), Random(f"order {seed}")
+    patience = min(20_000, 1_000_000 // edges)
+    wrong_length = unlabelled = 0
+    while wrong_length < patience and unlabelled < 20:
+        shape = graph, start, goal = family.draw(rng, nodes, edges)
+        if max(map(max, graph)) >= labels:
+            raise ValueError(
+                f"{family.name} gave a graph of over {labels} nodes. Raise `nodes` to its size."
+            )
+        if lengths is not None and distances(children_of(graph), start)[goal] not in lengths:
+            wrong_length += 1
+            continue
+        unlabelled += 1
+        for graph, start, goal in relabel(rng, [shape], labels, held_out=True):
+            yield Problem(arrange(order_rng, graph, order, start), start, goal)
+            wrong_length = unlabelled = 0
+    if wrong_length == patience:
+        raise NoSuchProblem(
+            f"{family.name} graphs of {nodes} nodes have no paths of length {lengths}, or almost "
+            "none. Choose other lengths, or more nodes."
+        )
+    raise NoSuchProblem(
+        f"No {family.name} graph of {nodes} nodes and {edges} edges is held out of training: "
+        "renaming its nodes gives too few different graphs. Choose fewer edges."
+    )
+
+
+@checked
+def sample(
+    family: Source,
+    n: Count,
+    *,
+    seed: Seed = 0,
+    order: str = "shuffled",
+    nodes: Whole = 16,
+    edges: MaybeWhole = None,
+    labels: MaybeWhole = None,
+    lengths: Lengths = None,
+) -> list[Problem]:
+    """`n` held-out problems. A smaller `n` gives a prefix; another `order`, the same graphs.
+
+    Args:
+        family: `uniform`, `deep`, `twin`, `scc` or `dag`; or your own generator, a function of
+            `(rng)` or `(rng, nodes, edges)` that returns a Problem. Its nodes are renamed.
+        order: How the edges are listed: `shuffled`, `forward` or `backward`.
+        nodes, edges: The graphs' size. By default, edges have the paper's density.
+        labels: Nodes are named from this many numbers: 16, or `nodes` if that is more.
+        lengths: Keep only the problems whose path has one of these numbers of edges.
+
+    >>> [len(problem.path) - 1 for problem in sample("deep", 2, lengths=[5])]
+    [5, 5]
+    """
+    check_count(n, edges or nodes)
+    problems = stream(
+        family, seed=seed, order=order, nodes=nodes, edges=edges, labels=labels, lengths=lengths
+    )
+    return list(islice(problems, n))

@@ -1,0 +1,102 @@
+"""The files of one run, and the rules that keep two runs from being mixed."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from helpers import files
+from helpers.models import checkpoints
+from helpers.models.checkpoints import Checkpoint, Info
+from helpers.training.recipes import Recipe
+
+
+def init_digest(recipe: Recipe) -> str | None:
+    """Of the weights that the run starts from, if that file is still there."""
+    if not recipe.init or not (path := files.checkpoint_path(recipe.init)).is_file():
+        return None
+    return checkpoints.digest(checkpoints.read_model(path)[0].state_dict())
+
+
+def differences(info: Info, recipe: Recipe) -> list[str]:
+    """How the run that wrote a file differs from this one."""
+    if not info["recipe"]:
+        return ["it was saved, not trained here"]
+    stored = Recipe(**info["recipe"]).stored()  # a setting that a file predates had its default
+    changed = [
+        f"{'steps by stage' if name == 'stages' else name} ({stored[name]} there, {value} here)"
+        for name, value in recipe.stored().items()
+        if stored[name] != value
+    ]
+    if (
+        not changed
+        and info.get("init_digest")
+        and init_digest(recipe) not in (None, info["init_digest"])
+    ):
+        changed.append(f"init ({recipe.init} has other weights now)")
+    return changed
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    checkpoint: Path
+    recipe: Recipe
+
+    @property
+    def state(self) -> Path:
+        return files.beside(self.checkpoint, ".state.safetensors")
+
+    def snapshot(self, step: int) -> Path:
+        return files.beside(self.checkpoint, f"-step-{step:06}.safetensors")
+
+    def check(self, path: Path, info: Info) -> None:
+        """Refuse the checkpoint or the state, if another run wrote it."""
+        if changed := differences(info, self.recipe):
+            remedy = "delete that file" if path == self.state else "pass overwrite=True"
+            raise ValueError(
+                f"{path} was trained with other settings: {'; '.join(changed)}. "
+                f"Restore them, give another checkpoint path, or {remedy} to start again."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
+        name = files.beside(self.checkpoint, files.SUFFIX).name
+        try:
+            with FileLock(self.checkpoint.with_name(f".{name}.lock"), timeout=0):
+                yield
+        except Timeout:
+            raise ValueError(
+                f"Another run is training {self.checkpoint}. Wait, or give another path."
+            ) from None
+
+    def unfinished(self) -> Checkpoint | None:
+        """The state to resume from, if there is one."""
+        # Release 0.1 cut any name at its last dot. Its files are those without a digest.
+        cut = self.checkpoint.with_name(f"{self.checkpoint.stem}.state.safetensors")
+        if not self.state.exists() and cut.exists():
+            info = checkpoints.read(cut).info
+            if "digest" not in info and not differences(info, self.recipe):
+                cut.replace(self.state)
+        if not self.state.exists():
+            return None
+        saved = checkpoints.read(self.state)
+        self.check(self.state, saved.info)
+        return saved
+
+    def clear_snapshots(self, overwrite: bool) -> None:
+        """Keep a series to one run. An earlier run's are deleted on `overwrite`, or else moved."""
+        pattern = re.escape(files.beside(self.checkpoint, "-step-").name) + r"\d{6,}\.safetensors"
+        found = [p for p in self.checkpoint.parent.iterdir() if re.fullmatch(pattern, p.name)]
+        start = files.checkpoint_path(self.recipe.init).resolve() if self.recipe.init else None
+        for path in found:
+            if overwrite and path.resolve() != start:
+                path.unlink()
+                continue
+            folder = files.beside(self.checkpoint, "-earlier")
+            folder.mkdir(exist_ok=True)
+            moved = path.replace(folder / f"{path.stem}-{files.sha256(path)[:8]}{files.SUFFIX}")
+            print(f"Moved a snapshot of an earlier run to {moved}.")
