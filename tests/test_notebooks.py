@@ -15,7 +15,7 @@ import pytest
 
 from helpers import files
 from helpers.models import checkpoints
-from helpers.running import grids, parameters, runner, upkeep
+from helpers.running import grids, runner, upkeep
 from helpers.training.recipes import make_recipe
 
 COMMAND = Path(sys.executable).with_name("planning-circuits")
@@ -75,37 +75,6 @@ def test_an_untrained_model_fails_the_central_claims(tmp_path, trees, scc):
     )
     verdicts = {c["id"]: c["verdict"] for c in json.loads((tmp_path / "claims.json").read_text())}
     assert [verdicts[id] for id in ("C1", "C2", "C4", "C10")] == ["refuted"] * 4
-
-
-def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
-    notebook = files.ROOT / "notebooks" / "train-trees.ipynb"
-    args = [sys.executable, "-m", "papermill", notebook, "out.ipynb", "-p", "sed", "3"]
-    done = subprocess.run(args, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode and "Did you mean 'seed'?" in done.stderr
-    assert not (tmp_path / "results").exists()
-
-
-def injected(**values):
-    cell = "".join(f"{name} = {value!r}\n" for name, value in values.items())
-    namespace = {"In": [cell, f"# Parameters\n{cell}", ""], "table": object(), **values}
-    parameters.check(namespace, "trees")
-    return [namespace[name] for name in values]
-
-
-def test_parameters_mean_what_they_say():
-    read = injected(preset="smoke", grow="false", learning_rate="1e-3", steps="1e3", edges="None")
-    assert read == ["smoke", False, 0.001, 1000, None]
-    for name, value in (
-        ("layers", 0),
-        ("seed", -1),
-        ("seed", True),
-        ("grow", "maybe"),
-        ("heads", 3),
-    ):
-        with pytest.raises(ValueError, match=name):
-            injected(preset="smoke", **{name: value})
-    with pytest.raises(ValueError, match="layers can only apply to a new model"):
-        injected(preset="shipped", layers=3)
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,7 @@ from helpers.training.recipes import make_recipe
 
 Run = dict[str, Any]
 DEFAULTS: Run = {"notebook": "train-trees", "preset": "quick", "seed": 0}
-KEYS = (
-    "notebook",
-    "preset",
-    *sorted(parameters.SETTINGS.keys() - {"init"}),
-    "n",
-    "evaluation_size",
-)
+KEYS = ("notebook", "preset", *sorted(set(parameters.SETTINGS) - {"init"}), "n", "evaluation_size")
 MAX_RUNS = 10_000
 
 

@@ -1,64 +1,58 @@
 """Notebook parameters: read as they were meant, and checked before any work."""
 
 import ast
-import math
 import os
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from helpers.arguments import Size, Text, Whole, misspelt
 from helpers.training.recipes import make_recipe
+from helpers.training.settings import Declared, MaybeText, Options, Settings
 
-# The settings of a training run, with their types. `None` keeps the preset's own value.
-SETTINGS: dict[str, type] = {
-    **dict.fromkeys(("seed", "layers", "heads", "width", "nodes", "edges", "steps"), int),
-    **dict.fromkeys(("family", "order", "init"), str),
-    **dict.fromkeys(("grow", "sinusoids"), bool),
-    "learning_rate": float,
-}
-MINIMUM = {"n": 8, "sample_size": 1, "evaluation_size": 1, "snapshot_every": 0, "seed": 0}
-TYPES: dict[str, type] = {
-    **SETTINGS,
-    **dict.fromkeys(MINIMUM, int),
-    **dict.fromkeys(("preset", "checkpoint", "device", "out", "trees", "scc", "table"), str),
-    "overwrite": bool,
-}
-OPTIONAL = {*SETTINGS, "checkpoint", "trees", "scc"}
-TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+Population = Annotated[Whole, Field(ge=8, description="a whole number, 8 or more")]
+
+
+class Study(Declared):
+    """The parameters that notebooks take beyond `train`'s settings and options."""
+
+    preset: Text = "shipped"
+    trees: MaybeText = "trees"
+    scc: MaybeText = "scc"
+    table: Text = "shipped"
+    n: Population = 1000
+    evaluation_size: Size = 10_000
+    sample_size: Size = 300
+    out: Text = "results"
+
+
+SETTINGS = tuple(Settings.model_fields)
+DECLARED_IN = {name: kind for kind in (Settings, Options, Study) for name in kind.model_fields}
+PATHS = ("out", "table", "checkpoint", "trees", "scc")
+FROM_PAPERMILL = ("PAPERMILL_INPUT_PATH", "PAPERMILL_OUTPUT_PATH")  # added by --inject-paths
 
 
 def check_name(name: object, known: Collection[str]) -> None:
     if name not in known:
-        close = get_close_matches(str(name).lower(), known, n=1)
-        hint = f"Did you mean {close[0]!r}? " if close else ""
-        raise ValueError(f"Unknown parameter {name!r}. {hint}Choose from {', '.join(known)}.")
+        raise ValueError(misspelt(name, known))
 
 
-def read(name: str, value: Any) -> Any:
-    """`papermill -p` and YAML leave `false` or `1e-3` as text; this gives them their type."""
-    kind, text = TYPES[name], str(value).strip()
-    if name in OPTIONAL and text.lower() in ("none", "null", ""):
-        return None
-    try:
-        if kind is bool:
-            return TRUTH[text.lower()]
-        if kind is str and text and type(value) in (str, int) or isinstance(value, os.PathLike):
-            return text
-        number = float(text)
-        if kind is float and math.isfinite(number):
-            return number
-        if kind is int and number.is_integer() and number >= MINIMUM.get(name, -math.inf):
-            return int(number)
-    except (KeyError, ValueError):
-        pass
-    whole = f"a whole number of at least {MINIMUM.get(name, 1)}"
-    wanted = {bool: "true or false", int: whole, float: "a number", str: "a name or a path"}[kind]
-    raise ValueError(f"{name} is {value!r}. Give {wanted}.")
+def read(name: str, value: object) -> object:
+    """`papermill -p` and YAML leave `false` or `1e-3` as text. This gives them their type.
+
+    >>> read("grow", "false"), read("learning_rate", "1e-3"), read("layers", "None")
+    (False, 0.001, None)
+    """
+    return DECLARED_IN[name].read_one(name, value)
 
 
-def settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The training settings that are set."""
+def settings(values: Mapping[str, object]) -> dict[str, Any]:
+    """The training settings that are set, as keywords for `helpers.train`.
+
+    >>> settings({"layers": 2, "heads": None, "out": "results"})
+    {'layers': 2}
+    """
     return {name: values[name] for name in SETTINGS if values.get(name) is not None}
 
 
@@ -68,18 +62,33 @@ def _assigned(source: str) -> list[str]:
     return [name.id for name in names if isinstance(name.ctx, ast.Store)]
 
 
-def check(namespace: dict[str, Any], task: str | None = None) -> None:
-    """Call with `globals()` in the cell after the parameters; it corrects their types in place.
-
-    papermill only warns of a misspelt name, so the cell that it injected is compared with the
-    notebook's own, both taken from the kernel's history.
-    """
-    declared, injected, _ = ["", "", "", *namespace.get("In", [])][-3:]
-    if injected.startswith("# Parameters\n"):
-        for name in _assigned(injected):
+def _read_injected(namespace: dict[str, Any]) -> None:
+    """papermill only warns of a misspelt name, so its cell is compared with the notebook's own."""
+    declared, injected, _ = ["", "", "", *namespace.get("In", [])][-3:]  # the kernel's history
+    if not injected.startswith("# Parameters\n"):
+        return
+    for name in _assigned(injected):
+        if name not in FROM_PAPERMILL:
             check_name(name, _assigned(declared))
-            if name in TYPES:  # a user's copy of a notebook may declare more
-                namespace[name] = read(name, namespace[name])
+        if name in DECLARED_IN:  # a user's copy of a notebook may declare more
+            namespace[name] = read(name, namespace[name])
+
+
+def check(namespace: dict[str, Any], task: str | None = None) -> None:
+    """Call with `globals()` in the cell after the parameters. It corrects them in place.
+
+    Text becomes the declared type, and `~` in a path becomes the home folder. With a `task`, the
+    training settings are checked too.
+
+    >>> check({"preset": "smoke", "heads": 3}, "trees")
+    Traceback (most recent call last):
+    ValueError: width is 128. Choose an even multiple of heads, which is 3.
+    """
+    _read_injected(namespace)
+    for name in PATHS:
+        if isinstance(namespace.get(name), str | os.PathLike):
+            path = namespace[name]
+            namespace[name] = type(path)(os.path.expanduser(path))
     if task and namespace["preset"] != "shipped":
         make_recipe(task, namespace["preset"], **settings(namespace))
     elif task and (changed := sorted(settings(namespace).keys() - {"seed"})):
