@@ -118,7 +118,7 @@ class Fast:
 
         def tap(name: str, activation: Tensor) -> Tensor:
             if padded and name == "attn.hook_pattern":  # in TransformerLens, padding reads nothing
-                activation = activation * readable[:, None, -activation.shape[2] :, None]
+                activation = activation * readable[:, None, window.stop - activation.shape[2] :, None]
             activation = visit(f"blocks.{layer}.{name}", activation)
             if name not in KEYS_AND_VALUES:
                 return activation
