@@ -12,17 +12,19 @@ from helpers import old_names
 if TYPE_CHECKING:
     from helpers.analysis.patching import patch, patch_heads
     from helpers.drawing.explorer import explore
+    from helpers.models.handbuilt import handbuilt
     from helpers.models.loading import load
     from helpers.running.train import train
     from helpers.tasks.problems import Problem
     from helpers.tasks.sampling import sample
 
-__all__ = ["Problem", "explore", "load", "patch", "patch_heads", "sample", "train"]
+__all__ = ["Problem", "explore", "handbuilt", "load", "patch", "patch_heads", "sample", "train"]
 _HOMES = {
     "Problem": "tasks.problems",
     "sample": "tasks.sampling",
     "train": "running.train",
     "load": "models.loading",
+    "handbuilt": "models.handbuilt",
     "patch": "analysis.patching",
     "patch_heads": "analysis.patching",
     "explore": "drawing.explorer",

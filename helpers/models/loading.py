@@ -15,6 +15,7 @@ from helpers import files
 from helpers.arguments import MaybeWhole, checked
 from helpers.models import checkpoints
 from helpers.models.encoders import Layout, count_nodes, edges_that_fit, usual_vocab
+from helpers.models.handbuilt import handbuilt
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
 from helpers.stats import Estimate, proportion
@@ -42,9 +43,10 @@ def load(
     """A planner for a shipped model, a checkpoint, or someone else's weights.
 
     Args:
-        source: A shipped model's name or our checkpoint's path. Or, with `vocab`, a state dict
-            under TransformerLens's old or new names (in memory, .pt or .safetensors), or a
-            TransformerBridge, which becomes `planner.model`. `checkpoint` is another name for it.
+        source: A shipped model's name, `handbuilt`, or our checkpoint's path. Or, with `vocab`, a
+            state dict under TransformerLens's old or new names (in memory, .pt or .safetensors),
+            or a TransformerBridge, which becomes `planner.model`. `checkpoint` is another name
+            for it.
         vocab: The tokens in the order of their ids, or a mapping from token to id.
         task: What the weights were trained on: `trees` (the default), `scc` or `graphs`.
         heads: Heads a layer. The new names do not record it, so by default it is found by trial.
@@ -58,10 +60,13 @@ def load(
     """
     source = checkpoint if source is None else source
     tokens = None if vocab is None else _read_vocab(vocab)
+    stated = {"vocab": tokens, "task": task, "heads": heads, "edges": edges}
+    if source == "handbuilt":
+        return _as_stated(handbuilt(), stated)
     if isinstance(source, str | os.PathLike):
         path = files.checkpoint_path(source)
         if tokens is None or _is_ours(path):
-            return _load_ours(path, vocab=tokens, task=task, heads=heads, edges=edges)
+            return _as_stated(Planner(*checkpoints.read_model(path), path), stated)
         source = _read_foreign(path)
     if isinstance(source, nn.Module) and hasattr(source, "hook_dict"):
         planner = _from_bridge(source, tokens, task or "trees", edges)
@@ -91,8 +96,8 @@ def _is_ours(path: Path) -> bool:
     return checkpoints.read_safetensors(path)[1].get("format") == checkpoints.FORMAT
 
 
-def _load_ours(path: Path, **stated: object) -> Planner:
-    planner = Planner(*checkpoints.read_model(path), path)
+def _as_stated(planner: Planner, stated: Mapping[str, object]) -> Planner:
+    path = planner.path or "handbuilt"
     recorded = vars(planner.config) | {"vocab": planner.vocab}
     for name, value in stated.items():
         if value is not None and value != recorded[name]:
