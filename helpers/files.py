@@ -19,7 +19,7 @@ FORMAT_VERSION = 1  # of every stored format; see docs/formats.md
 
 def expand(path: Location) -> Path:
     """A path as the user typed it, in which `~` is the home folder."""
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # pathlib's raises on a name such as `~draft`
 
 
 def checkpoint_path(name: Location) -> Path:
