@@ -17,10 +17,12 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 #
 # The tree model reads edges, a goal and a start, and writes the path. The paper explains its first
 # three layers (read the goal, then the edge into it, then the edge before) and ends confused about
-# the last two. That much could decide a fork three edges from the goal; the model decides forks a
-# dozen away. This part asks what is stored, how a step is made, and how the distance is covered.
+# the last two. That much could decide a fork three edges from the goal, but the model decides forks
+# a dozen away. Five studies ask what is stored, how a step is made, how the distance is covered,
+# what each layer depends on, and whether the search can be steered.
+#
 # Unless stated, graphs are held-out `deep` trees, and the fork is at the root. The layers' roles
-# named in the text were found in the shipped model; with another checkpoint they are hypotheses
+# named in the text were found in the shipped model. With another checkpoint they are hypotheses
 # that the same numbers test.
 
 # %% tags=["parameters"]
@@ -29,208 +31,359 @@ n = 1000  # graphs in each population
 out = "results"
 
 # %%
-from helpers import parameters
+from helpers.running import parameters
 
 parameters.check(globals())
 
 # %%
 from random import Random
+from typing import NamedTuple
 
 import pandas as pd
 import torch
 from IPython.display import Markdown
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 import helpers
-from helpers import plots, scrubbing
-from helpers.graphs import ORDERS, arrange
-from helpers.interventions import Edit, Site, intervene
-from helpers.measurements import TARGETS, edge_steps, patterns, probe, start_attention, stream
-from helpers.problems import distances
+from helpers import drawing
+from helpers.analysis import scrubbing
+from helpers.analysis.interventions import Edit, Site, activations, intervene
+from helpers.analysis.measurements import (
+    TARGETS,
+    edge_steps,
+    patterns,
+    probe,
+    start_attention,
+    stream,
+)
+from helpers.models.batches import Batch
 from helpers.stats import estimate
+from helpers.tasks.problems import distances
+from helpers.tasks.sampling import ORDERS, arrange
 
-torch.set_grad_enabled(False)
+# %%
+NODES, LAYERS = 16, range(6)
+STAGES = ["input", *(f"after {layer}" for layer in LAYERS)]  # where the residual stream is read
+
 planner = helpers.load(trees)
-if (planner.config.task, planner.config.layers, planner.config.heads, planner.config.nodes) != (
-    "trees",
-    6,
-    1,
-    16,
-):
+config = planner.config
+if (config.task, config.layers, config.heads, config.nodes) != ("trees", len(LAYERS), 1, NODES):
     raise ValueError(f"Give a model of six one-head layers on 16-node trees, not {planner}.")
-LAYERS, STREAM = range(6), ["input", *(f"after {layer}" for layer in range(6))]
+
+# %% [markdown]
+# In a `deep` tree the start is the root, and it has two children. So the model must choose a branch
+# at the last token of the prompt, which we call the *fork*. The goal's *ancestor* 1 is its parent,
+# ancestor 2 is that node's parent, and so on. The [glossary](../docs/glossary.md) has the other
+# terms, and an annotated prompt. These few functions serve all the studies.
 
 
-def at_root(problems):
-    return planner.encode(problems, [[problem.start] for problem in problems])
+# %%
+def ancestors(problems, k):
+    """Each goal's ancestor `k`. Ancestor 0 is the goal itself."""
+    return torch.tensor([p.path[-1 - k] for p in problems])
 
 
-def below(problem, node):
-    return distances(problem.children, node)
+def sibling(problem, child):
+    """The root's other child."""
+    return next(node for node in problem.children[problem.start] if node != child)
 
 
-def decoy(problem):
-    """The nodes of the root's other branch, with their depths in it."""
-    return below(problem, next(c for c in problem.children[problem.start] if c != problem.path[1]))
+def other_branch(problem):
+    """The nodes of the branch that does not hold the goal, each with its depth in that branch."""
+    return distances(problem.children, sibling(problem, problem.path[1]))
 
 
-def takes(batch, nodes, edits=()):
-    return intervene(planner, batch, edits).argmax(-1) == batch.step_ids(nodes)
+def right_steps(batch):
+    """The token of each row's right first step."""
+    return batch.step_ids([p.path[1] for p in batch.problems])
+
+
+def takes(planner, batch, steps, edits=()):
+    """Whether each row's top prediction, under the edits, is its token in `steps`."""
+    return intervene(planner, batch, edits).argmax(-1) == steps
 
 
 # %% [markdown] tags=["report-110"]
 # ### What is stored
 #
-# Linear probes read a node from the residual stream, on paths of 7 to 14 edges. Each is fitted on
-# one set of graphs and marked on another. Chance is 1 in 16; the controls are shuffled labels and
-# an untrained model. "An edge" is one of the path's, picked at random. Its token sees only the
-# edges listed before it, so it can know a neighbouring edge half of the time.
+# A linear probe tries to read a node from the residual stream at one token, on paths of 7 to 14
+# edges. Each is fitted on one set of graphs and marked on another. Chance is 1 in 16. The controls
+# are shuffled labels and an untrained model. "An edge" is one of the path's, picked at random. Its
+# token sees only the edges listed before it, so it can know a neighbouring edge half of the time.
+
+
+# %%
+class ProbeSet(NamedTuple):
+    batch: Batch  # prompts, each followed by its whole path
+    picks: list[int]  # for each row, the place on the path of the picked edge's target
+
+    def along(self, k):
+        """The node `k` steps on from each picked edge's target."""
+        rows = zip(self.batch.problems, self.picks, strict=True)
+        return torch.tensor([p.path[pick + k] for p, pick in rows])
+
+
+def sample_probe_set(planner, count):
+    problems = planner.sample("deep", count, lengths=range(7, 15))
+    rng = Random(0)
+    picks = [rng.randrange(3, len(p.path) - 1) for p in problems]
+    return ProbeSet(planner.encode(problems), picks)
+
+
+probe_set = sample_probe_set(planner, 3 * n)  # two thirds to fit on, and one third to mark on
+
+# %% [markdown]
+# We read the stream at six tokens of each row.
+
+# %%
+TARGET, SEPARATOR = "an edge's target", "an edge's separator"
+
+
+def probed_positions(probe_set):
+    """For each kind of token, its position in each row."""
+    batch = probe_set.batch
+    picked_node = dict(zip(batch.problems, probe_set.along(0).tolist(), strict=True))
+    picked_edge = batch.edges(lambda p, edge: edge[1] == picked_node[p])
+    masks = {
+        "start": batch.part("start"),
+        "a later step": batch.at(batch.start + torch.tensor(probe_set.picks)),
+        "the bar": batch.at(batch.goal - 1),
+        "colon": batch.colon,
+        TARGET: picked_edge & batch.part("target"),
+        SEPARATOR: picked_edge & batch.part("separator"),
+    }
+    return {token: mask.int().argmax(1) for token, mask in masks.items()}
+
+
+def read_states(planner, probe_set):
+    """For each kind of token, its residual stream: (stage, graph, width)."""
+    positions = probed_positions(probe_set)
+    states = stream(planner, probe_set.batch, torch.stack(list(positions.values()), 1))
+    return dict(zip(positions, states.unbind(2), strict=True))
+
+
+states = read_states(planner, probe_set)
+
+# %% [markdown]
+# A question names a token, and the node that a probe should read from it.
+
+
+# %%
+def probe_questions(probe_set):
+    """For each (token, what is asked of it), the right answer in each graph."""
+    problems = probe_set.batch.problems
+    children = torch.tensor([p.children[p.start] for p in problems])
+    return {
+        (TARGET, "its source"): probe_set.along(-1),
+        (TARGET, "2 nodes above"): probe_set.along(-2),
+        (TARGET, "3 nodes above"): probe_set.along(-3),
+        (TARGET, "the node below"): probe_set.along(1),
+        (SEPARATOR, "its source"): probe_set.along(-1),
+        (SEPARATOR, "2 nodes above"): probe_set.along(-2),
+        ("the bar", "the root's children"): children,
+        ("the bar", "the goal's ancestor 2"): ancestors(problems, 2),
+        ("a later step", "the goal"): ancestors(problems, 0),
+        ("colon", "the goal's ancestor 2"): ancestors(problems, 2),
+        ("start", "the goal"): ancestors(problems, 0),
+        **{("start", f"the goal's ancestor {k}"): ancestors(problems, k) for k in range(1, 7)},
+        ("start", "both its children"): children,
+    }
+
+
+# %%
+def probe_accuracy(states, questions, test):
+    """Accuracy on the last `test` graphs: a row for each question, a column for each stage."""
+    rows = {
+        (token, asked): [float(probe(x, answers, test).float().mean()) for x in states[token]]
+        for (token, asked), answers in questions.items()
+    }
+    return pd.DataFrame(rows, index=STAGES).T
+
+
+def probes_and_controls(planner, probe_set, states, test):
+    questions = probe_questions(probe_set)
+    shuffle = torch.randperm(len(probe_set.batch), generator=torch.Generator().manual_seed(0))
+    shuffled = {question: answers[shuffle] for question, answers in questions.items()}
+    untrained = read_states(planner.untrained(), probe_set)
+    return {
+        "model": probe_accuracy(states, questions, test),
+        "shuffled labels": probe_accuracy(states, shuffled, test),
+        "untrained": probe_accuracy(untrained, questions, test),
+    }
+
+
+probes = probes_and_controls(planner, probe_set, states, test=n)
+
 
 # %% tags=["report-111"]
-problems, rng = planner.sample("deep", 3 * n, lengths=range(7, 15)), Random(0)
-batch = planner.encode(problems)
-picks = [rng.randrange(3, len(p.path) - 1) for p in problems]
-chosen = {p: p.path[i] for p, i in zip(problems, picks, strict=True)}
-edge = batch.edges(lambda p, edge: edge[1] == chosen[p])
-tokens = {
-    "start": batch.at(batch.start),
-    "a later step": batch.at(batch.start + torch.tensor(picks)),
-    "the bar": batch.at(batch.goal - 1),
-    "colon": batch.at(batch.start - 1),
-    "an edge's target": edge & batch.part("target"),
-    "an edge's separator": edge & batch.part("separator"),
-}
-where = torch.stack([mask.int().argmax(1) for mask in tokens.values()], 1)
+def draw_probes(probes):
+    fig, axes = drawing.figure(1, 3, (12, 5.2), sharey=True)
+    for ax, (name, accuracy) in zip(axes, probes.items(), strict=True):
+        questions = [f"{token}: {asked}" for token, asked in accuracy.index]
+        image = drawing.heatmap(ax, accuracy, STAGES, questions, name)
+        ax.set(xlabel="residual stream, by layer")
+    fig.colorbar(image, ax=axes, pad=0.01, aspect=40, label="probe's accuracy")
+    return fig
 
 
-def ancestor(k):
-    return torch.tensor([p.path[-1 - k] for p in problems])
-
-
-def along(k):
-    """The node `k` steps on from the chosen edge's target."""
-    return torch.tensor([p.path[i + k] for p, i in zip(problems, picks, strict=True)])
-
-
-children = torch.tensor([p.children[p.start] for p in problems])
-questions = {
-    ("an edge's target", "its source"): along(-1),
-    ("an edge's target", "2 nodes above"): along(-2),
-    ("an edge's target", "3 nodes above"): along(-3),
-    ("an edge's target", "the node below"): along(1),
-    ("an edge's separator", "its source"): along(-1),
-    ("an edge's separator", "2 nodes above"): along(-2),
-    ("the bar", "the root's children"): children,
-    ("the bar", "the goal's ancestor 2"): ancestor(2),
-    ("a later step", "the goal"): ancestor(0),
-    ("colon", "the goal's ancestor 2"): ancestor(2),
-    ("start", "the goal"): ancestor(0),
-    **{("start", f"the goal's ancestor {k}"): ancestor(k) for k in range(1, 7)},
-    ("start", "both its children"): children,
-}
-states, blank = (
-    dict(zip(tokens, stream(model, batch, where).unbind(2), strict=True))
-    for model in (planner, planner.untrained())
-)
-shuffle = torch.randperm(3 * n, generator=torch.Generator().manual_seed(0))
-panels = {
-    "model": (states, slice(None)),
-    "shuffled labels": (states, shuffle),
-    "untrained": (blank, slice(None)),
-}
-fig, axes = plots.figure(1, 3, (12, 5.2), sharey=True)
-held = {}
-for ax, (name, (source, rows)) in zip(axes, panels.items(), strict=True):
-    held[name] = [
-        [probe(x, labels[rows], n).float().mean() for x in source[token]]
-        for (token, _), labels in questions.items()
-    ]
-    plots.heatmap(ax, held[name], STREAM, [f"{token}: {what}" for token, what in questions], name)
 print(f"Accuracy on {n:,} graphs; every 95% interval is within ±{0.98 / n**0.5:.2f}.")
-fig
+draw_probes(probes)
 
 # %% [markdown] tags=["report-112"]
-# The logit lens reads the stream with the model's own output layer: when does the answer appear?
+# When does the answer appear? The *logit lens* reads the stream at the fork with the model's own
+# output layer.
+
+
+# %%
+@torch.no_grad()
+def logit_lens(planner, distance, count):
+    """At each stage, how often the right step is on top, with the goal `distance` edges away."""
+    batch = planner.encode_prompts(planner.sample("deep", count, lengths=[distance]))
+    at_fork = stream(planner, batch, batch.last)
+    logits = planner.model.unembed(planner.model.ln_final(at_fork))
+    right = logits.argmax(-1) == right_steps(batch)
+    return dict(zip(STAGES, map(estimate, right), strict=True))
+
+
+lens = {f"goal {d} away": logit_lens(planner, d, max(8, n // 4)) for d in (2, 4, 6, 8, 12)}
+
 
 # %% tags=["report-113"]
-lens = {}
-for length in (2, 4, 6, 8, 12):
-    some = at_root(planner.sample("deep", max(8, n // 4), lengths=[length]))
-    guesses = planner.net.read_out(stream(planner, some, some.last)).argmax(-1)
-    right = guesses == some.step_ids([p.path[1] for p in some.problems])
-    lens[f"goal {length} away"] = dict(zip(STREAM, map(estimate, right), strict=True))
-fig, ax = plots.figure(size=(7, 3))
-plots.curves(ax, lens, ylabel="right step on top", title=f"logit lens, {len(some)} graphs a line")
-fig
+def draw_lens(lens):
+    count = next(iter(lens.values()))["input"].n
+    fig, ax = drawing.figure(size=(7, 3))
+    drawing.curves(ax, lens, title=f"logit lens, {count} graphs a line")
+    ax.set(xlabel="residual stream, by layer", ylabel="right step on top")
+    return fig
+
+
+draw_lens(lens)
 
 # %% [markdown] tags=["report-120"]
 # ### How a step is made
 #
-# A node's *direction* is the mean state of the tokens that hold it. In that basis a head's QK and
-# OV circuits are 16 by 16 matrices. A backtracking head should match the node that the search holds
-# with an edge's **target** (top row), not its source (middle). It should then hand on that edge's
-# **source**: the bottom row sends its output, skipping the MLP, straight into the match made by the
-# next such head. A head that looks up children does the reverse, and hands on to the logits. Each
-# title counts the rows whose largest entry is on the diagonal; chance is one.
+# A node's *direction* is the mean state of the tokens that hold it. In that basis a head is two
+# matrices of 16 by 16: its QK circuit says where it looks, and its OV circuit what it hands on.
+#
+# A backtracking head should match the node that the search holds with an edge's **target** (top
+# row), not its source (middle). It should then hand on that edge's **source**: the bottom row sends
+# its output, skipping the MLP, straight into the match made by the next such head. A head that
+# looks up children does the reverse, and hands on to the logits. Each title counts the rows whose
+# largest entry is on the diagonal; chance is one.
+
+
+# %%
+@torch.no_grad()
+def read_head_vectors(planner, probe_set):
+    """By (name, layer): queries at the start, and keys and values at the picked edge's target."""
+    positions = probed_positions(probe_set)
+    read_at = {"q": positions["start"], "k": positions[TARGET], "v": positions[TARGET]}
+    hooks = {(name, layer): Site(name, layer).hook for name in read_at for layer in LAYERS[1:]}
+    del hooks["q", LAYERS[-1]]  # it is not needed, and without it most of that layer is skipped
+    vectors = {key: torch.zeros(len(probe_set.batch), planner.config.d_head) for key in hooks}
+    for chunk, cache in activations(planner, probe_set.batch, list(hooks.values())):
+        for (name, layer), hook in hooks.items():
+            where = read_at[name][chunk.rows]
+            vectors[name, layer][chunk.rows] = cache[hook][range(len(where)), where, 0]
+    return vectors
+
+
+def by_node(vectors, nodes):
+    """Each node's direction: the mean vector of the graphs that have it, less the mean of all."""
+    members = one_hot(nodes, NODES).float()
+    totals = members.T @ (vectors - vectors.mean(0))
+    return totals / members.sum(0).clamp(min=1)[:, None]
+
+
+# %% [markdown]
+# Each head gets a role to be tested against. Its output is read either by a later head's query or
+# by the logits, and in both cases through the gain of a layer norm.
+
+
+# %%
+class Role(NamedTuple):
+    holds: str  # the node that the head's query holds
+    hands_on: str  # the end of the edge that it copies
+    reader: int | None  # the layer that reads the copy, or None for the logits
+
+
+ROLES = {
+    1: Role("the goal", "source", reader=2),
+    2: Role("ancestor 1", "source", reader=4),
+    3: Role("the current node", "target", reader=None),
+    4: Role("ancestor 2", "source", reader=5),
+}
+
+
+def reading_directions(planner, reader, vectors, targets):
+    """For each node, the direction in the stream that makes the reader pick it: (node, width)."""
+    model = planner.model
+    if reader is None:
+        steps = [planner.vocab.index(f">{node}") for node in range(NODES)]
+        return model.W_U[:, steps].T * model.ln_final.weight
+    keys = by_node(vectors["k", reader], targets)
+    return keys @ model.W_Q[reader, 0].T * model.blocks[reader].ln1.weight
+
+
+# %%
+@torch.no_grad()
+def head_circuits(planner, probe_set, roles):
+    """For each layer in `roles`, three matrices of node by node."""
+    problems, vectors = probe_set.batch.problems, read_head_vectors(planner, probe_set)
+    ends = {"target": probe_set.along(0), "source": probe_set.along(-1)}
+    held = {
+        "the goal": ancestors(problems, 0),
+        "ancestor 1": ancestors(problems, 1),
+        "ancestor 2": ancestors(problems, 2),
+        "the current node": torch.tensor([p.start for p in problems]),
+    }
+    circuits = {}
+    for layer, role in roles.items():
+        queries = by_node(vectors["q", layer], held[role.holds])
+        written = by_node(vectors["v", layer], ends[role.hands_on]) @ planner.model.W_O[layer, 0]
+        read = reading_directions(planner, role.reader, vectors, ends["target"])
+        circuits[layer] = {
+            "target": queries @ by_node(vectors["k", layer], ends["target"]).T,
+            "source": queries @ by_node(vectors["k", layer], ends["source"]).T,
+            "OV": written @ read.T,
+        }
+    return circuits
+
+
+circuits = head_circuits(planner, probe_set, ROLES)
 
 
 # %% tags=["report-121"]
-def by_node(vectors, nodes):
-    members = one_hot(nodes, 16).float()
-    return members.T @ (vectors - vectors.mean(0)) / members.sum(0).clamp(min=1)[:, None]
+def draw_matrix(ax, matrix, layer, name, limit, **labels):
+    hits = int((matrix.argmax(1) == torch.arange(NODES)).sum())
+    title = f"layer {layer} ({hits}/{NODES})\n{name}"
+    image = drawing.heatmap(ax, matrix, [], [], title, signed=True, limit=float(limit))
+    ax.set(yticks=[], **labels)
+    ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1))).ax.tick_params(labelsize=7)
 
 
-def projected(layer, token, which):
-    return (
-        planner.net.active[layer]
-        .project(states[token][layer][None])["qkv".index(which)][0]
-        .transpose(0, 1)
-        .flatten(1)
-    )
+def draw_circuits(circuits, roles):
+    fig, axes = drawing.figure(3, len(circuits), (11, 8))
+    for (*qk_axes, ov_ax), (layer, matrices) in zip(axes.T, circuits.items(), strict=True):
+        role, ov = roles[layer], matrices["OV"]
+        limit = max(matrices["target"].abs().max(), matrices["source"].abs().max())
+        for ax, end in zip(qk_axes, ("target", "source"), strict=True):
+            labels = {"xlabel": f"edge's {end}", "ylabel": role.holds}
+            draw_matrix(ax, matrices[end], layer, f"QK: {end}", limit, **labels)
+        reader = "logits" if role.reader is None else f"layer {role.reader}"
+        labels = {"xlabel": "node picked", "ylabel": f"edge's {role.hands_on}"}
+        draw_matrix(ov_ax, ov, layer, f"OV: {role.hands_on} to {reader}", ov.abs().max(), **labels)
+    return fig
 
 
-EDGE, ends = "an edge's target", {"target": along(0), "source": along(-1)}
-starts = torch.tensor([p.start for p in problems])
-heads = {  # layer: what its query holds, what it hands on, and the layer that reads that
-    1: ("the goal", ancestor(0), "source", 2),
-    2: ("ancestor 1", ancestor(1), "source", 4),
-    3: ("the current node", starts, "target", None),
-    4: ("ancestor 2", ancestor(2), "source", 5),
-}
-fig, axes = plots.figure(3, 4, (11, 8))
-for column, (layer, (what, nodes, handed, reader)) in zip(axes.T, heads.items(), strict=True):
-    queries = by_node(projected(layer, "start", "q"), nodes)
-    matrices = {
-        f"QK: {end}": queries @ by_node(projected(layer, EDGE, "k"), ends[end]).T for end in ends
-    }
-    written = (
-        by_node(projected(layer, EDGE, "v"), ends[handed])
-        @ planner.net.active[layer].attn["o"].weight.T
-    )
-    if reader:
-        block = planner.net.active[reader]
-        read = (
-            by_node(projected(reader, EDGE, "k"), ends["target"])
-            @ block.attn["q"].weight
-            * block.ln1.weight
-        )
-    else:
-        read = planner.net.unembed.weight[planner.layout.step(0) :] * planner.net.ln_final.weight
-    matrices[f"OV: {handed} to {f'layer {reader}' if reader else 'logits'}"] = written @ read.T
-    scale = max(float(m.abs().max()) for m in list(matrices.values())[:2])
-    for ax, (name, matrix) in zip(column, matrices.items(), strict=True):
-        hits = int((matrix.argmax(1) == torch.arange(16)).sum())
-        limit = float(matrix.abs().max()) if "OV" in name else scale
-        plots.heatmap(
-            ax, matrix, [], [], f"layer {layer} ({hits}/16)\n{name}", signed=True, limit=limit
-        )
-        ax.set(yticks=[], ylabel=f"edge's {handed}" if "OV" in name else what)
-fig
+draw_circuits(circuits, ROLES)
 
 # %% [markdown] tags=["report-130"]
 # ### How six layers cover more than six steps
 #
-# Each row takes one possible route away, and shows the accuracy that is lost at the fork.
+# A *route* is one way in which the model might get what it needs. Each row takes one route away,
+# and shows the accuracy that is lost at the fork. A *register* is a token that the model might use
+# as spare storage.
 #
 # | route | taken away by |
 # | --- | --- |
@@ -244,130 +397,202 @@ fig
 # | counting | moving the path's side nodes to the top of the other branch |
 # | control | stopping edges from attending to unrelated edges, picked by other graphs' masks |
 #
-# Grey cells cannot be tested: the causal mask already hides the edges above in `backward` order and
-# those below in `forward`, and from 8 steps on the goal's subtree is the larger wherever the nodes
-# are moved. Counting gets a second test below.
+# Grey cells cannot be tested. The causal mask already hides the edges above in `backward` order,
+# and those below in `forward`. From 8 steps on, the goal's subtree is the larger wherever the nodes
+# are moved, so counting gets a second test below.
 
 
-# %% tags=["report-131"]
-def knockout(mask):
-    return [Edit(Site("pattern", layer, mask), "zero") for layer in LAYERS[1:]]
+# %%
+def knockout(batch, blocked):
+    """Edits that stop attention between the (query, key) pairs in `blocked`, after layer 0."""
+    masks = dict.fromkeys(LAYERS[1:-1], blocked)
+    masks[LAYERS[-1]] = blocked & batch.path[:, :, None]  # only the fork's output is read after it
+    return [Edit(Site("pattern", k, mask), "zero") for k, mask in masks.items() if mask.any()]
 
 
-def averaged(mask):
-    return [Edit(Site("resid_pre", layer, mask), "mean") for layer in LAYERS[1:]]
+def averaged(where):
+    """Edits that replace the stream at some tokens with its mean over the graphs, after layer 0."""
+    return [Edit(Site("resid_pre", layer, where), "mean") for layer in LAYERS[1:]]
 
 
-def outweighed(problem, order):
-    other = decoy(problem)
-    stays, top = {*problem.path, *other}, next(iter(other))
-    edges = [(a if b in stays else top, b) for a, b in problem.edges]
-    edges = edges if order == "shuffled" else arrange(rng, edges, order, problem.start)
+# %%
+def route_edits(batch):
+    """For each route but counting, the edits that take it away."""
+    steps_up = edge_steps(batch)  # from the query's edge to the key's; -1 if that is not above it
+    above = steps_up > 0
+    unrelated = (steps_up == -1) & (steps_up.mT == -1)
+    above_in_other_graphs = above.roll(1, 0) | above.roll(2, 0) | above.roll(3, 0)
+    ahead = batch.edges(lambda p, edge: edge[0] in p.children[p.start])
+    other = batch.edges(lambda p, edge: edge[0] in other_branch(p))
+    searching = batch.colon | batch.path
+    return {
+        "search from the goal": [Edit(Site("attn_out", k, searching), "mean") for k in (1, 2)],
+        "edge backtracking": knockout(batch, above),
+        "edge lookahead": knockout(batch, above.mT),
+        "separator registers": averaged(batch.part("separator")),
+        "colon register": averaged(batch.part("goal") | batch.colon),
+        "lookahead": knockout(batch, batch.path[:, :, None] & ahead[:, None]),
+        "ruling out": knockout(batch, ~other[:, :, None] & other[:, None]),
+        "control": knockout(batch, unrelated & above_in_other_graphs),
+    }
+
+
+# %% [markdown]
+# Counting is taken away by a change to the tree, and not to the model.
+
+
+# %%
+def outweighed(problem, order, rng):
+    """The tree with the path's side nodes moved to the top of the other branch."""
+    staying = {*problem.path, *other_branch(problem)}
+    top = sibling(problem, problem.path[1])
+    edges = [(source if target in staying else top, target) for source, target in problem.edges]
+    if order != "shuffled":
+        edges = arrange(rng, edges, order, problem.start)
     return helpers.Problem(edges, problem.start, problem.goal)
 
 
-def without_each_route(batch, order):
-    above, fork = edge_steps(batch), batch.path
-    colon = batch.at(batch.start - 1)
-    query, spare = fork | colon, colon | batch.back(0)
-    ahead = batch.edges(lambda p, edge: edge[0] in p.children[p.start])
-    other = batch.edges(lambda p, edge: edge[0] in decoy(p))
-    routes = {
-        "search from the goal": [Edit(Site("attn_out", k, query), "mean") for k in (1, 2)],
-        "edge backtracking": knockout(above > 0),
-        "edge lookahead": knockout(above.mT > 0),
-        "separator registers": averaged(batch.part("separator")),
-        "colon register": averaged(spare),
-        "lookahead": knockout(fork[:, :, None] & ahead[:, None]),
-        "ruling out": knockout(~other[:, :, None] & other[:, None]),
-        "control": knockout(
-            (sum(above.roll(k, 0) > 0 for k in (1, 2, 3)) > 0) & (above == -1) & (above.mT == -1)
-        ),
-    }
-    steps = [p.path[1] for p in batch.problems]
-    right = {name: takes(batch, steps, edits) for name, edits in routes.items()}
-    right["counting"] = takes(at_root([outweighed(p, order) for p in batch.problems]), steps)
-    right["control"] = right.pop("control")
-    return {name: takes_it.float() for name, takes_it in right.items()}, takes(batch, steps).float()
+def right_when_outweighed(planner, problems, order):
+    """Whether the first step is still right, by row, where the goal is under 8 edges away."""
+    near = {row: p for row, p in enumerate(problems) if len(p.path) - 1 < 8}
+    rng = Random(0)
+    batch = planner.encode_prompts([outweighed(p, order, rng) for p in near.values()])
+    return pd.Series(takes(planner, batch, right_steps(batch)), index=list(near))
 
 
-DISTANCES, each = range(2, 14), max(2, n // 12)
-fig, axes = plots.figure(3, 1, (9, 8.5))
-uses = {}
-for ax, order in zip(axes, ORDERS, strict=True):
-    some = [
-        p for d in DISTANCES for p in planner.sample("deep", each, seed=d, order=order, lengths=[d])
-    ]
-    right, intact = without_each_route(at_root(some), order)
-    lost = {name: (intact - r).view(-1, each) for name, r in right.items()}
-    lost["counting"][DISTANCES.index(8) :] = torch.nan
-    for name, untestable in (("edge backtracking", "backward"), ("edge lookahead", "forward")):
-        lost[name] *= torch.nan if order == untestable else 1
-    grid = torch.stack(list(lost.values())).mean(-1)
-    name = f"{order}: accuracy lost, of {intact.mean():.1%}"
-    plots.heatmap(ax, grid, DISTANCES, list(lost), name, limit=0.6)
-    ax.set_facecolor("#DDDDDD")
-    needed = {
-        name: [
-            d
-            for d, cell in zip(DISTANCES, cells, strict=True)
-            if cell.mean() > 0 and estimate(cell).low > 0.02
-        ]
-        for name, cells in lost.items()
-    }
-    needed["none of these alone"] = [
-        d for d in DISTANCES if all(d not in ds for ds in needed.values())
-    ]
-    uses[order] = needed
-axes[-1].set(xlabel=f"edges from the fork to the goal ({each} graphs a cell)")
-fig
+# %%
+DISTANCES = range(2, 14)
+UNTESTABLE = {"backward": "edge backtracking", "forward": "edge lookahead"}
+
+
+def right_without_routes(planner, order, each):
+    """A row a graph, by distance, and a column a route: 1 if right, 0 if wrong, NaN if untested."""
+    problems = []
+    for distance in DISTANCES:
+        problems += planner.sample("deep", each, seed=distance, order=order, lengths=[distance])
+    batch = planner.encode_prompts(problems)
+    steps = right_steps(batch)
+    right = pd.DataFrame({"intact": takes(planner, batch, steps)})
+    for route, edits in route_edits(batch).items():
+        testable = route != UNTESTABLE.get(order)
+        right[route] = takes(planner, batch, steps, edits) if testable else torch.nan
+    counting = right_when_outweighed(planner, problems, order)
+    right.insert(right.columns.get_loc("control"), "counting", counting)
+    right.index = pd.Index([len(p.path) - 1 for p in problems], name="distance")
+    return right.astype(float)
+
+
+def accuracy_lost(right):
+    """Each route's column, subtracted from the intact model's."""
+    return right.drop(columns="intact").rsub(right["intact"], axis=0)
+
+
+routes = {order: right_without_routes(planner, order, max(2, n // 12)) for order in ORDERS}
+
+
+# %% tags=["report-131"]
+def draw_routes(routes):
+    fig, axes = drawing.figure(len(routes), 1, (9, 8.5))
+    for ax, (order, right) in zip(axes, routes.items(), strict=True):
+        lost = accuracy_lost(right).groupby("distance").mean().T
+        title = f"{order}: accuracy lost, of {right['intact'].mean():.1%}"
+        image = drawing.heatmap(ax, lost, list(lost.columns), list(lost.index), title, limit=0.6)
+        ax.set_facecolor("#DDDDDD")
+    each = len(right) // len(DISTANCES)
+    axes[-1].set(xlabel=f"edges from the fork to the goal ({each} graphs a cell)")
+    fig.colorbar(image, ax=axes, shrink=0.4, pad=0.01, extend="max", label="accuracy lost")
+    return fig
+
+
+draw_routes(routes)
 
 # %% [markdown] tags=["report-132"]
-# The distances at which the model needs each route: the whole 95% interval of the loss is above two
-# points. Routes can stand in for each other, so a dash means that a route was not shown to be
-# *needed*.
+# The model *needs* a route at a distance if the whole 95% interval of the loss is above two points.
+# The table lists those distances. Routes can stand in for each other, so a dash means only that a
+# route was not shown to be needed.
 
 # %% tags=["report-133"]
-pd.DataFrame(uses).map(lambda found: " ".join(map(str, found)) or "-")
+NO_ROUTE = "none of these alone"
+
+
+def where_needed(right):
+    """For each route, the distances at which the model needs it."""
+    needed = {}
+    for route, lost in accuracy_lost(right).items():
+        cells = lost.dropna().groupby("distance")
+        needed[route] = [distance for distance, cell in cells if estimate(cell).low > 0.02]
+    needed[NO_ROUTE] = sorted(set(DISTANCES).difference(*needed.values()))
+    return needed
+
+
+needs = {order: where_needed(right) for order, right in routes.items()}
+pd.DataFrame(needs).map(lambda found: " ".join(map(str, found)) or "-")
 
 # %% [markdown] tags=["report-134"]
-# **Does it count?** Name a goal that is not in the tree, so that only a rule that ignores the goal
-# is left, and use trees in which size and depth do not point the same way. Chance is a half.
+# **Does it count?** We name a goal that is not in the tree, so that only a rule that ignores the
+# goal is left. We use trees in which size and depth do not point the same way, and ask which branch
+# the model prefers. Chance is a half.
+
+
+# %%
+def size_and_depth(problem, child):
+    depths = distances(problem.children, child)
+    return len(depths), max(depths.values())
+
+
+def telling_branches(problems):
+    """The (problem, child) pairs whose branch beats the other in just one of size and depth."""
+    cases = {"larger, but no deeper": [], "deeper, but no larger": []}
+    for problem in problems:
+        for child in problem.children[problem.start]:
+            size, depth = size_and_depth(problem, child)
+            other_size, other_depth = size_and_depth(problem, sibling(problem, child))
+            if size > other_size and depth <= other_depth:
+                cases["larger, but no deeper"].append((problem, child))
+            if depth > other_depth and size <= other_size:
+                cases["deeper, but no larger"].append((problem, child))
+    return cases
+
+
+# %%
+def with_absent_goal(planner, problems):
+    """Prompts for trees of 15 nodes, with the one unused node in place of the goal."""
+    batch = planner.encode_prompts(problems)
+    absent = [min(set(range(NODES)) - set(p.children)) for p in problems]
+    batch.tokens[:, batch.goal] = torch.tensor([planner.vocab.index(str(node)) for node in absent])
+    return batch
+
+
+def share_preferred(planner, branches):
+    """How often the step into the given branch has a higher logit than the step into the other."""
+    problems, children = zip(*branches, strict=True)
+    batch = with_absent_goal(planner, problems)
+    logits, rows = planner.last_logits(batch), range(len(batch))
+    given = batch.step_ids(children)
+    other = batch.step_ids([sibling(problem, child) for problem, child in branches])
+    return estimate(logits[rows, given] > logits[rows, other])
+
+
+def branch_preferences(planner, count):
+    # Few trees have a telling branch, so we look through many.
+    problems = planner.sample("deep", 20 * count, nodes=NODES - 1, lengths=DISTANCES)
+    cases = telling_branches(problems)
+    return {case: share_preferred(planner, branches[:count]) for case, branches in cases.items()}
+
+
+preferences = branch_preferences(planner, n)
 
 # %% tags=["report-135"]
-cases = {"larger, but no deeper": [], "deeper, but no larger": []}
-for problem in planner.sample("deep", 20 * n, nodes=15, lengths=range(2, 14)):
-    shape = {
-        c: (len(b := below(problem, c)), max(b.values())) for c in problem.children[problem.start]
-    }
-    for (child, (size, depth)), (_, (other_size, other_depth)) in (
-        shape.items(),
-        reversed(shape.items()),
-    ):
-        if size > other_size and depth <= other_depth:
-            cases["larger, but no deeper"].append((problem, child))
-        if depth > other_depth and size <= other_size:
-            cases["deeper, but no larger"].append((problem, child))
-preference = {}
-for name, found in cases.items():
-    some, branch = zip(*found[:n], strict=True)
-    blind = at_root(some)
-    absent = [({*range(16)} - {*p.children}).pop() for p in some]
-    blind.tokens[:, blind.goal] = torch.tensor([planner.layout.bare(node) for node in absent])
-    other = [
-        next(c for c in p.children[p.start] if c != b) for p, b in zip(some, branch, strict=True)
-    ]
-    logits = planner.last_logits(blind)
-    ours, theirs = (logits[range(len(some)), blind.step_ids(nodes)] for nodes in (branch, other))
-    preference[name] = {"share preferred": str(estimate(ours > theirs)), "n": len(some)}
-pd.DataFrame(preference).T
+pd.DataFrame({case: {"share preferred": str(e), "n": e.n} for case, e in preferences.items()}).T
 
 # %% [markdown] tags=["report-140"]
 # ### Causal scrubbing
 #
-# The hypothesis says which inputs each layer treats as equivalent at the fork. It was formed on
-# other graphs (seed 1), from the shipped model. Two trees are equivalent if the path has the same
-# length and they agree on these nodes, and on the order of the edges between them:
+# If a layer's output depends on only a few nodes, we can take it from any other tree that agrees on
+# them, a *donor*, and lose nothing. Causal scrubbing tests a hypothesis in this way, here at the
+# fork. Ours was formed on other graphs (seed 1), from the shipped model. Two trees are in one
+# *class* if the path has the same length and they agree on these nodes, and on the order of the
+# edges between them:
 #
 # | layer | its attention output depends only on |
 # | --- | --- |
@@ -391,195 +616,336 @@ pd.DataFrame(preference).T
 # output that each class explains, which one bit cannot supply.
 
 
-# %% tags=["report-141"]
+# %%
 def last_nodes(count):
-    return lambda p: p.path[-count:]
+    return lambda problem: problem.path[-count:]
 
 
-def fork_nodes(p):
-    return [p.start, *p.children[p.start]]
+def edge_back(k):
+    return lambda problem: problem.path[-k - 1 :][:2]
 
 
-hypotheses = {
-    "nothing": [lambda p: []] * 6,
-    "ours": [
-        *map(last_nodes, (1, 2, 5)),
-        fork_nodes,
-        last_nodes(8),
-        lambda p: p.path[:4] + fork_nodes(p),
-    ],
-    "an edge a layer": [lambda p, k=k: p.path[-k - 1 :][:2] for k in LAYERS],
-    "ends swapped": [last_nodes(3) if k in (3, 5) else fork_nodes for k in LAYERS],
-    "other branch": [lambda p: [p.start, *decoy(p)]] * 6,
+def fork_nodes(problem):
+    return [problem.start, *problem.children[problem.start]]
+
+
+def fork_and_first_edges(problem):
+    return problem.path[:4] + fork_nodes(problem)
+
+
+# For each layer, a function from a problem to the nodes that its donor must keep.
+FIRST_TWO = [last_nodes(1), last_nodes(2)]
+HYPOTHESES = {
+    "nothing": [lambda problem: []] * len(LAYERS),
+    "ours": [*FIRST_TWO, last_nodes(5), fork_nodes, last_nodes(8), fork_and_first_edges],
+    "an edge a layer": [*FIRST_TWO, *map(edge_back, LAYERS[2:])],
+    "ends swapped": [last_nodes(3) if layer in (3, 5) else fork_nodes for layer in LAYERS],
+    "other branch": [lambda problem: [problem.start, *other_branch(problem)]] * len(LAYERS),
 }
-batch = at_root(planner.sample("deep", max(8, n * 3 // 5), lengths=range(2, 14)))
-length = torch.tensor([len(p.path) - 1 for p in batch.problems])
-sites = [Site("attn_out", layer, batch.path) for layer in LAYERS]
-own = [intervene(planner, batch, read=site.hook) for site in sites]
-intact, loss, error, redrawn = scrubbing.fork_loss(planner, batch), {}, {}, {}
-for name, classes in hypotheses.items():
-    edits = []
-    for k, (site, kept) in enumerate(zip(sites, classes, strict=True)):
-        donor = scrubbing.donors(planner, batch, kept, seed=k)
-        output = intervene(planner, donor, read=site.hook)
-        edits.append(Edit(site, output[:, None]))
-        loss[name, k] = scrubbing.fork_loss(planner, batch, edits[-1:])
-        error[name, k] = (output - own[k]).square().sum(-1)
-        both = zip(batch.problems, donor.problems, strict=True)
-        redrawn[name, k] = sum(len({*a.edges} - {*b.edges}) for a, b in both) / (15 * len(batch))
-    loss[name, "all"] = scrubbing.fork_loss(planner, batch, edits)
+
+# %% [markdown]
+# To scrub a layer, we draw a donor for each tree and write the donor's attention output at the fork
+# over the tree's own.
 
 
-def recovered(name, layer, rows=slice(None)):
-    worst = loss["nothing", layer][rows]
-    return estimate(worst - loss[name, layer][rows], per=worst - intact[rows])
+# %%
+class Scrubbed(NamedTuple):
+    edit: Edit  # writes the donors' outputs
+    loss: torch.Tensor  # each graph's, under that edit
+    error: torch.Tensor  # the squared distance from each graph's own output to its donor's
+    redrawn: float  # the share of the trees' edges that their donors lack
 
 
-ROWS, SHOWN = [*LAYERS, "all"], list(hypotheses)[1:]
-spans = {f"{low}-{low + 1}": length // 2 == low // 2 for low in range(2, 14, 2)}
-fig, axes = plots.figure(1, 4, (12, 3.4), sharey=True)
-for ax, name in zip(axes, SHOWN, strict=True):
-    grid = [[recovered(name, k, rows).value for rows in spans.values()] for k in ROWS]
-    plots.heatmap(ax, grid, list(spans), ROWS, f"loss recovered: {name}", signed=True)
-    ax.set(xlabel="path length")
-axes[0].set(ylabel="layer scrubbed")
-fig
+def scrub_layer(planner, batch, layer, kept):
+    site = Site("attn_out", layer, batch.path)
+    donors = scrubbing.donors(planner, batch, kept, seed=layer)
+    # Donors are run once, so nothing of them is worth remembering. `keep` stops at this layer.
+    theirs = intervene(planner, donors, read=site.hook, keep=lambda x, rows: x[:, donors.start])
+    own = intervene(planner, batch, read=site.hook)
+    edit = Edit(site, theirs)
+    pairs = zip(batch.problems, donors.problems, strict=True)
+    redrawn = [len(set(tree.edges) - set(donor.edges)) / len(tree.edges) for tree, donor in pairs]
+    return Scrubbed(
+        edit=edit,
+        loss=scrubbing.fork_loss(planner, batch, [edit]),
+        error=(theirs - own).square().sum(-1),
+        redrawn=sum(redrawn) / len(redrawn),
+    )
+
+
+# %%
+class Scrubbing(NamedTuple):
+    length: torch.Tensor  # of each graph's path
+    intact: torch.Tensor  # each graph's loss with nothing scrubbed
+    loss: dict  # the same by (hypothesis, layer), where the layer may be "all"
+    layers: dict  # a Scrubbed by (hypothesis, layer)
+
+
+def scrub(planner, hypotheses, count):
+    batch = planner.encode_prompts(planner.sample("deep", count, lengths=DISTANCES))
+    done, layers, loss = {}, {}, {}
+    for name, classes in hypotheses.items():
+        for layer, kept in enumerate(classes):
+            if (layer, kept) not in done:  # two hypotheses may say the same of a layer
+                done[layer, kept] = scrub_layer(planner, batch, layer, kept)
+            layers[name, layer] = done[layer, kept]
+            loss[name, layer] = done[layer, kept].loss
+        every_edit = [layers[name, layer].edit for layer in LAYERS]
+        loss[name, "all"] = scrubbing.fork_loss(planner, batch, every_edit)
+    length = torch.tensor([len(p.path) - 1 for p in batch.problems])
+    return Scrubbing(length, scrubbing.fork_loss(planner, batch), loss, layers)
+
+
+scrubbed = scrub(planner, HYPOTHESES, max(8, n * 3 // 5))
+
+# %% [markdown]
+# Both scores compare a hypothesis with "nothing", whose donors are unrelated trees.
+
+# %%
+SCORED = [name for name in HYPOTHESES if name != "nothing"]
+LAYERS_AND_ALL = [*LAYERS, "all"]
+
+
+def loss_recovered(scrubbed, name, layer, rows=slice(None)):
+    worst = scrubbed.loss["nothing", layer][rows]
+    gained = worst - scrubbed.loss[name, layer][rows]
+    return estimate(gained, per=worst - scrubbed.intact[rows])
+
+
+def variance_explained(scrubbed, name, layer):
+    worst = scrubbed.layers["nothing", layer].error
+    return estimate(worst - scrubbed.layers[name, layer].error, per=worst)
+
+
+def recovered_by_length(scrubbed, name):
+    """A row for each layer scrubbed, and a column for each two path lengths."""
+    columns = {}
+    for low in DISTANCES[::2]:
+        rows = (scrubbed.length == low) | (scrubbed.length == low + 1)
+        scores = [loss_recovered(scrubbed, name, layer, rows).value for layer in LAYERS_AND_ALL]
+        columns[f"{low}-{low + 1}"] = scores
+    return pd.DataFrame(columns, index=LAYERS_AND_ALL)
+
+
+# %% tags=["report-141"]
+def draw_scrubbing(tables):
+    fig, axes = drawing.figure(1, len(tables), (12, 3.4), sharey=True)
+    for ax, (name, table) in zip(axes, tables.items(), strict=True):
+        title = f"loss recovered: {name}"
+        image = drawing.heatmap(ax, table, list(table), list(table.index), title, signed=True)
+        ax.set(xlabel="path length")
+    axes[0].set(ylabel="layer scrubbed")
+    fig.colorbar(image, ax=axes, pad=0.01, label="share of the loss recovered")
+    return fig
+
+
+draw_scrubbing({name: recovered_by_length(scrubbed, name) for name in SCORED})
+
 
 # %% tags=["report-142"]
-scores = {("loss recovered", name): {k: str(recovered(name, k)) for k in ROWS} for name in SHOWN}
-scores["loss recovered", "ours, 9+ edges"] = {
-    k: str(recovered("ours", k, length > 8)) for k in ROWS
-}
-for name in SHOWN:
-    explained = {
-        k: estimate(error["nothing", k] - error[name, k], error["nothing", k]) for k in LAYERS
+def scrubbing_table(scrubbed):
+    rows, far = {}, scrubbed.length > 8
+    for name in SCORED:
+        rows["loss recovered", name] = {
+            k: str(loss_recovered(scrubbed, name, k)) for k in LAYERS_AND_ALL
+        }
+    rows["loss recovered", "ours, 9+ edges"] = {
+        k: str(loss_recovered(scrubbed, "ours", k, far)) for k in LAYERS_AND_ALL
     }
-    scores["variance explained", name] = {k: str(value) for k, value in explained.items()}
-scores["edges redrawn", "ours"] = {k: f"{redrawn['ours', k]:.0%}" for k in LAYERS}
-scores["loss at stake", ""] = {k: f"{(loss['nothing', k] - intact).mean():.2f}" for k in ROWS}
-pd.DataFrame(scores).fillna("").T.rename_axis(f"layer ({len(batch):,} graphs)", axis=1)
+    for name in SCORED:
+        rows["variance explained", name] = {
+            k: str(variance_explained(scrubbed, name, k)) for k in LAYERS
+        }
+    rows["edges redrawn", "ours"] = {k: f"{scrubbed.layers['ours', k].redrawn:.0%}" for k in LAYERS}
+    rows["loss at stake", ""] = {
+        k: f"{(scrubbed.loss['nothing', k] - scrubbed.intact).mean():.2f}" for k in LAYERS_AND_ALL
+    }
+    table = pd.DataFrame(rows).fillna("").T
+    return table.rename_axis(f"layer ({len(scrubbed.length):,} graphs)", axis=1)
+
+
+scrubbing_table(scrubbed)
 
 # %% [markdown] tags=["report-150"]
 # ### Steering
 #
 # If the state entering a layer is "the search has reached this node", writing another node there
-# should turn the model toward it. In `twin` trees, at the fork and the colon, we subtract the
-# directions of the goal and its ancestors and add twice the direction of the node as deep in the
-# other branch. The factor was chosen on other graphs; a plain swap of one direction for another is
-# shown too. The controls are a random direction of the same size, and the same subtraction with a
-# random direction in place of the node.
-
-# %% tags=["report-151"]
-twins = at_root(planner.sample("twin", n))
-mirrored = [
-    helpers.Problem(
-        p.edges, p.start, next(v for v, depth in decoy(p).items() if depth == len(p.path) - 2)
-    )
-    for p in twins.problems
-]
-toward = [p.path[1] for p in mirrored]
+# should turn the model toward it. In `twin` trees, two equally long chains leave the root. At the
+# fork and the colon, we subtract the directions of the goal and its ancestors, and add twice the
+# direction of the node as deep in the other branch. The factor was chosen on other graphs, so a
+# plain swap of one direction for another is shown too. The controls are a random direction of the
+# same size, and the same subtraction with a random direction in place of the node.
 
 
-def chain(problems):
+# %%
+def mirrored(problem):
+    """The same tree, with its goal at the same depth in the other branch."""
+    depths = other_branch(problem)
+    goal = next(node for node in depths if depths[node] == len(problem.path) - 2)
+    return helpers.Problem(problem.edges, problem.start, goal)
+
+
+def ancestor_codes(problems):
     """One-hot codes of the goal and four ancestors: (graph, ancestor, node)."""
-    return one_hot(torch.tensor([p.path[:-6:-1] for p in problems]), 16).float()
+    nodes = torch.stack([ancestors(problems, k) for k in range(5)], 1)
+    return one_hot(nodes, NODES).float()
 
 
-steered, noise = {}, torch.Generator().manual_seed(0)
-for layer, k in {1: 0, 2: 1, 3: 2, 4: 2}.items():  # the ancestor that the search has reached
+def fit_directions(probe_set, states, layer):
+    """What each node adds, as each ancestor, to the stream that enters a layer.
+
+    The result is (ancestor, node, 2 * width): the colon's direction, and then the fork's.
+    """
+    codes = ancestor_codes(probe_set.batch.problems)
     state = torch.cat([states["colon"][layer], states["start"][layer]], 1)
-    directions = torch.linalg.lstsq(
-        chain(problems).flatten(1), state - state.mean(0), 1e-4, driver="gelsd"
-    ).solution.unflatten(0, (5, 16))
-    old, new = (
-        torch.einsum("gan,anw->agw", chain(some), directions) for some in (twins.problems, mirrored)
-    )
+    fit = torch.linalg.lstsq(codes.flatten(1), state - state.mean(0), 1e-4, driver="gelsd")
+    return fit.solution.unflatten(0, codes.shape[1:])
+
+
+# %%
+def steering_vectors(directions, problems, mirrors, k, noise):
+    """What each method adds to each graph, if the search has reached ancestor `k`."""
+    old = torch.einsum("gan,anw->agw", ancestor_codes(problems), directions)
+    new = torch.einsum("gan,anw->agw", ancestor_codes(mirrors), directions)
     written = 2 * new[k] - old.sum(0)
-    random = torch.nn.functional.normalize(torch.randn(written.shape, generator=noise), dim=1)
-    changes = {
+    random = normalize(torch.randn(written.shape, generator=noise), dim=1)
+    return {
         "node written": written,
         "plain swap": new[k] - old[k],
         "random direction": random * written.norm(dim=1, keepdim=True),
         "erased, then random": random * 2 * new[k].norm(dim=1, keepdim=True) - old.sum(0),
     }
-    for name, change in changes.items():
-        value = torch.zeros(n, len(twins.index), planner.config.width)
-        value[:, twins.start - 1 :] = change.unflatten(1, (2, -1))
-        turned = takes(twins, toward, [Edit(Site("resid_pre", layer), value, add=True)])
-        steered.setdefault(name, {})[f"entering layer {layer}"] = estimate(turned)
-pd.DataFrame(steered).map(str).rename_axis(f"share turned ({n:,} graphs)")
+
+
+def steering_edits(batch, layer, vectors):
+    at_colon, at_fork = vectors.chunk(2, dim=1)
+    return [
+        Edit(Site("resid_pre", layer, batch.colon), at_colon, add=True),
+        Edit(Site("resid_pre", layer, batch.path), at_fork, add=True),
+    ]
+
+
+# %%
+REACHED = {1: 0, 2: 1, 3: 2, 4: 2}  # the ancestor that the search holds as it enters each layer
+
+
+def steer(planner, probe_set, states, count):
+    """The share of graphs that turn to the other branch: a row a layer, and a column a method."""
+    batch = planner.encode_prompts(planner.sample("twin", count))
+    mirrors = [mirrored(p) for p in batch.problems]
+    other_steps = batch.step_ids([p.path[1] for p in mirrors])
+    noise, turned = torch.Generator().manual_seed(0), {}
+    for layer, k in REACHED.items():
+        directions = fit_directions(probe_set, states, layer)
+        methods = steering_vectors(directions, batch.problems, mirrors, k, noise)
+        for method, vectors in methods.items():
+            turns = takes(planner, batch, other_steps, steering_edits(batch, layer, vectors))
+            turned.setdefault(method, {})[f"entering layer {layer}"] = estimate(turns)
+    return pd.DataFrame(turned)
+
+
+steered = steer(planner, probe_set, states, n)
+
+# %% tags=["report-151"]
+steered.map(str).rename_axis(f"share turned ({n:,} graphs)")
 
 # %% [markdown] tags=["report-160"]
 # ### The circuit
 #
-# Drawn from this run. Each box lists what the token reads in that layer (mean attention of 0.1 or
-# more, where such an edge is in view) and what a probe can first read after it (over a quarter
-# right). An arrow across is as wide as the fork's attention to the edge list.
+# This is drawn from the run above. Each box lists what the token reads in that layer (mean
+# attention of 0.1 or more, where such an edge is in view) and what a probe can first read after it
+# (over a quarter right). An arrow across is as wide as the fork's attention to the edge list.
+
+# %%
+RELATIONS = {"own edge": 0, "1 edge above": 1, "2 above": 2, "3 above": 3}
+RELATIONS |= {"1 edge below": -1, "2 below": -2, "3 below": -3}
+
+
+def attention_between_edges(planner, batch):
+    """Mean attention from an edge's target to each related edge that it can see, by layer."""
+    total = {relation: torch.zeros(len(LAYERS)) for relation in RELATIONS}
+    queries = dict.fromkeys(RELATIONS, 0)
+    for _, part in batch.chunks():  # whole patterns are large, so we take a few rows at a time
+        attention, steps_up = patterns(planner, part).mean(2), edge_steps(part)
+        for relation, k in RELATIONS.items():
+            related = steps_up == k if k >= 0 else steps_up.mT == -k
+            in_view = related.tril() & part.part("target")[:, :, None]
+            total[relation] += torch.einsum("blqk,bqk->l", attention, in_view.float())
+            queries[relation] += int(in_view.any(-1).sum())
+    return pd.DataFrame({name: total[name] / max(1, queries[name]) for name in RELATIONS})
+
+
+# %%
+class Reading(NamedTuple):
+    edge: pd.DataFrame  # what an edge's target attends to, by layer
+    fork: pd.DataFrame  # the same for the fork
+    across: list[float]  # the fork's attention to the whole edge list, by layer
+
+
+def mean_attention(planner, problems):
+    batch = planner.encode_prompts(problems)
+    from_fork = patterns(planner, batch, slice(batch.start, None)).mean((0, 2, 3))
+    return Reading(
+        edge=attention_between_edges(planner, batch),
+        fork=pd.DataFrame(start_attention(planner, batch).mean((0, 2)), columns=TARGETS),
+        across=from_fork[:, : batch.goal].sum(1).tolist(),
+    )
+
+
+reading = mean_attention(planner, probe_set.batch.problems[:n])
+
 
 # %% tags=["report-161"]
-some = at_root(problems[:n])
-relations = {
-    "own edge": 0,
-    "1 edge above": 1,
-    "2 above": 2,
-    "3 above": 3,
-    "1 edge below": -1,
-    "2 below": -2,
-    "3 below": -3,
-}
-mass, seen_by, across = torch.zeros(len(relations), 6), torch.zeros(len(relations), 1), 0
-for _, part in some.chunks():
-    seen, above = patterns(planner, part).mean(2), edge_steps(part)
-    across += seen[:, :, part.start, : part.goal].sum((0, 2)) / n
-    for row, k in enumerate(relations.values()):
-        keys = ((above == k) if k >= 0 else (above.mT == -k)).tril() & part.part("target")[
-            ..., None
-        ]
-        mass[row] += torch.einsum("blqk,bqk->l", seen, keys.float())
-        seen_by[row] += keys.any(-1).sum()
-reads = {
-    EDGE: pd.DataFrame((mass / seen_by.clamp(min=1)).T, columns=list(relations)),
-    "start": pd.DataFrame(start_attention(planner, some).mean((0, 2)), columns=TARGETS),
-}
+def describe(attention, accuracy, layer):
+    """One box's text, from a token's attention and its probes' accuracy."""
+    top = attention.loc[layer].nlargest(4)
+    reads = [f"{name} {share:.2f}" for name, share in top.items() if share >= 0.1]
+    text = "reads " + (", ".join(reads) or "nothing in particular")
+    readable = accuracy > 0.25
+    before, after = readable[STAGES[: layer + 1]].any(axis=1), readable[STAGES[layer + 1]]
+    if gains := list(accuracy.index[after & ~before]):
+        text += "\nnow holds " + ", ".join(gains)
+    return text
 
 
-def box(token, layer):
-    top = reads[token].loc[layer].nlargest(4)
-    gains = [
-        what
-        for (at, what), right in zip(questions, held["model"], strict=True)
-        if at == token and max(right[: layer + 1]) <= 0.25 < right[layer + 1]
-    ]
-    text = "reads " + (
-        ", ".join(f"{name} {share:.2f}" for name, share in top[top >= 0.1].items())
-        or "nothing in particular"
-    )
-    return text + ("\nnow holds " + ", ".join(gains) if gains else "")
+def draw_circuit(reading, accuracy):
+    edge = [describe(reading.edge, accuracy.loc[TARGET], layer) for layer in LAYERS]
+    fork = [describe(reading.fork, accuracy.loc["start"], layer) for layer in LAYERS]
+    return drawing.circuit({"an edge's target token": edge, "the fork": fork}, reading.across)
 
 
-lanes = {
-    "an edge's target token": [box(EDGE, k) for k in LAYERS],
-    "the fork": [box("start", k) for k in LAYERS],
-}
-plots.circuit(lanes, across.tolist()).save(out, "circuit")
+draw_circuit(reading, probes["model"]).save(out, "circuit")
 
 # %% [markdown] tags=["report-162"]
 # ### What this run found
 
-# %% tags=["report-163"]
-lines = []
-for order, needed in uses.items():
-    far = [name for name in lost if sum(d > 6 for d in needed[name]) >= 3]
-    unexplained = ", ".join(map(str, needed["none of these alone"]))
+
+# %%
+def route_finding(order, needed):
+    far = [
+        route
+        for route, found in needed.items()
+        if route != NO_ROUTE and sum(distance > 6 for distance in found) >= 3
+    ]
+    unexplained = ", ".join(map(str, needed[NO_ROUTE]))
     rest = f"None is needed at {unexplained}." if unexplained else "Each distance needs some route."
-    lines.append(
+    return (
         f"With `{order}` edges, forks more than six steps from the goal need (at three distances "
         f"or more) **{', '.join(far) or 'no single route'}**. {rest}"
     )
-counting, depth = (row["share preferred"] for row in preference.values())
-lines.append(f"Without a goal, it prefers the larger branch {counting} and the deeper {depth}.")
-weakest = min(recovered("ours", k) for k in LAYERS)
-lines.append(f"Scrubbing recovers {weakest} of the loss at the worst layer.")
-weakest = min(list(steered["node written"].values())[:3])
-lines.append(f"Steering turns the model {weakest} at the worst of layers 1 to 3.")
-Markdown("\n".join(f"- {line}" for line in lines))
+
+
+# %% tags=["report-163"]
+def findings(needs, preferences, scrubbed, steered):
+    larger, deeper = preferences.values()
+    least_recovered = min(loss_recovered(scrubbed, "ours", layer) for layer in LAYERS)
+    least_turned = min(steered["node written"].iloc[:3])
+    return [
+        *(route_finding(order, needed) for order, needed in needs.items()),
+        f"Without a goal, it prefers the larger branch {larger} and the deeper {deeper}.",
+        f"Scrubbing recovers {least_recovered} of the loss at the worst layer.",
+        f"Steering turns the model {least_turned} at the worst of layers 1 to 3.",
+    ]
+
+
+Markdown("\n".join(f"- {line}" for line in findings(needs, preferences, scrubbed, steered)))
