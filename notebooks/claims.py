@@ -15,14 +15,17 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% [markdown] tags=["report-70"]
 # ## The paper's claims, tested
 #
-# The paper argues from one or two examples. Here each claim becomes one or more *checks*: a
-# measurement on held-out graphs, with a 95% interval, a control and a threshold. A claim is
-# **supported** if every check's whole interval passes; **partly** if every check comes half way, or
-# most pass; and otherwise **refuted**. A check that asks for "at least" must also beat its control,
-# which is an untrained model unless stated. The thresholds were fixed before the tests were first
-# run: 0.8 for "carries the effect", 0.1 for "has little effect", 0.5 for "attends to" or "holds",
-# 0.25 for one effect among several, and 0.95 for finding the path.
-# A verdict is about these models, not the paper's.
+# The paper argues from one or two examples. Here each claim becomes one or more *checks*. A check
+# is a measurement on held-out graphs, with a 95% interval, a control and a threshold. The control
+# is an untrained model unless stated. A check that asks for "at least" must also beat its control.
+#
+# - A claim is **supported** if every check's whole interval passes.
+# - It is **partly** supported if every check comes half way, or most pass.
+# - Otherwise it is **refuted**. A verdict is about these models, not the paper's.
+#
+# The thresholds were fixed before the tests were first run: 0.8 for "carries the effect", 0.1 for
+# "has little effect", 0.5 for "attends to" or "holds", 0.25 for one effect among several, and 0.95
+# for finding the path.
 
 # %% tags=["parameters"]
 trees = "trees"  # a shipped model's name, or a checkpoint's path
@@ -31,46 +34,64 @@ n = 1000  # graphs in each population
 out = "results"
 
 # %%
-from helpers import parameters
+from helpers.running import parameters
 
 parameters.check(globals())
 
 # %%
 import json
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from itertools import product
+from itertools import islice
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 import pandas as pd
 import torch
 from IPython.display import display
 
 import helpers
-from helpers import files, pairs, patching, plots
-from helpers.graphs import NoSuchProblem
-from helpers.interventions import Edit, Site, intervene
-from helpers.measurements import (
-    TARGETS,
-    edge_attention,
-    edge_steps,
-    patterns,
-    probe,
-    start_attention,
-)
+from helpers import drawing, files
+from helpers.analysis import measurements, patching
+from helpers.analysis.interventions import Edit, Site, activations, intervene
+from helpers.analysis.measurements import TARGETS, edge_attention, edge_steps
+from helpers.analysis.pairs import MIN_GAP, NoGap, pattern_distance, population
+from helpers.models.batches import EDGE_PARTS
 from helpers.stats import UNDEFINED, Check, claim_record, estimate
+from helpers.tasks.changes import change_edge, change_goal, swap_edges
+from helpers.tasks.sampling import NoSuchProblem
 
-tree_model, scc_model = (helpers.load(name) if name else None for name in (trees, scc))
-FAMILY = {"trees": "deep", "scc": "scc"}
-records = {}
+# %%
+tree_model = helpers.load(trees) if trees else None
+scc_model = helpers.load(scc) if scc else None
+models = [planner for planner in (tree_model, scc_model) if planner]
 
 # %% [markdown]
-# Each claim below is a function from a model and a number of graphs to its checks. `@claim` runs it
-# on the trained model, runs it on an untrained one (on a quarter as many graphs) for the control,
-# and draws the result. The passing range is green.
+# ## How a claim is tested
+#
+# Each claim has a *test*: a function from a model and a number of graphs to a list of checks.
+# A model that ignores the change which a test makes has failed it. A model whose graphs are too
+# small to pose the test gets no checks, and the verdict "not applicable".
+
+
+# %%
+def run_test(test, planner, n):
+    try:
+        return test(planner, n)
+    except NoGap:
+        return [Check("logit gap", UNDEFINED, MIN_GAP)]
+    except NoSuchProblem:
+        return []
+
+
+# %% [markdown]
+# Unless a test brings its own controls, it is run again on an untrained model, with a quarter as
+# many graphs.
+#
+# A function marked `@cache` remembers its results, so that several claims can share them. If you
+# change a model, run the notebook again from here.
 
 
 # %%
@@ -79,39 +100,87 @@ def untrained(planner):
     return planner.untrained()
 
 
-def attempt(measure, planner, n):
-    try:
-        return measure(planner, n)
-    except NoSuchProblem as error:  # a model that ignores the change fails; small graphs excuse it
-        return (
-            [Check("logit gap", UNDEFINED, pairs.MIN_GAP)] if "no logit gap" in str(error) else []
-        )
+def with_controls(checks, test, planner, n):
+    if all(check.control.n for check in checks):
+        return checks
+    controls = run_test(test, untrained(planner), max(8, n // 4))
+    controlled = [
+        replace(check, control=control.measured)
+        for check, control in zip(checks, controls, strict=False)
+    ]
+    return controlled + checks[len(controlled) :]  # the untrained model may give fewer checks
 
 
-def claim(id, text, planner, last_layer):
-    def run(measure):
-        applies = planner and last_layer < planner.config.layers
-        checks = attempt(measure, planner, n) if applies else []
-        if any(not check.control.n for check in checks):
-            controls = attempt(measure, untrained(planner), max(8, n // 4))
-            for index, control in enumerate(controls[: len(checks)]):
-                checks[index] = replace(checks[index], control=control.measured)
-        records[id] = claim_record(id, text, checks)
-        display(plots.checks(checks, f"{id}: {records[id]['verdict']}"))
+# %% [markdown]
+# `judge` puts these together, and `draw` shows its result. The passing range is green.
 
-    return run
+
+# %%
+class Claim(NamedTuple):
+    id: str
+    text: str
+    checks: list[Check]
+
+    @property
+    def record(self):
+        """The verdict and its figures, as claims.json stores them."""
+        return claim_record(self.id, self.text, self.checks)
+
+
+def judge(id, text, test, planner, n, *, min_layers):
+    if planner is None or planner.config.layers < min_layers:
+        return Claim(id, text, [])
+    checks = run_test(test, planner, n)
+    return Claim(id, text, with_controls(checks, test, planner, n))
+
+
+# %%
+def draw(claim):
+    return drawing.checks(claim.checks, f"{claim.id}: {claim.record['verdict']}")
+
+
+# %% [markdown]
+# ## What the tests share
+#
+# Many tests use *pairs*: a *clean* problem, and a *corrupted* one with another goal or one other
+# edge. Their right paths part at the *fork*. To *patch* is to copy an activation from the clean run
+# into the corrupted one. A patch's *effect* is 0 if the model's choice at the fork stays as in the
+# corrupted run, and 1 if it becomes as in the clean run. The [glossary](../docs/glossary.md) has
+# more.
+
+
+# %%
+@cache
+def goal_pairs(planner, n):
+    return population(planner, change_goal, planner.task.main_family, n)
 
 
 @cache
-def population(planner, n, hops):
-    """Pairs with the goal changed (`hops` 0), the edge so many back, or any edge (`None`)."""
-    change = pairs.change_goal if hops == 0 else partial(pairs.change_edge, hops=hops)
-    return pairs.population(planner, change, FAMILY[planner.config.task], n)
+def edge_pairs(planner, n, hops):
+    """The changed edge is `hops` steps back from the goal. `None` is any edge of the path."""
+    return population(planner, partial(change_edge, hops=hops), planner.task.main_family, n)
 
 
-def long_paths(planner, n, **options):
-    family = FAMILY[planner.config.task]
-    return planner.encode(planner.sample(family, n, lengths=range(4, 64), **options))
+def long_problems(planner, n, shortest=4, **options):
+    """Problems whose paths have at least `shortest` edges."""
+    return planner.sample(planner.task.main_family, n, lengths=range(shortest, 64), **options)
+
+
+# %% [markdown]
+# `read` runs a batch only as far as the highest layer asked for. Reading the clean run once, and
+# patching from the result as often as needed, is quicker than running it again for each patch.
+
+
+# %%
+@torch.no_grad()
+def read(planner, batch, name, layers, edits=()):
+    """A site's activation at every position, by layer."""
+    hooks = {layer: Site(name, layer).hook for layer in layers}
+    chunks = [found for _, found in activations(planner, batch, list(hooks.values()), edits)]
+    return {
+        layer: torch.cat([chunk[hook] for chunk in chunks]).float().cpu()
+        for layer, hook in hooks.items()
+    }
 
 
 def best_head(values):
@@ -119,415 +188,703 @@ def best_head(values):
     return estimate(values[:, values.mean(0).argmax()])
 
 
-def stream_effect(planner, some, *masks):
-    """Logit difference recovered by patching the stream at each mask: (mask, layer, pair)."""
-    return patching.sweep(planner, some, torch.stack(masks, 1)).permute(2, 1, 0)
-
-
 # %% [markdown]
 # ## C1, C2 and C10: the backtracking heads
 #
+# The paper says that the model searches backward. Layer 0 reads the goal, and layer k reads the
+# edge k steps back from it. We call a head of layer k a *backtracking head* if it gives that target
+# at least half the attention that the layer's best head does. They are found on other graphs than
+# those of the tests.
+
+# %%
+GRAPHS_FOR_HEADS = min(n, 250)
+
+
+@cache
+def attention_to_targets(planner):
+    """The start's mean attention to each of `TARGETS`: (layer, head, target)."""
+    batch = planner.encode_prompts(long_problems(planner, GRAPHS_FOR_HEADS, seed=1))
+    return measurements.start_attention(planner, batch).mean(0)
+
+
+def backtracking_heads(planner, layer):
+    attention = attention_to_targets(planner)[layer, :, layer]  # target k is k steps back
+    return (attention >= attention.max() / 2).nonzero()[:, 0].tolist()
+
+
+# %% [markdown]
 # The shipped models were *selected* for this attention, so attention is no evidence here. The test
-# is an intervention. For layer 0, take pairs with different goals; for layer k, pairs that differ
-# only in the edge k steps back. Copy the layer's backtracking heads' output, at the path positions
-# alone, from the clean run into the corrupted one, and count the pairs in which the model *turns*:
-# it took the corrupted problem's right step before, and takes the clean one's now. The heads are
-# found on other graphs, as those that give at least half the attention that the layer's best does.
+# is an intervention. For layer 0, take pairs with different goals. For layer k, take pairs that
+# differ only in the edge k steps back. Patch the output of the layer's backtracking heads at the
+# path positions, and count the pairs in which the model *turns*: it took the corrupted problem's
+# right step before, and takes the clean one's now.
+#
+# The verdicts use the path positions alone. The second patch is for "The colon", below.
 
 
 # %%
 @cache
-def attention_scores(planner):
-    return start_attention(planner, long_paths(planner, min(n, 250), seed=1)).mean(0)
+def share_turned(planner, n, layer):
+    """The share of pairs that the layer's backtracking heads turn, by where they are patched."""
+    pairs = edge_pairs(planner, n, layer) if layer else goal_pairs(planner, n)
+    heads = backtracking_heads(planner, layer)
+    clean_output = read(planner, pairs.clean, "z", [layer])[layer]
+    places = {
+        "path positions": pairs.clean.path,
+        "and the colon": pairs.clean.path | pairs.clean.colon,
+    }
+    shares = {}
+    for place, where in places.items():
+        edits = [Edit(Site("z", layer, where, head), clean_output) for head in heads]
+        logits = intervene(planner, pairs.corrupted, edits)
+        shares[place] = estimate(pairs.turned(logits))
+    return shares
 
 
-def backtracking_heads(planner, k):
-    score = attention_scores(planner)[k, :, k]
-    return (score >= score.max() / 2).nonzero()[:, 0].tolist()
+def layer_turns_the_model(planner, n, layer):
+    name = f"share turned by layer {layer}'s output, {TARGETS[layer]} changed"
+    return Check(name, share_turned(planner, n, layer)["path positions"], 0.8)
 
 
-@cache
-def turns(planner, n, k, colon):
-    some = population(planner, n, k)
-    where = some.clean.path | some.clean.at(some.clean.start - 1) & colon
-    sites = [Site("z", k, where, head) for head in backtracking_heads(planner, k)]
-    logits = intervene(planner, some.corrupted, [Edit(site, some.clean) for site in sites])
-    name = f"share turned by layer {k}'s output, {TARGETS[k]} changed"
-    return Check(name, estimate(some.turned(logits)), 0.8)
+# %%
+def goal_is_copied(planner, n):
+    return [layer_turns_the_model(planner, n, 0)]
 
 
-@claim("C1", "Layer 0 copies the goal to the path positions.", tree_model, 0)
-def _(planner, n):
-    return [turns(planner, n, 0, colon=False)]
-
-
-@claim(
-    "C2", "Layer 1 reads the edge into the goal, layer 2 the edge into its parent.", tree_model, 2
+c1 = judge(
+    "C1",
+    "Layer 0 copies the goal to the path positions.",
+    goal_is_copied,
+    tree_model,
+    n,
+    min_layers=1,
 )
-def _(planner, n):
-    return [turns(planner, n, 1, colon=False), turns(planner, n, 2, colon=False)]
+draw(c1)
 
 
-@claim(
-    "C10", "The same goal, one-back and two-back heads appear in layers 0, 1 and 2.", scc_model, 2
+# %%
+def search_goes_back(planner, n):
+    return [layer_turns_the_model(planner, n, layer) for layer in (1, 2)]
+
+
+c2 = judge(
+    "C2",
+    "Layer 1 reads the edge into the goal, layer 2 the edge into its parent.",
+    search_goes_back,
+    tree_model,
+    n,
+    min_layers=3,
 )
-def _(planner, n):
-    return [turns(planner, n, k, colon=False) for k in range(3)]
+draw(c2)
 
+
+# %%
+def same_heads_appear(planner, n):
+    return goal_is_copied(planner, n) + search_goes_back(planner, n)
+
+
+c10 = judge(
+    "C10",
+    "The same goal, one-back and two-back heads appear in layers 0, 1 and 2.",
+    same_heads_appear,
+    scc_model,
+    n,
+    min_layers=3,
+)
+draw(c10)
 
 # %% [markdown] tags=["report-73"]
 # **The colon.** This follow-up was added after the verdicts were seen, and does not change them.
-# The `:` between goal and start can see the goal too, so it can run a second copy of the search,
-# which would weaken any patch of the path positions alone. Here are the shares of pairs turned in
+# The `:` between goal and start can see the goal too, so it can run a second copy of the search.
+# That would weaken any patch of the path positions alone. Here are the shares of pairs turned in
 # C1, C2 and C10 when the same heads are patched at the colon as well.
 
+
 # %% tags=["report-74"]
-shares = defaultdict(dict)
-for planner in filter(None, (tree_model, scc_model)):
-    for k, colon in product(range(min(3, planner.config.layers)), (False, True)):
-        column = planner.config.task, "and the colon" if colon else "path positions"
-        with suppress(NoSuchProblem):
-            shares[column][f"layer {k}"] = str(turns(planner, n, k, colon=colon).measured)
-pd.DataFrame(shares)
+def colon_table(models, n):
+    columns = {}
+    for planner in models:
+        for layer in range(min(3, planner.config.layers)):
+            with suppress(NoSuchProblem):
+                for place, share in share_turned(planner, n, layer).items():
+                    column = columns.setdefault((planner.task.name, place), {})
+                    column[f"layer {layer}"] = str(share)
+    return pd.DataFrame(columns)
+
+
+colon_table(models, n)
 
 # %% [markdown] tags=["report-75"]
 # **Several routes at once?** The paper never patched its strongly connected model. Take two starts
-# whose shortest paths enter one goal by different edges, and give the first the output that the
-# backtracking heads of layers 1 and 2 wrote at the second. If they followed only the route that
-# their own start needs, this would mislead as much as the control, where the output is that for
-# another goal.
+# whose shortest paths enter one goal by different edges. Give the first start the output that the
+# backtracking heads of layers 1 and 2 wrote at the second. The control gives it their output for
+# another goal. If the heads followed only the route that their own start needs, the two patches
+# would mislead equally.
+
+
+# %%
+def with_other_route_and_goal(planner, n):
+    """Problems, each with a start that reaches its goal by another edge, and with another goal."""
+    rng = Random(0)
+    for problem in islice(planner.stream(planner.task.main_family), 20 * n):
+        if len(problem.path) <= 3 or len(problem.children[problem.start]) == 1:
+            continue
+        edges, start, goal = problem.edges, problem.start, problem.goal
+        other_goal = rng.choice([node for node in problem.children if node not in (start, goal)])
+        far = [node for node, distance in problem.distance.items() if distance > 2]
+        routes = [helpers.Problem(edges, node, goal) for node in far]
+        other_routes = [route for route in routes if route.path[-2] != problem.path[-2]]
+        if other_routes:
+            yield problem, rng.choice(other_routes), helpers.Problem(edges, start, other_goal)
+
+
+def first_step_is_right(planner, batch, edits):
+    answers = intervene(planner, batch, edits).argmax(-1).tolist()
+    right = []
+    for problem, answer in zip(batch.problems, answers, strict=True):
+        token_of = planner.encoder.step_ids(problem)
+        right.append(answer in [token_of[node] for node in problem.right_steps(problem.start)])
+    return right
+
 
 # %% tags=["report-76"]
-if scc_model and records["C10"]["n"]:
-    rng, triples = Random(0), []
-    for problem in scc_model.sample("scc", 20 * n):
-        if len(triples) < n and len(problem.path) > 3 and len(problem.children[problem.start]) > 1:
-            far = [node for node, distance in problem.distance.items() if distance > 2]
-            starts = [helpers.Problem(problem.edges, node, problem.goal) for node in far]
-            starts = [other for other in starts if other.path[-2] != problem.path[-2]]
-            ends = problem.start, problem.goal
-            goal = rng.choice([node for node in problem.children if node not in ends])
-            if starts:
-                other_goal = helpers.Problem(problem.edges, problem.start, goal)
-                triples.append((problem, rng.choice(starts), other_goal))
-    own, *donors = (
-        scc_model.encode(side, [[p.start] for p in side]) for side in zip(*triples, strict=True)
-    )
+def routes_table(planner, n):
+    triples = islice(with_other_route_and_goal(planner, n), n)
+    batch, other_route, other_goal = map(planner.encode_prompts, zip(*triples, strict=True))
     sites = [
-        Site("z", k, own.path, head) for k in (1, 2) for head in backtracking_heads(scc_model, k)
+        Site("z", layer, batch.path, head)
+        for layer in (1, 2)
+        for head in backtracking_heads(planner, layer)
     ]
-    routes = {}
-    for name, donor in zip(
-        ("unpatched", "another route's", "another goal's"), (None, *donors), strict=True
-    ):
-        steps = intervene(scc_model, own, [Edit(site, donor) for site in sites if donor]).argmax(-1)
-        right = [
-            step in map(own.layout.step, p.right_steps(p.start))
-            for p, step in zip(own.problems, steps.tolist(), strict=True)
-        ]
-        routes[name] = str(estimate(right))
-    display(pd.DataFrame(routes, [f"first step right, {len(own):,} graphs"]))
+    patches = {
+        "unpatched": [],
+        "another route's": [Edit(site, other_route) for site in sites],
+        "another goal's": [Edit(site, other_goal) for site in sites],
+    }
+    shares = {
+        name: str(estimate(first_step_is_right(planner, batch, edits)))
+        for name, edits in patches.items()
+    }
+    return pd.DataFrame(shares, [f"first step right, {len(batch):,} graphs"])
+
+
+if c10.record["n"]:  # C10 was measured, so the model has the layers and the long paths
+    display(routes_table(scc_model, n))
 
 # %% [markdown]
 # ## C3: several edges at once
 #
-# Change the edge 3, 4 or 5 steps back, and see how much each layer adds to the effect held at the
-# path positions. A layer that goes back one edge adds to one of these only; so the measure is the
-# *second* largest of the three gains, for the layer from 3 on where that is highest.
-# This shows that the layer brings news of several edges, not that it reads each: one token that has
-# gathered them would do.
+# Patch the residual stream at the path positions, first before a layer and then after it. The rise
+# in the effect is the layer's *gain*: the news of the change that it brings to those positions.
 
 
 # %%
-@claim("C3", "From layer 3 on, a head goes back several edges at once.", tree_model, 3)
-def _(planner, n):
-    gains = []
-    for hops in (3, 4, 5):
-        some = population(planner, n, hops)
-        held = torch.cat([stream_effect(planner, some, some.clean.path)[0], some.gap[None]])
-        gains.append([some.effect(gain) for gain in held.diff(dim=0)[3:]])
-    second = [sorted(layer)[-2] for layer in zip(*gains, strict=True)]
-    name = f"layer {3 + second.index(max(second))}'s second largest gain"
-    return [Check(name, max(second), 0.25)]
+def gains_at_path(planner, pairs, layers):
+    """Each pair's gain in logits, by layer, for a range of layers above layer 0."""
+    last = planner.config.layers - 1
+    patched = range(layers.start - 1, min(layers.stop, last))
+    held_after = {last: pairs.gap}  # after the last layer, the path holds the whole answer
+    for layer, clean_stream in read(planner, pairs.clean, "resid_post", patched).items():
+        edit = Edit(Site("resid_post", layer, pairs.clean.path), clean_stream)
+        held_after[layer] = pairs.recovered(intervene(planner, pairs.corrupted, edit))
+    return {layer: held_after[layer] - held_after[layer - 1] for layer in layers}
 
+
+# %% [markdown]
+# Change the edge 3, 4 or 5 steps back. A layer that goes back one edge gains on only one of these.
+# So the measure is the *second* largest of the three gains, in the layer from 3 on where that is
+# highest. This shows that the layer brings news of several edges. It need not read each of them:
+# one token that has gathered them would do.
+
+
+# %%
+def several_edges_at_once(planner, n):
+    layers = range(3, planner.config.layers)
+    gains = {layer: [] for layer in layers}
+    for hops in (3, 4, 5):
+        pairs = edge_pairs(planner, n, hops)
+        for layer, gain in gains_at_path(planner, pairs, layers).items():
+            gains[layer].append(pairs.effect(gain))
+    second_largest = {layer: sorted(gains[layer])[-2] for layer in layers}
+    best = max(layers, key=second_largest.get)
+    return [Check(f"layer {best}'s second largest gain", second_largest[best], 0.25)]
+
+
+c3 = judge(
+    "C3",
+    "From layer 3 on, a head goes back several edges at once.",
+    several_edges_at_once,
+    tree_model,
+    n,
+    min_layers=4,
+)
+draw(c3)
 
 # %% [markdown]
 # ## C4 and C8: the patching maps
 #
-# At layer 0 the changed token *is* the whole difference between two runs, so its effect is 1 in any
-# model. Only the later layers can test anything.
+# These tests patch the stream that enters a layer. At layer 0 the changed token *is* the whole
+# difference between two runs, so its effect is 1 in any model. Only the later layers can test
+# anything. C4 changes the goal.
 
 
 # %%
-@claim(
-    "C4",
-    "The goal's position matters at layer 0 only; after that the fork's carries the effect.",
-    tree_model,
-    1,
-)
-def _(planner, n):
-    some = population(planner, n, 0)
-    goal, fork = stream_effect(planner, some, some.clean.back(0), some.clean.at(some.clean.last))
+def goal_moves_to_fork(planner, n):
+    pairs = goal_pairs(planner, n)
+    goal, fork = pairs.clean.part("goal"), pairs.clean.at(pairs.clean.last)
+    recovered = patching.sweep(planner, pairs, [goal, fork])  # (pair, layer, place)
+    later_layers = range(1, planner.config.layers)
+    at_goal = [pairs.effect(recovered[:, layer, 0]) for layer in later_layers]
+    at_fork = [pairs.effect(recovered[:, layer, 1]) for layer in later_layers]
     return [
-        Check(
-            "largest effect at the goal after layer 0",
-            max(map(some.effect, goal[1:])),
-            0.1,
-            upper=True,
-        ),
-        Check("smallest effect at the fork after layer 0", min(map(some.effect, fork[1:])), 0.8),
+        Check("largest effect at the goal after layer 0", max(at_goal), 0.1, upper=True),
+        Check("smallest effect at the fork after layer 0", min(at_fork), 0.8),
     ]
 
 
-@cache
-def changed_edge(planner, n):
-    some = population(planner, n, None)
-    changed = (some.clean.tokens != some.corrupted.tokens).int().argmax(1)
-    edge = some.clean.real & (some.clean.index // 3 == changed[:, None] // 3)
-    return some, *stream_effect(planner, some, edge, some.clean.path)
+c4 = judge(
+    "C4",
+    "The goal's position matters at layer 0 only; after that the fork's carries the effect.",
+    goal_moves_to_fork,
+    tree_model,
+    n,
+    min_layers=2,
+)
+draw(c4)
+
+# %% [markdown]
+# C8 changes any one edge of the path.
 
 
-@claim("C8a", "With one edge changed, its position carries the effect.", tree_model, 1)
-def _(planner, n):
-    some, edge, _ = changed_edge(planner, n)
-    return [Check("effect at the changed edge, layer 1", some.effect(edge[1]), 0.8)]
+# %%
+def changed_edge_carries_effect(planner, n):
+    pairs = edge_pairs(planner, n, None)
+    changed_token = pairs.clean.tokens != pairs.corrupted.tokens  # one in each row
+    changed_edge = pairs.clean.edge_index == pairs.clean.edge_index[changed_token][:, None]
+    clean_stream = read(planner, pairs.clean, "resid_post", [0])[0]  # what enters layer 1
+    edit = Edit(Site("resid_pre", 1, changed_edge), clean_stream)
+    recovered = pairs.recovered(intervene(planner, pairs.corrupted, edit))
+    return [Check("effect at the changed edge, layer 1", pairs.effect(recovered), 0.8)]
 
 
-@claim("C8b", "Layer 4 moves a changed edge's effect to the path positions.", tree_model, 4)
-def _(planner, n):
-    some, _, path = changed_edge(planner, n)
-    gain = torch.cat([path, some.gap[None]]).diff(dim=0)[4]
-    return [Check("effect that layer 4 adds at the path positions", some.effect(gain), 0.25)]
+c8a = judge(
+    "C8a",
+    "With one edge changed, its position carries the effect.",
+    changed_edge_carries_effect,
+    tree_model,
+    n,
+    min_layers=2,
+)
+draw(c8a)
 
+
+# %%
+def layer_4_moves_effect(planner, n):
+    pairs = edge_pairs(planner, n, None)
+    gain = gains_at_path(planner, pairs, range(4, 5))[4]
+    return [Check("effect that layer 4 adds at the path positions", pairs.effect(gain), 0.25)]
+
+
+c8b = judge(
+    "C8b",
+    "Layer 4 moves a changed edge's effect to the path positions.",
+    layer_4_moves_effect,
+    tree_model,
+    n,
+    min_layers=5,
+)
+draw(c8b)
 
 # %% [markdown]
 # ## C5: stopping
 #
-# The paper guesses that a position attends to itself once the search has come back to it, and that
-# the MLP before decides so. To test the second part, keep a path and move its goal two edges
-# further on, so that the search should *not* stop there; then give that run the MLP output of the
-# run that does stop, and see whether the next layer's self-attention follows.
+# The paper guesses that a position attends to itself once the search has come back to it. In layer
+# 1 that is the path's last position, in layer 2 the one before, and so on.
 
 
 # %%
-def self_attention(planner, batch, k, edits=()):
-    """Layer k's, at the k-th position from the end: (graph, head)."""
-    at = batch.last - (k - 1)
-
-    def keep(pattern, rows):
-        return pattern[torch.arange(len(pattern)), :, at[rows], at[rows]]
-
-    return intervene(planner, batch, edits, Site("pattern", k).hook, keep)
+def path_attention(planner, batch, edits=()):
+    """Attention from the start and each step after it: (graph, layer, head, step, key)."""
+    return measurements.patterns(planner, batch, slice(batch.start, None), edits)
 
 
-@claim(
-    "C5a",
-    "The last, second-last and third-last path positions attend to themselves in layers 1 to 3.",
-    tree_model,
-    3,
-)
-def _(planner, n):
-    batch = long_paths(planner, n)
-    own = patterns(planner, batch, slice(batch.start, None))[..., batch.start :].diagonal(0, -2, -1)
-    mass = {k: own[range(n), k, :, batch.last - batch.start - (k - 1)] for k in (1, 2, 3)}
-    return [Check(f"self-attention in layer {k}", best_head(mass[k]), 0.5) for k in mass]
+def self_attention(batch, attention, layer):
+    """Layer k's attention from the path's k-th last position to itself: (graph, head)."""
+    position = batch.last - (layer - 1)
+    return attention[torch.arange(len(batch)), layer, :, position - batch.start, position]
 
 
-@claim("C5b", "The MLPs decide when backtracking stops.", tree_model, 3)
-def _(planner, n):
-    further = planner.sample("deep", n, lengths=range(5, 64))
-    stop = planner.encode([helpers.Problem(p.edges, p.start, p.path[-3]) for p in further])
-    go_on, checks = planner.encode(further, stop.paths), []
-    for k in (1, 2, 3):
-        edit = Edit(Site("mlp_out", k - 1, stop.at(stop.last - (k - 1))), stop)
-        rise = self_attention(planner, go_on, k, [edit]) - self_attention(planner, go_on, k)
-        checks.append(
-            Check(f"rise in layer {k}'s self-attention from MLP {k - 1}", best_head(rise), 0.25)
-        )
+@cache
+def long_paths_and_attention(planner, n):
+    batch = planner.encode(long_problems(planner, n))
+    return batch, path_attention(planner, batch)
+
+
+# %%
+def reached_positions_attend_to_themselves(planner, n):
+    batch, attention = long_paths_and_attention(planner, n)
+    checks = []
+    for layer in (1, 2, 3):
+        measured = best_head(self_attention(batch, attention, layer))
+        checks.append(Check(f"self-attention in layer {layer}", measured, 0.5))
     return checks
 
+
+c5a = judge(
+    "C5a",
+    "The last, second-last and third-last path positions attend to themselves in layers 1 to 3.",
+    reached_positions_attend_to_themselves,
+    tree_model,
+    n,
+    min_layers=4,
+)
+draw(c5a)
+
+# %% [markdown]
+# The paper also guesses that the MLP of the layer before decides this. To test that, keep a path
+# and move its goal two edges further on, so that the search should *not* stop there. Then give that
+# run the MLP output of the run that does stop, and see whether the self-attention follows.
+
+
+# %%
+def mlps_decide_to_stop(planner, n):
+    far_goals = long_problems(planner, n, shortest=5)
+    near_goals = [helpers.Problem(far.edges, far.start, far.path[-3]) for far in far_goals]
+    stops = planner.encode(near_goals)
+    goes_on = planner.encode(far_goals, stops.paths)
+    before = path_attention(planner, goes_on)
+    checks = []
+    for layer in (1, 2, 3):
+        site = Site("mlp_out", layer - 1, stops.at(stops.last - (layer - 1)))
+        after = path_attention(planner, goes_on, [Edit(site, stops)])
+        rise = self_attention(goes_on, after, layer) - self_attention(goes_on, before, layer)
+        name = f"rise in layer {layer}'s self-attention from MLP {layer - 1}"
+        checks.append(Check(name, best_head(rise), 0.25))
+    return checks
+
+
+c5b = judge(
+    "C5b",
+    "The MLPs decide when backtracking stops.",
+    mlps_decide_to_stop,
+    tree_model,
+    n,
+    min_layers=4,
+)
+draw(c5b)
 
 # %% [markdown]
 # ## C6 and C7: backtracking among the edges
 #
-# With edges listed forward, every ancestor's edge is in view, which gives C6 its best chance. In
-# the paper's example an edge's target reads the edge k above it in layer k; the control is as many
-# unrelated edges. To see what a target token then *holds*, a linear probe reads its grandparent
-# after layer 2, with and without attention to the ancestors' edges. Listed backward, the causal
-# mask alone rules that attention out, so C7a holds by construction in any model that has edge
-# backtracking to lose. Its check asks only whether this one has.
+# In the paper's example, an edge's target token reads the edge k above it in layer k. A token sees
+# only those before it. So C6 lists the edges *forward*, from the root down, which puts every
+# ancestor's edge in view and gives the claim its best chance. The control is the attention to as
+# many unrelated edges.
 
 
 # %%
-@claim("C6a", "Edge tokens attend to their ancestors' edges, further back by layer.", tree_model, 3)
-def _(planner, n):
-    parts = {1: [], 2: [], 3: []}
-    for _, batch in long_paths(planner, n, order="forward").chunks():
-        seen, above = patterns(planner, batch), edge_steps(batch)
-        for k, found in parts.items():
-            unrelated = (above == -1) | (above > 0) & (above != k)
-            found.append(
-                edge_attention(seen[:, k, None], batch.part("target"), above == k, unrelated)
-            )
+def attention_to_ancestors(planner, batch, layers):
+    """By layer k, attention to the edge k above and to other edges: (2, graph, head)."""
+    found = {layer: [] for layer in layers}
+    for _, chunk in batch.chunks():
+        above, targets = edge_steps(chunk), chunk.part("target")
+        for layer, pattern in read(planner, chunk, "pattern", layers).items():
+            ancestor = above == layer
+            others = ((above == -1) | (above > 0)) & ~ancestor  # -1 is an edge that is not above
+            found[layer].append(edge_attention(pattern[:, None], targets, ancestor, others))
+    return {layer: torch.cat(chunks, 1)[:, :, 0] for layer, chunks in found.items()}
+
+
+# %%
+def edges_attend_to_ancestors(planner, n):
+    batch = planner.encode_prompts(long_problems(planner, n, order="forward"))
     checks = []
-    for k, found in parts.items():
-        related, control = torch.cat(found, 1)[:, :, 0]
-        name = f"layer {k}'s attention to the edge {k} above (control: other edges)"
-        head = related.mean(0).argmax()
-        checks.append(
-            Check(name, estimate(related[:, head]), 0.25, control=estimate(control[:, head]))
-        )
+    for layer, (ancestor, others) in attention_to_ancestors(planner, batch, (1, 2, 3)).items():
+        head = ancestor.mean(0).argmax()
+        name = f"layer {layer}'s attention to the edge {layer} above (control: other edges)"
+        measured, control = estimate(ancestor[:, head]), estimate(others[:, head])
+        checks.append(Check(name, measured, 0.25, control=control))
     return checks
 
 
+c6a = judge(
+    "C6a",
+    "Edge tokens attend to their ancestors' edges, further back by layer.",
+    edges_attend_to_ancestors,
+    tree_model,
+    n,
+    min_layers=4,
+)
+draw(c6a)
+
+# %% [markdown]
+# What does a target token then *hold*? Pick one node on each path. A linear probe tries to name its
+# grandparent from the stream at its token, after layer 2. The probe is fitted on n graphs, and
+# marked on n others. A *knockout* then stops layers 0 to 2 from attending to the ancestors' edges.
+
+
+# %%
 @cache
-def holds_grandparent(planner, n, order, knockout=False):
-    problems, rng = planner.sample("deep", 2 * n, lengths=range(4, 64), order=order), Random(0)
-    batch = planner.encode(problems, [[p.start] for p in problems])
-    picks = [rng.randrange(2, len(p.path)) for p in problems]
-    chosen = {p: p.path[i] for p, i in zip(problems, picks, strict=True)}
-    token = batch.edges(lambda p, edge: edge[1] == chosen[p]) & batch.part("target")
-    edits = [Edit(Site("pattern", k, edge_steps(batch) > 0), "zero") for k in range(3) if knockout]
-    held = intervene(
-        planner, batch, edits, Site("resid_post", 2).hook, lambda x, rows: x[token[rows]]
-    )
-    return probe(
-        held, torch.tensor([p.path[i - 2] for p, i in zip(problems, picks, strict=True)]), n
-    )
+def grandparent_questions(planner, n, order):
+    """A batch of 2n graphs, a mask of one target token in each, and that node's grandparent."""
+    problems = long_problems(planner, 2 * n, order=order)
+    rng, node_of, grandparents = Random(0), {}, []
+    for problem in problems:
+        depth = rng.randrange(2, len(problem.path))
+        node_of[problem] = problem.path[depth]
+        grandparents.append(problem.path[depth - 2])
+    batch = planner.encode_prompts(problems)
+    into_node = batch.edges(lambda problem, edge: edge[1] == node_of[problem])
+    return batch, into_node & batch.part("target"), torch.tensor(grandparents)
 
 
-@claim("C6b", "Edge tokens come to hold their ancestors.", tree_model, 2)
-def _(planner, n):
-    held = holds_grandparent(planner, n, "forward")
-    lost = held.float() - holds_grandparent(planner, n, "forward", knockout=True).float()
+@cache
+def probe_is_right(planner, n, order, knockout=False):
+    """True or false for each of the n graphs that the probe is marked on."""
+    batch, token, grandparents = grandparent_questions(planner, n, order)
+    edits = []
+    if knockout:
+        ancestors = edge_steps(batch) > 0
+        edits = [Edit(Site("pattern", layer, ancestors), "zero") for layer in range(3)]
+    stream = read(planner, batch, "resid_post", [2], edits)[2]
+    return measurements.probe(stream[token], grandparents, test=n)
+
+
+# %%
+def edges_hold_ancestors(planner, n):
+    right = probe_is_right(planner, n, "forward")
+    lost = right.float() - probe_is_right(planner, n, "forward", knockout=True).float()
     return [
-        Check("probe accuracy for the grandparent", estimate(held), 0.5),
+        Check("probe accuracy for the grandparent", estimate(right), 0.5),
         Check("accuracy lost without attention to ancestors", estimate(lost), 0.25),
     ]
 
 
-@claim("C7a", "Edge backtracking vanishes when edges are listed backward.", tree_model, 2)
-def _(planner, n):
-    forward, backward = (holds_grandparent(planner, n, o).float() for o in ("forward", "backward"))
-    return [
-        Check("probe accuracy lost from forward to backward", estimate(forward - backward), 0.25)
-    ]
+c6b = judge(
+    "C6b",
+    "Edge tokens come to hold their ancestors.",
+    edges_hold_ancestors,
+    tree_model,
+    n,
+    min_layers=3,
+)
+draw(c6b)
+
+# %% [markdown]
+# Listed *backward*, every edge comes before its ancestors, so it cannot attend to them. C7a thus
+# holds by construction in any model that has edge backtracking to lose. Its check asks only whether
+# this model has.
 
 
-@claim("C7b", "With edges listed backward, the model still finds the path.", tree_model, 0)
-def _(planner, n):
-    problems = planner.sample("deep", n, order="backward")
-    right = [p.is_shortest(path) for p, path in zip(problems, planner.solve(problems), strict=True)]
+# %%
+def backward_order_hides_ancestors(planner, n):
+    forward = probe_is_right(planner, n, "forward")
+    backward = probe_is_right(planner, n, "backward")
+    lost = forward.float() - backward.float()
+    return [Check("probe accuracy lost from forward to backward", estimate(lost), 0.25)]
+
+
+c7a = judge(
+    "C7a",
+    "Edge backtracking vanishes when edges are listed backward.",
+    backward_order_hides_ancestors,
+    tree_model,
+    n,
+    min_layers=3,
+)
+draw(c7a)
+
+
+# %%
+def solves_backward_order(planner, n):
+    problems = planner.sample(planner.task.main_family, n, order="backward")
+    paths = planner.solve(problems)
+    right = [problem.is_shortest(path) for problem, path in zip(problems, paths, strict=True)]
     return [Check("whole path right", estimate(right), 0.95)]
 
+
+c7b = judge(
+    "C7b",
+    "With edges listed backward, the model still finds the path.",
+    solves_backward_order,
+    tree_model,
+    n,
+    min_layers=1,
+)
+draw(c7b)
 
 # %% [markdown]
 # ## C9: the last two layers
 #
-# Two steps along the path, an edge counts as attended to if it gets at least half of an even share.
-# The edges just walked should get under a quarter of such a share. An untrained model
-# attends to everything too, so the first check need not beat it; only the second tells them apart.
+# C9a looks at layer 4 from two steps along the path. It counts attention in *even shares*: what
+# each edge would get if all got the same. An edge is attended to if it gets at least half a share.
+# The two edges just walked should get under a quarter of one. An untrained model attends to
+# everything too, so the first check need not beat it. Only the second tells the two models apart.
 
 
 # %%
-@claim(
-    "C9a", "In layer 4 the path positions attend to every edge but the previous two.", tree_model, 4
-)
-def _(planner, n):
-    batch = long_paths(planner, n)
-    seen = patterns(planner, batch, slice(batch.start + 2, batch.start + 3))[:, 4, :, 0].mean(1)
-    share = seen[:, : batch.goal].view(n, -1, 3).sum(-1) * planner.config.edges
-    walked = batch.edges(lambda p, edge: edge[1] in p.path[1:3])[batch.part("target")].view(n, -1)
+def shares_after_two_steps(planner, n):
+    """Layer 4's even shares for the two edges just walked, and for the others: (graph, edge)."""
+    batch, attention = long_paths_and_attention(planner, n)
+    by_token = attention[:, 4, :, 2].mean(1)
+    places = range(len(batch.problems[0].edges))
+    by_edge = torch.stack([(by_token * (batch.edge_index == place)).sum(1) for place in places], 1)
+    shares = by_edge * planner.config.edges
+    walked = torch.tensor(
+        [[target in problem.path[1:3] for _, target in problem.edges] for problem in batch.problems]
+    )
+    return shares[walked].view(n, -1), shares[~walked].view(n, -1)
+
+
+# %%
+def layer_4_skips_walked_edges(planner, n):
+    walked, others = shares_after_two_steps(planner, n)
+    attended = (others >= 0.5).float().mean(1)
     return [
-        Check(
-            "other edges attended to",
-            estimate((share[~walked] >= 0.5).view(n, -1).float().mean(1)),
-            0.8,
-            beat_control=False,
-        ),
-        Check(
-            "the previous two edges' share",
-            estimate(share[walked].view(n, 2).mean(1)),
-            0.25,
-            upper=True,
-        ),
+        Check("other edges attended to", estimate(attended), 0.8, beat_control=False),
+        Check("the previous two edges' share", estimate(walked.mean(1)), 0.25, upper=True),
     ]
 
 
-@claim("C9b", "Swapping two edges upsets layer 5's pattern.", tree_model, 5)
-def _(planner, n):
-    problems, rng = planner.sample("deep", n), Random(0)
-    moved = pairs.pattern_distance(planner, problems, [pairs.swap_edges(p, rng) for p in problems])
+c9a = judge(
+    "C9a",
+    "In layer 4 the path positions attend to every edge but the previous two.",
+    layer_4_skips_walked_edges,
+    tree_model,
+    n,
+    min_layers=5,
+)
+draw(c9a)
+
+# %% [markdown]
+# C9b swaps two edges in the list. Attention that follows an edge to its new place has not moved.
+
+
+# %%
+def swap_upsets_layer_5(planner, n):
+    problems, rng = planner.sample(planner.task.main_family, n), Random(0)
+    swapped = [swap_edges(problem, rng) for problem in problems]
+    moved = pattern_distance(planner, problems, swapped)  # (graph, layer, head)
     return [Check("share of layer 5's attention that moves", best_head(moved[:, 5]), 0.25)]
 
+
+c9b = judge(
+    "C9b",
+    "Swapping two edges upsets layer 5's pattern.",
+    swap_upsets_layer_5,
+    tree_model,
+    n,
+    min_layers=6,
+)
+draw(c9b)
 
 # %% [markdown]
 # ## C11: looking both ways
 #
-# For each direction, the head and the token of the edge that show it most are found on other
-# graphs. The control is as many unrelated edges.
+# In a strongly connected graph, does an edge B>C read both the edges before it, A>B, and those
+# after it, C>D? For each direction, the head and the token of the edge that show it most are found
+# on other graphs. The control is the attention to as many unrelated edges.
 
 
 # %%
-@claim("C11", "An edge B>C attends both to A>B and to C>D.", scc_model, 0)
-def _(planner, n):
-    def mass(problems):  # (direction, related or control, graph, token x layer x head)
-        found = []
-        for _, batch in planner.encode(problems, [[p.start] for p in problems]).chunks():
-            seen, above = patterns(planner, batch), edge_steps(batch)
-            unrelated = (above > 1) & (above.mT > 1)
-            found.append(
-                torch.stack(
-                    [
-                        torch.cat(
-                            [
-                                edge_attention(seen, batch.part(part), related, unrelated)
-                                for part in ("source", "target", "separator")
-                            ],
-                            2,
-                        ).flatten(2)
-                        for related in (above == 1, above.mT == 1)
-                    ]
-                )
-            )
-        return torch.cat(found, 2)
+def attention_to_neighbours(planner, problems, layers, parts):
+    """By direction and part, attention to neighbours and to others: (2, graph, layer, head)."""
+    found = {(direction, part): [] for direction in ("A>B", "C>D") for part in parts}
+    for _, chunk in planner.encode_prompts(problems).chunks():
+        patterns = torch.stack(list(read(planner, chunk, "pattern", layers).values()), 1)
+        before = edge_steps(chunk)
+        after = before.mT
+        neighbours = {"A>B": before == 1, "C>D": after == 1}
+        others = (before > 1) & (after > 1)
+        for (direction, part), chunks in found.items():
+            chunks.append(edge_attention(patterns, chunk.part(part), neighbours[direction], others))
+    return {key: torch.cat(chunks, 1) for key, chunks in found.items()}
 
-    heads = mass(planner.sample("scc", min(n, 100), seed=1))[:, 0].mean(1).argmax(-1)
-    tested = zip(("A>B", "C>D"), mass(planner.sample("scc", n)), heads, strict=True)
-    return [
-        Check(
-            f"attention to {name} (control: unrelated edges)",
-            estimate(m[0, :, h]),
-            0.25,
-            control=estimate(m[1, :, h]),
-        )
-        for name, m, h in tested
-    ]
 
+def best_readers(planner, n):
+    """For each direction, the part of an edge, the layer and the head that attend there most."""
+    problems = planner.sample(planner.task.main_family, n, seed=1)
+    found = attention_to_neighbours(planner, problems, range(planner.config.layers), EDGE_PARTS)
+    means = pd.concat(
+        {key: pd.DataFrame(neighbours.mean(0)).stack() for key, (neighbours, _) in found.items()}
+    )
+    return {direction: means[direction].idxmax() for direction in ("A>B", "C>D")}
+
+
+# %%
+def edges_look_both_ways(planner, n):
+    readers = best_readers(planner, min(n, 100))
+    parts = sorted({part for part, _, _ in readers.values()})
+    layers = sorted({int(layer) for _, layer, _ in readers.values()})
+    problems = planner.sample(planner.task.main_family, n)
+    found = attention_to_neighbours(planner, problems, layers, parts)
+    checks = []
+    for direction, (part, layer, head) in readers.items():
+        neighbours, others = found[direction, part][:, :, layers.index(layer), head]
+        name = f"attention to {direction} (control: unrelated edges)"
+        checks.append(Check(name, estimate(neighbours), 0.25, control=estimate(others)))
+    return checks
+
+
+c11 = judge(
+    "C11",
+    "An edge B>C attends both to A>B and to C>D.",
+    edges_look_both_ways,
+    scc_model,
+    n,
+    min_layers=1,
+)
+draw(c11)
 
 # %% [markdown]
 # ## Verdicts
 
+# %%
+claims = [c1, c2, c3, c4, c5a, c5b, c6a, c6b, c7a, c7b, c8a, c8b, c9a, c9b, c10, c11]
+records = [claim.record for claim in claims]
+files.write(Path(out, "claims.json"), json.dumps(records, indent=1) + "\n")
+
+
 # %% tags=["report-71"]
-claims = [records[id] for id in sorted(records, key=lambda id: (int(id.strip("Cab")), id))]
-files.write(Path(out, "claims.json"), json.dumps(claims, indent=1) + "\n")
-verdicts = (
-    pd.DataFrame(claims).set_index("id").rename(index={id: f"{id}*" for id in ("C1", "C2", "C10")})
-)
+def verdict_table(records):
+    table = pd.DataFrame(records).set_index("id")
+    table = table.rename(index={id: f"{id}*" for id in ("C1", "C2", "C10")})
+    columns = ["claim", "verdict", "value", "interval", "control", "criterion", "n"]
+    return table[columns].astype(object).fillna("")
+
+
 with pd.option_context("display.max_colwidth", None):
-    display(
-        verdicts[["claim", "verdict", "value", "interval", "control", "criterion", "n"]]
-        .astype(object)
-        .fillna("")
-    )
+    display(verdict_table(records))
 
 # %% [markdown] tags=["report-72"]
 # Each row shows the claim's weakest check; `claims.json` has them all.
 #
 # \* The shipped models were selected for the attention in C1, C2 and C10, so those verdicts rest on
-# interventions. **All the verdicts depend on our recipe**, which grows the model a layer at a time
-# and so favours a circuit that goes back an edge a layer. The tests also look for an edge on its
-# own tokens, where a model need not keep it. "Does it recur?" shows what is learnt otherwise.
+# interventions.
+#
+# **All the verdicts depend on our recipe.** It grows the model a layer at a time, which favours a
+# circuit that goes back one edge in each layer. The tests also look for an edge on its own tokens,
+# and a model need not keep it there. "Does it recur?" shows what is learnt with another recipe.
+
+# %% [markdown]
+# `circuit.json` names the target that each layer attends to most, for sweeps to compare.
+
+
+# %%
+def main_targets(planner):
+    try:
+        by_best_head = attention_to_targets(planner).amax(1)
+    except NoSuchProblem:  # the model's graphs are too small for long paths
+        return {}
+    targets = {}
+    for layer, attention in enumerate(by_best_head):
+        targets[f"layer {layer} target"] = TARGETS[attention.argmax()]
+        targets[f"layer {layer} mass"] = round(float(attention.max()), 2)
+    return targets
+
+
+circuit = {planner.task.name: main_targets(planner) for planner in models}
+files.write_record(Path(out, "circuit.json"), **circuit)
 
 # %% [markdown] tags=["report-200"]
 # ## How our set-up differs from the paper's
@@ -556,19 +913,16 @@ with pd.option_context("display.max_colwidth", None):
 # Evaluation graphs have seed 0. The heads for C1, C2, C10 and C11 are chosen on graphs with seed 1;
 # elsewhere a best head or layer is chosen on the test graphs.
 
+
 # %% tags=["report-201"]
-provenance, circuit = {}, {}
-for planner in filter(None, (tree_model, scc_model)):
-    info, task = planner.info, planner.config.task
-    provenance[task] = {"preset": info["recipe"]["preset"], "sha256": files.sha256(planner.path)}
-    provenance[task] |= {key: info[key] for key in ("seed", "step", "machine", "commit")}
-    circuit[task] = {}  # each layer's main target, for sweeps to compare
-    with suppress(NoSuchProblem):
-        for k, score in enumerate(attention_scores(planner).amax(1)):
-            circuit[task][f"layer {k} target"] = TARGETS[score.argmax()]
-            circuit[task][f"layer {k} mass"] = round(float(score.max()), 2)
-files.write_record(Path(out, "circuit.json"), **circuit)
+def provenance(planner):
+    recipe = planner.info["recipe"]  # None for weights that were imported or edited
+    preset = recipe["preset"] if recipe else "not recorded"
+    run = {key: planner.info[key] for key in ("seed", "step", "machine", "commit")}
+    return {"preset": preset, "sha256": files.sha256(planner.path), **run}
+
+
 libraries = ("planning-circuits", "torch", "transformer-lens", "numpy", "networkx", "scikit-learn")
 print(", ".join(f"{name} {metadata.version(name)}" for name in libraries))
 with pd.option_context("display.max_colwidth", None):
-    display(pd.DataFrame(provenance))
+    display(pd.DataFrame({planner.task.name: provenance(planner) for planner in models}))
