@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
 .DEFAULT_GOAL := help
-.PHONY: help setup reproduce sweep bench lab test test-browser lint notebooks colab pins
+.PHONY: help setup figures reproduce sweep bench lab test test-browser lint notebooks colab pins
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -18,8 +18,11 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+figures: $(READY) ## only the paper's five figures, in results/figures/
+	exec $(BIN)/planning-circuits figures --out "$(OUT)"
+
 reproduce: $(READY) ## figures, claims and paper.html in results/; PRESET=quick trains first
-	$(BIN)/planning-circuits reproduce --out "$(OUT)" $(if $(PRESET),--preset "$(PRESET)")
+	exec $(BIN)/planning-circuits reproduce --out "$(OUT)" $(if $(PRESET),--preset "$(PRESET)")
 
 sweep: $(READY) ## GRID=data/sweeps/depth.yaml [EXECUTOR=slurm] [WORKERS=2] [SLURM="partition=cpu"]
 	$(if $(GRID),,$(error Name a grid, as in: make sweep GRID=data/sweeps/depth.yaml))
@@ -44,13 +47,11 @@ lint: $(READY) ## ruff, mypy, and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-notebooks: $(READY) ## rebuild each .ipynb from its .py, with fresh outputs and README verdicts
-	$(BIN)/python -m helpers.running.upkeep notebooks
+notebooks: $(READY) ## rebuild each .ipynb from its .py, with fresh outputs; [NAMES="patching claims"]
+	$(BIN)/python -m helpers.running.upkeep notebooks $(NAMES)
 
 colab: $(READY) ## URL=... writes the repository's URL and the Colab badges
 	$(BIN)/python -m helpers.running.upkeep colab "$(URL)"
 
-pins: ## rewrite constraints.txt from what .venv holds
-	{ echo '# Exact versions for `make setup`, written by `make pins`. pyproject.toml lists what is needed.'; \
-		$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.tmp
-	mv constraints.tmp constraints.txt
+pins: ## rewrite constraints.txt from what .venv holds, keeping the pins for other Pythons
+	$(BIN)/python -m helpers.running.upkeep pins

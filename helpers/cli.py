@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from helpers import files
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -13,23 +15,30 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
+    figures = commands.add_parser("figures", help="regenerate only the paper's five figures")
+    figures.add_argument("--out", type=files.expand, default="results", help="default: results")
+
     reproduce = commands.add_parser("reproduce", help="regenerate the figures, claims and report")
-    reproduce.add_argument("--out", type=Path, default="results", help="default: %(default)s")
+    reproduce.add_argument("--out", type=files.expand, default="results", help="default: results")
     reproduce.add_argument(
         "--preset", choices=("smoke", "quick", "full", "original"), help="train new models first"
     )
 
     sweep = commands.add_parser("sweep", help="train and test a model at each point of a grid")
-    sweep.add_argument("grid", type=Path, help="a YAML file, or a shipped grid's name: depth, ...")
-    sweep.add_argument("--out", type=Path, help="default: results/sweeps/NAME")
+    sweep.add_argument("grid", help="a YAML file, or a shipped grid's name: depth, ...")
+    sweep.add_argument("--out", type=files.expand, help="default: results/sweeps/NAME")
     sweep.add_argument("--executor", choices=("local", "slurm"), default="local")
     sweep.add_argument("--workers", type=int, default=0, help="runs at once; default: one a core")
     sweep.add_argument(
-        "--slurm", nargs="*", default=[], metavar="OPTION=VALUE", help="for sbatch: partition=cpu"
+        "--slurm",
+        nargs="*",
+        default=[],
+        metavar="OPTION[=VALUE]",
+        help="for sbatch, without the dashes: partition=cpu exclusive",
     )
 
     bench = commands.add_parser("bench", help="time training and patching against TransformerLens")
-    bench.add_argument("--out", type=Path, default="results", help="default: %(default)s")
+    bench.add_argument("--out", type=files.expand, default="results", help="default: results")
     bench.add_argument(
         "--headline",
         type=float,
@@ -42,43 +51,49 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _sweep(args: argparse.Namespace) -> int:
-    from helpers import files
-    from helpers.running import sweep
+    from helpers.running import grids, runs, slurm, sweep
 
-    if args.workers < 0 or not all("=" in option for option in args.slurm):
-        raise ValueError("Give --workers as 0 or more, and each --slurm option as OPTION=VALUE.")
-    shipped = files.ROOT / "data" / "sweeps" / f"{args.grid.name}.yaml"
-    grid = shipped if not args.grid.is_file() and shipped.is_file() else args.grid
+    if args.workers < 0:
+        raise ValueError(f"--workers is {args.workers}. Give 0 or more.")
+    grid = grids.find(args.grid)
     out = args.out or Path("results", "sweeps", grid.stem)
-    slurm = dict(option.lstrip("-").split("=", 1) for option in args.slurm)
-    table = sweep.sweep(grid, out, args.executor, args.workers, slurm)
+    table = sweep.sweep(grid, out, args.executor, args.workers, slurm.read_options(args.slurm))
     failed = table["run"][table["status"] != "done"]
     for name in failed:
-        error = out / name / "error.txt"
-        reason = error.read_text(encoding="utf-8") if error.exists() else "it was stopped."
+        reason = (out / name / runs.ERROR).read_text(encoding="utf-8")
         print(f"{name} failed: {reason}", file=sys.stderr)
     print(f"{len(table) - len(failed)} of {len(table)} runs finished. See {out / 'results.csv'}")
     return 1 if len(failed) else 0
 
 
+def _run(args: argparse.Namespace) -> int:
+    if args.command == "sweep":
+        return _sweep(args)
+    if args.command == "bench":
+        from helpers.running import bench
+
+        bench.report(args.out, args.headline, args.scaling)
+        return 0
+    from helpers.running import reproduction
+
+    if args.command == "figures":
+        reproduction.figures(args.out)
+    else:
+        reproduction.reproduce(args.out, args.preset)
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
-    from helpers.running import runner
+    from helpers.running.runner import NotebookError
+    from helpers.running.workers import Killed
 
     try:
-        if args.command == "sweep":
-            return _sweep(args)
-        if args.command == "reproduce":
-            runner.reproduce(args.out, args.preset)
-        else:
-            from helpers.running import bench
-
-            bench.report(args.out, args.headline, args.scaling)
-    except (ValueError, OSError, runner.NotebookError) as error:
+        return _run(args)
+    except (ValueError, OSError, NotebookError, Killed) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes any training.", file=sys.stderr)
         return 130
-    return 0

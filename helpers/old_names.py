@@ -37,10 +37,10 @@ MODULES: dict[str, tuple[str, ...]] = {
     "views": ("drawing.views",),
     "explorer": ("drawing.explorer",),
     "parameters": ("running.parameters",),
-    "runner": ("running.runner",),
+    "runner": ("running.runner", "running.workers", "running.reproduction"),
     "report": ("running.report",),
     "grids": ("running.grids",),
-    "sweep": ("running.sweep",),
+    "sweep": ("running.sweep", "running.runs"),
     "bench": ("running.bench",),
     "upkeep": ("running.upkeep",),
 }

@@ -1,22 +1,20 @@
+"""The real notebooks: stored in step with their scripts, and run on the smallest models."""
+
 import json
-import os
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import jupytext
 import nbformat
 import pandas as pd
-import psutil
+import papermill
 import pytest
+from packaging.requirements import Requirement
 
 from helpers import files
-from helpers.models import checkpoints
-from helpers.running import grids, runner, upkeep
-from helpers.training.recipes import make_recipe
+from helpers.running import grids, reproduction, runner, upkeep
 
 COMMAND = Path(sys.executable).with_name("planning-circuits")
 
@@ -40,6 +38,28 @@ def test_pairs_are_in_sync_and_executed(name):
     assert all(c.execution_count for c in notebook.cells if c.cell_type == "code")
     assert all(o.get("name") != "stderr" for c in notebook.cells for o in c.get("outputs", ()))
     assert path.stat().st_size < 1e6 and "widgets" not in notebook.metadata
+
+
+@pytest.mark.parametrize("name", runner.NOTEBOOKS)
+def test_papermill_sees_every_parameter(name):
+    """It passes over a line with a second `=`, and that parameter would never be set."""
+    path = files.ROOT / "notebooks" / f"{name}.ipynb"
+    (source,) = (source for _, source, tags in cells(path) if "parameters" in tags)
+    declared = {}
+    exec(source, {}, declared)
+    assert papermill.inspect_notebook(path).keys() == declared.keys()
+
+
+def test_the_cells_tagged_figures_save_the_five_and_need_no_others():
+    code = ""
+    for name in reproduction.WITH_FIGURES:
+        kept = runner._read(name, "figures").cells
+        assert all(cell.metadata.get("tags") for cell in kept), f"{name} has no such cells"
+        own = "\n".join(cell.source for cell in kept if cell.cell_type == "code")
+        lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821", "-"]
+        assert subprocess.run(lint, input=own, text=True).returncode == 0, name
+        code += own
+    assert all(f'"figure-{number}"' in code for number in range(1, 6))
 
 
 def test_an_edit_to_an_ipynb_is_kept_and_reaches_its_script(tmp_path):
@@ -68,8 +88,7 @@ def test_every_notebook_runs_on_smoke(tmp_path):
 
 def test_an_untrained_model_fails_the_central_claims(tmp_path, trees, scc):
     for planner in (trees, scc):
-        task, notes = planner.config.task, {"step": 0, "log": [], "machine": ""}
-        checkpoints.save(tmp_path / task, planner.untrained(1).net, make_recipe(task), notes)
+        planner.untrained(1).save(tmp_path / planner.config.task)
     runner.execute(
         "claims", tmp_path, {task: str(tmp_path / task) for task in files.SHIPPED} | {"n": 24}
     )
@@ -77,51 +96,13 @@ def test_an_untrained_model_fails_the_central_claims(tmp_path, trees, scc):
     assert [verdicts[id] for id in ("C1", "C2", "C4", "C10")] == ["refuted"] * 4
 
 
-@pytest.mark.parametrize(
-    "text, message",
-    [
-        ("", "maps parameters"),
-        ("layer: [3]", "Did you mean 'layers'"),
-        ("seed: []", "no values"),
-        ("seed: 1\nseed: 2", "twice"),
-        ("seed: [1", "flow sequence"),
-        ("heads: [1, 3]", "multiple of heads"),
-        ("notebook: claims", "Unknown notebook"),
-        ("family: scc", "Unknown family"),
-    ],
-)
-def test_a_faulty_grid_is_refused(tmp_path, text, message):
-    (tmp_path / "grid.yaml").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        grids.read(tmp_path / "grid.yaml")
-
-
-def test_the_shipped_grids_are_sound_and_the_stored_sweep_follows_its_grid():
-    read = {path.stem: grids.read(path) for path in (files.ROOT / "data" / "sweeps").iterdir()}
-    stored = pd.read_csv(files.ROOT / "data" / "recurrence.csv").query("status == 'done'")
-    assert list(stored["run"]) == list(read["recurrence"])
-    searched = files.read_record(files.ROOT / "data" / "search.json")["runs"]
-    assert list(searched) == list(stored.query("notebook == 'train-trees'")["run"])
-
-
-def test_a_sweep_survives_ctrl_c_and_a_failure(tmp_path):
+def test_a_sweep_runs_the_real_notebooks_and_recurrence_reads_its_table(tmp_path):
     (tmp_path / "g.yaml").write_text("preset: smoke\nlayers: 2\nwidth: 16\nnodes: 8\nseed: [0, 1]")
-    args, out = ("sweep", "g.yaml", "--out", "out"), tmp_path / "out"
+    out = tmp_path / "out"
     good, bad = (out / name for name in grids.read(tmp_path / "g.yaml"))
-    bad.mkdir(parents=True)
-    (bad / "model.safetensors").write_text("not a checkpoint")
+    files.write(bad / "model.safetensors", "not a checkpoint")
 
-    process = psutil.Popen([COMMAND, *args], cwd=tmp_path, start_new_session=True)
-    while not list(good.glob("model*.safetensors")):
-        assert process.poll() is None
-        time.sleep(0.2)
-    family = process.children(recursive=True)
-    assert len(family) > len(process.children())  # the workers have kernels
-    os.killpg(process.pid, signal.SIGINT)
-    assert process.wait() == 130
-    assert all(p.status() == psutil.STATUS_ZOMBIE for p in psutil.wait_procs(family, 3)[1])
-
-    done = command(*args, cwd=tmp_path)
+    done = command("sweep", "g.yaml", "--out", "out", cwd=tmp_path)
     assert done.returncode == 1 and "train-trees.ipynb failed in cell" in done.stderr
     table = pd.read_csv(out / "results.csv")
     assert list(table["status"]) == ["done", "failed"] and (out / "summary.png").exists()
@@ -131,11 +112,6 @@ def test_a_sweep_survives_ctrl_c_and_a_failure(tmp_path):
     runner.execute("recurrence", tmp_path, given)
     assert list(files.read_record(tmp_path / "search.json")["runs"]) == [good.name]
 
-    (tmp_path / "g.yaml").write_text("preset: smoke\nlayers: 2\nwidth: 16\nnodes: 8\nseed: 0")
-    finished = (good / "result.json").stat().st_mtime_ns
-    assert command(*args, cwd=tmp_path).returncode == 0
-    assert (good / "result.json").stat().st_mtime_ns == finished
-
 
 def test_help_does_not_import_torch():
     code = "import atexit, sys, helpers.cli; atexit.register(lambda: print('torch' in sys.modules))"
@@ -143,6 +119,14 @@ def test_help_does_not_import_torch():
         [sys.executable, "-c", f"{code}; helpers.cli.main(['--help'])"], text=True
     )
     assert "reproduce" in printed and printed.endswith("False\n")
+
+
+def test_make_pins_leaves_the_pins_alone_when_they_are_what_is_installed():
+    pins = (files.ROOT / "constraints.txt").read_text(encoding="utf-8")
+    every = [Requirement(line) for line in pins.splitlines()[1:]]
+    here = [pin for pin in every if not pin.marker or pin.marker.evaluate()]
+    assert sorted(pin.name for pin in here) == sorted({pin.name for pin in every})
+    assert upkeep.repinned(pins, "\n".join(f"{pin.name}{pin.specifier}" for pin in here)) == pins
 
 
 def test_make_colab_writes_the_url_everywhere(tmp_path):

@@ -1,122 +1,131 @@
-"""Running notebooks headlessly: one, a pool of them, or all of them for the report."""
+"""Running notebooks headlessly."""
 
-import multiprocessing
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Iterator, Mapping
+from concurrent.futures import as_completed
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, TextIO
+from typing import TextIO
 
+import nbformat
 import papermill
-import psutil
+from filelock import FileLock, Timeout
 from traitlets.config import Config
 
 from helpers import files
-from helpers.running import report
+from helpers.running.workers import pool
 
 TRAINING = ("train-trees", "train-scc")
 ANALYSIS = ("claims", "mechanism", "patching", "attention-viz", "recurrence")  # longest first
 NOTEBOOKS = (*ANALYSIS, *TRAINING)
 SMOKE_SIZES = {"n": 8, "sample_size": 8, "evaluation_size": 8}
+LONGEST_SOCKET_FOLDER = 70  # bytes; a socket's whole path may have about 100
+
+Parameters = Mapping[str, object]
 
 
 class NotebookError(RuntimeError):
     """A notebook failed; the message names it and the cell."""
 
 
-def execute(name: str, out: Path, parameters: dict[str, Any], log: TextIO | None = None) -> None:
-    """Run notebooks/NAME.ipynb, with those of the parameters that it takes, to OUT/NAME.ipynb."""
-    source, target = files.ROOT / "notebooks" / f"{name}.ipynb", out / f"{name}.ipynb"
-    takes = papermill.inspect_notebook(str(source))
-    given = {key: value for key, value in ({"out": str(out)} | parameters).items() if key in takes}
+@contextmanager
+def alone_in(out: Path) -> Iterator[None]:
+    """Hold the folder against other commands. The lock goes with the process, however it ends."""
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"Another run is writing to {out}. Wait, or give another --out.") from None
+    with lock:
+        yield
+
+
+@contextmanager
+def _kernel_connection() -> Iterator[Config]:
+    """Through socket files where possible: over TCP, kernels that start together race for ports."""
+    for place in (tempfile.gettempdir(), "/tmp"):  # a cluster's TMPDIR may be too long
+        short = len(os.fsencode(place)) <= LONGEST_SOCKET_FOLDER
+        if os.name == "posix" and short and os.access(place, os.W_OK):
+            with tempfile.TemporaryDirectory(dir=place) as sockets:
+                yield Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
+            return
+    yield Config()
+
+
+def _read(name: str, only: str | None) -> nbformat.NotebookNode:
+    notebook = nbformat.read(files.ROOT / "notebooks" / f"{name}.ipynb", 4)
+    tags = [set(cell.metadata.get("tags", ())) for cell in notebook.cells]
+    if any(only in own for own in tags):  # a notebook without the tag has to run whole
+        needed = {"setup", "parameters", only}
+        notebook.cells = [c for c, own in zip(notebook.cells, tags, strict=True) if own & needed]
+    return notebook
+
+
+def execute(
+    name: str,
+    out: files.Location,
+    parameters: Parameters,
+    log: TextIO | None = None,
+    *,
+    only: str | None = None,
+) -> None:
+    """Run notebooks/NAME.ipynb, with those of the parameters that it takes, to OUT/NAME.ipynb.
+
+    Args:
+        log: Receives what the cells print.
+        only: A tag. Only the cells that have it are run, for the files that they write, and the
+            executed notebook is not kept.
+
+    >>> execute("patching", "results", {"n": 100})  # doctest: +SKIP
+    """
+    out, notebook = files.expand(out), _read(name, only)
+    takes = papermill.inspect_notebook(notebook)
+    given = {key: value for key, value in {"out": str(out), **parameters}.items() if key in takes}
     out.mkdir(parents=True, exist_ok=True)
     running = out / f"{name}.running.ipynb"  # papermill writes in place, cell after cell
+    failed = out / f"{name}.failed.ipynb"
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this Python's kernel, not the user's default
-    with TemporaryDirectory() as sockets:
-        # Over TCP, kernels that start together race for ports.
-        local = {"transport": "ipc", "ip": f"{sockets}/kernel"} if os.name == "posix" else {}
-        options = {"kernel_name": "python3", "config": Config(KernelManager=local)}
-        try:
+    try:
+        with _kernel_connection() as connection:
             papermill.execute_notebook(
-                source,
-                running,
+                notebook,
+                str(running).replace("{", "{{").replace("}", "}}"),  # it is read as a template
                 given,
+                kernel_name="python3",
+                config=connection,
                 progress_bar=False,
                 stdout_file=log,
                 start_timeout=180,
                 shutdown_kernel="immediate",  # a graceful one sometimes logs its own interrupt
-                **options,
             )
-        except papermill.PapermillExecutionError as error:
-            failed = running.replace(out / f"{name}.failed.ipynb")
-            raise NotebookError(
-                f"{name}.ipynb failed in cell [{error.exec_count}], which begins "
-                f"{error.source.splitlines()[0]!r}\n{error.ename}: {error.evalue}\nSee {failed}"
-            ) from None
-        except RuntimeError as error:
-            raise NotebookError(f"{name}.ipynb lost its kernel: {error}. See {running}") from None
-    running.replace(target)
-    (out / f"{name}.failed.ipynb").unlink(missing_ok=True)
+    except papermill.PapermillExecutionError as error:
+        running.replace(failed)
+        raise NotebookError(
+            f"{name}.ipynb failed in cell [{error.exec_count}], which begins "
+            f"{error.source.splitlines()[0]!r}\n{error.ename}: {error.evalue}\nSee {failed}"
+        ) from None
+    except RuntimeError as error:
+        raise NotebookError(f"{name}.ipynb lost its kernel: {error}. See {running}") from None
+    if only:
+        running.unlink()
+    else:
+        running.replace(out / f"{name}.ipynb")
+    failed.unlink(missing_ok=True)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _announced(name: str, out: Path, parameters: Parameters, only: str | None) -> None:
+    print(f"Running the {only} of {name}" if only else f"Running {name}", flush=True)
+    execute(name, out, parameters, sys.stdout if "checkpoint" in parameters else None, only=only)
 
 
-def _start_worker(threads: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends workers and kernels together
-    os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
-    # Kernels inherit these, which stop glibc from returning activations' memory after each use.
-    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 28), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
-
-
-@contextmanager
-def pool(jobs: Sequence[Callable[[], Any]], workers: int = 0) -> Iterator[list[Future]]:
-    """Start jobs on workers that divide the cores. Leaving early ends them and their kernels."""
-    workers = max(1, min(len(jobs), workers or cores()))
-    threads, spawn = max(1, cores() // workers), multiprocessing.get_context("spawn")
-    others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(workers, spawn, _start_worker, (threads,)) as executor:
-        try:
-            yield [executor.submit(job) for job in jobs]
-        except BaseException:
-            # Kernels have their own process group, so neither Ctrl-C nor SIGTERM reaches them.
-            for worker in set(multiprocessing.active_children()) - others:
-                with suppress(psutil.NoSuchProcess):
-                    (parent := psutil.Process(worker.pid)).suspend()
-                    for process in (*parent.children(recursive=True), parent):
-                        with suppress(psutil.NoSuchProcess):
-                            process.kill()
-            raise
-
-
-def _announced(name: str, out: Path, parameters: dict[str, Any]) -> None:
-    print(f"Running {name}", flush=True)
-    execute(name, out, parameters, sys.stdout if "checkpoint" in parameters else None)
-
-
-def _run_all(notebooks: dict[str, dict[str, Any]], out: Path, workers: int = 0) -> None:
-    jobs = [partial(_announced, name, out, values) for name, values in notebooks.items()]
+def execute_all(
+    notebooks: Mapping[str, Parameters], out: Path, *, workers: int = 0, only: str | None = None
+) -> None:
+    """`execute` each notebook with its parameters, side by side. A failure stops them all."""
+    jobs = [partial(_announced, name, out, values, only) for name, values in notebooks.items()]
     with pool(jobs, workers) as futures:
         for future in as_completed(futures):
             future.result()
-
-
-def reproduce(out: Path, preset: str | None = None) -> None:
-    """Run every notebook, on the shipped models or on new ones, and write the report."""
-    if preset is None:
-        _run_all(dict.fromkeys(NOTEBOOKS, {}), out)
-    else:
-        smoke = preset == "smoke"
-        shared = {"preset": preset} | (SMOKE_SIZES if smoke else {})
-        models = {t: str(out / "checkpoints" / f"{t}-{preset}.safetensors") for t in files.SHIPPED}
-        training = {f"train-{t}": shared | {"checkpoint": path} for t, path in models.items()}
-        _run_all(training, out, workers=0 if smoke else 1)
-        _run_all(dict.fromkeys(ANALYSIS, shared | models), out)
-    report.write(out, NOTEBOOKS)
-    print(f"Wrote {out / 'paper.html'}, {out / 'claims.json'} and {out / 'figures'}")

@@ -1,16 +1,24 @@
-"""The checkout's generated files: `python -m helpers.running.upkeep notebooks|colab URL`."""
+"""The checkout's generated files: `python -m helpers.running.upkeep COMMAND`.
+
+The commands are `notebooks [NAME ...]`, `colab [URL]` and `pins`. The Makefile calls them.
+"""
 
 import json
 import re
+import subprocess
 import sys
 import tomllib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jupytext
 import nbformat
+from packaging.requirements import Requirement
 
 from helpers import files
-from helpers.running import runner
+from helpers.arguments import choose
+from helpers.running import reproduction, runner
+from helpers.running.workers import Killed
 
 KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 
@@ -28,6 +36,10 @@ def _readme_section(root: Path, name: str, text: str) -> None:
     _replace(root / "README.md", f"{start}.*?{end}", f"{start}\n{text}\n{end}")
 
 
+def _own_cells(executed: nbformat.NotebookNode) -> list[nbformat.NotebookNode]:
+    return [c for c in executed.cells if "injected-parameters" not in c.metadata.get("tags", ())]
+
+
 def _store(root: Path, name: str, executed: nbformat.NotebookNode | None = None) -> None:
     """Write NAME.ipynb from NAME.py, with a run's outputs but none of its times or widget state."""
     notebook = jupytext.read(root / "notebooks" / f"{name}.py")
@@ -35,12 +47,7 @@ def _store(root: Path, name: str, executed: nbformat.NotebookNode | None = None)
     for index, cell in enumerate(notebook.cells):
         cell.id = f"{name}-{index}"
         cell.metadata = {key: value for key, value in cell.metadata.items() if key == "tags"}
-    ran = (
-        [c for c in executed.cells if "injected-parameters" not in c.metadata.get("tags", ())]
-        if executed
-        else []
-    )
-    for cell, run in zip(notebook.cells, ran, strict=False):
+    for cell, run in zip(notebook.cells, _own_cells(executed) if executed else [], strict=False):
         if cell.cell_type == "code":
             cell.outputs, cell.execution_count = run.outputs, run.execution_count
             for output in cell.outputs:
@@ -49,8 +56,8 @@ def _store(root: Path, name: str, executed: nbformat.NotebookNode | None = None)
     (root / "notebooks" / f"{name}.py").touch()  # jupytext takes the newer file for the source
 
 
-def _check_no_edits_are_lost(root: Path) -> None:
-    for name in runner.NOTEBOOKS:
+def _check_no_edits_are_lost(root: Path, names: Sequence[str]) -> None:
+    for name in names:
         script = root / "notebooks" / f"{name}.py"
         notebook = script.with_suffix(".ipynb")
         if not notebook.exists() or notebook.stat().st_mtime <= script.stat().st_mtime:
@@ -63,22 +70,54 @@ def _check_no_edits_are_lost(root: Path) -> None:
             )
 
 
-def notebooks(root: Path) -> None:
-    """Rebuild each .ipynb from its .py, run it, and store the outputs and the README's verdicts."""
-    out = root / "results"
-    _check_no_edits_are_lost(root)
-    for name in runner.NOTEBOOKS:
-        _store(root, name)
-    runner.reproduce(out)
-    for name in runner.NOTEBOOKS:
-        _store(root, name, nbformat.read(out / f"{name}.ipynb", 4))
+def _store_outputs(root: Path, names: Sequence[str], out: Path) -> None:
+    """Of each notebook that is still the one that was run."""
+    edited = []
+    for name in names:
+        executed = nbformat.read(out / f"{name}.ipynb", 4)
+        pair = [jupytext.read(root / "notebooks" / f"{name}.{kind}") for kind in ("py", "ipynb")]
+        ran = [cell.source for cell in _own_cells(executed)]
+        if all([cell.source for cell in notebook.cells] == ran for notebook in pair):
+            _store(root, name, executed)
+        else:
+            edited.append(name)
+    if edited:
+        raise ValueError(
+            "Some notebooks were edited while they ran, so their outputs were not stored. "
+            f'Run: make notebooks NAMES="{" ".join(edited)}"'
+        )
+
+
+def _store_verdicts(root: Path, out: Path) -> None:
     claims = json.loads((out / "claims.json").read_text(encoding="utf-8"))
     rows = [f"| {c['id']} | {c['claim']} | {c['verdict']} |" for c in claims]
     table = ["| | the paper says | on our models |", "| --- | --- | --- |", *rows]
     _readme_section(root, "verdicts", "\n".join(table))
-    files.write(
-        root / "docs" / "backtracking.gif", (out / "figures" / "backtracking.gif").read_bytes()
-    )
+
+
+def notebooks(root: Path, *names: str) -> None:
+    """Rebuild each .ipynb from its .py, run it, and store the outputs and the README's verdicts.
+
+    Given names, only those are rebuilt. They run in a folder apart from the report's.
+    """
+    for name in names:
+        choose("notebook", name, runner.NOTEBOOKS)
+    chosen = [name for name in runner.NOTEBOOKS if name in names or not names]
+    out = root / "results" / "rebuilt" if names else root / "results"
+    _check_no_edits_are_lost(root, chosen)
+    for name in chosen:
+        _store(root, name)
+    if names:
+        with runner.alone_in(out):
+            runner.execute_all(dict.fromkeys(chosen, {}), out)
+    else:
+        reproduction.reproduce(out)
+    if "claims" in chosen:
+        _store_verdicts(root, out)
+    if "attention-viz" in chosen:
+        animation = (out / "figures" / "backtracking.gif").read_bytes()
+        files.write(root / "docs" / "backtracking.gif", animation)
+    _store_outputs(root, chosen, out)
 
 
 def colab(root: Path, url: str = "") -> None:
@@ -87,7 +126,7 @@ def colab(root: Path, url: str = "") -> None:
     url = url or tomllib.loads(project.read_text(encoding="utf-8"))["tool"]["colab"]["repository"]
     if not re.fullmatch(r"(https|ssh|file)://[\w.~:/@+%-]+", url):
         raise ValueError("Give the repository's git URL: make colab URL=https://HOST/OWNER/NAME")
-    _check_no_edits_are_lost(root)
+    _check_no_edits_are_lost(root, runner.NOTEBOOKS)
     _replace(project, r'^repository = "[^"]*"', f'repository = "{url}"')
     for name in runner.NOTEBOOKS:
         script = root / "notebooks" / f"{name}.py"
@@ -105,8 +144,42 @@ def colab(root: Path, url: str = "") -> None:
     _readme_section(root, "badges", "\n".join(badges))
 
 
+def repinned(constraints: str, frozen: str) -> str:
+    """`pip freeze`'s versions, with the markers and the other Pythons' pins that were there.
+
+    >>> old = 'a==1; python_version < "3"\\na==2; python_version >= "3"\\nb==1\\ngone==1'
+    >>> print(repinned(old, "a==3+cpu\\nb==2"))
+    a==1; python_version < "3"
+    a==3; python_version >= "3"
+    b==2
+    """
+    lines = [line for line in constraints.splitlines() if line.startswith("#")]
+    marked = [
+        Requirement(pin) for pin in constraints.splitlines() if ";" in pin and pin not in lines
+    ]
+    exact = [line.removesuffix("+cpu") for line in frozen.splitlines() if "==" in line]
+    versions = dict(line.split("==") for line in exact)
+    for name in sorted(versions.keys() | {pin.name for pin in marked}, key=str.lower):
+        variants = [pin for pin in marked if pin.name == name]
+        if not variants:
+            lines.append(f"{name}=={versions[name]}")
+        for pin in variants:
+            is_installed = name in versions and pin.marker and pin.marker.evaluate()
+            lines.append(f"{name}=={versions[name]}; {pin.marker}" if is_installed else str(pin))
+    return "\n".join(lines) + "\n"
+
+
+def pins(root: Path) -> None:
+    """Rewrite constraints.txt from what this environment holds."""
+    freeze = [sys.executable, "-m", "pip", "freeze", "--exclude-editable"]
+    frozen, path = subprocess.check_output(freeze, text=True), root / "constraints.txt"
+    files.write(path, repinned(path.read_text(encoding="utf-8"), frozen))
+
+
+COMMANDS: dict[str, Callable[..., None]] = {"notebooks": notebooks, "colab": colab, "pins": pins}
+
 if __name__ == "__main__":
     try:
-        colab(Path.cwd(), *sys.argv[2:]) if sys.argv[1] == "colab" else notebooks(Path.cwd())
-    except (ValueError, runner.NotebookError) as error:
+        COMMANDS[sys.argv[1]](Path.cwd(), *sys.argv[2:])
+    except (ValueError, runner.NotebookError, Killed) as error:
         sys.exit(f"error: {error}")
