@@ -2,9 +2,10 @@
 
 import io
 from pathlib import Path as FilePath
-from typing import Any
+from typing import Any, overload
 
 import matplotlib.figure
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from PIL import Image
@@ -17,12 +18,14 @@ BLUE, ORANGE, GREEN, RED, PINK, SKY = COLOURS = (
 )  # fmt: skip
 GREY, HEAT = "#AAAAAA", "Purples"
 SIGNED = LinearSegmentedColormap.from_list("signed", ["#B2182B", "white", "#124984"], 255)
+Size = tuple[float, float]  # width and height, in inches
 
 
 class Figure(matplotlib.figure.Figure):
     """A figure that shows itself in a notebook without pyplot, in few bytes."""
 
     def encode(self, format: str = "png", dpi: int = 90) -> bytes:
+        """The picture as a file's bytes, which are the same whenever it is drawn."""
         buffer = io.BytesIO()
         undated = {"CreationDate": None} if format == "pdf" else None
         self.savefig(buffer, format=format, dpi=dpi, metadata=undated)
@@ -41,18 +44,35 @@ class Figure(matplotlib.figure.Figure):
         return self
 
 
+@overload
+def figure(*, size: Size = ...) -> tuple[Figure, Axes]: ...
+@overload
 def figure(
-    rows: int = 1, columns: int = 1, size: tuple[float, float] = (10, 3.4), **options: Any
-) -> tuple[Figure, Any]:
+    rows: int, columns: int, size: Size = ..., **options: Any
+) -> tuple[Figure, np.ndarray]: ...
+def figure(
+    rows: int = 1, columns: int = 1, size: Size = (10, 3.4), **options: Any
+) -> tuple[Figure, Axes | np.ndarray]:
+    """A figure and its panels. The options, such as `sharey`, are those of matplotlib's `subplots`.
+
+    >>> fig, axes = figure(2, 3)
+    >>> axes.shape
+    (2, 3)
+    """
     fig = Figure(size, layout="constrained")
     return fig, fig.subplots(rows, columns, **options)
 
 
 def plain(label: object, longest: int = 14) -> str:
-    """A user's label as text: never mathematics, and never wider than the plot."""
+    """A user's label as text: never mathematics, and never wider than the plot.
+
+    >>> plain("Trafalgar Square", longest=10)
+    'Trafalgar…'
+    """
     text = str(label)
     return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")
 
 
 def title(ax: Axes, text: str) -> None:
+    """Give a panel a title, as plain text."""
     ax.set_title(plain(text, 200), fontsize=10, y=1)  # placing it by hand saves a layout pass

@@ -1,35 +1,31 @@
 """Heat maps and curves."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 from numpy.typing import ArrayLike
 
-from helpers.drawing.canvas import (
-    COLOURS,
-    HEAT,
-    SIGNED,
-    Figure,
-    figure,
-    plain,
-    title,
-)
-from helpers.drawing.graphs import graph
+from helpers.drawing import canvas
+from helpers.drawing.canvas import COLOURS, HEAT, SIGNED, Figure, figure, plain
+from helpers.drawing.graphs import graph, graph_key
 from helpers.stats import Estimate
 from helpers.tasks.problems import Problem
+
+X = TypeVar("X")  # what a curve runs over: layers, steps or names
+Point = Estimate | tuple[float, float, float] | float  # a value, perhaps with its low and high
 
 
 def _text_for_ticks(ax: Axes, below: bool, labels: Mapping[int, str]) -> None:
     """Far quicker to draw than ticks, where no layout has to make room for them."""
-    style: dict[str, Any] = {"fontsize": 6.5, "ha": "right", "va": "center"}
-    style |= {"rotation": 90 * below, "rotation_mode": "anchor"}
-    style["transform"] = ax.get_xaxis_transform() if below else ax.get_yaxis_transform()
+    transform = ax.get_xaxis_transform() if below else ax.get_yaxis_transform()
+    style = {"size": 6.5, "ha": "right", "va": "center", "rotation_mode": "anchor"}
     for index, label in labels.items():
         x, y = (index, -0.03) if below else (-0.006, index)
-        ax.text(x, y, label, **style)
+        ax.text(x, y, label, style, rotation=90 * below, transform=transform)
 
 
 def heatmap(
@@ -42,7 +38,13 @@ def heatmap(
     signed: bool = False,
     limit: float = 1,
 ) -> AxesImage:
-    """`signed` centres the colours on zero. A small grid shows its numbers."""
+    """A grid of colours up to `limit`, from zero or, if `signed`, from `-limit`.
+
+    A small grid shows its numbers. Give the result to `fig.colorbar` for a key.
+
+    >>> fig, ax = figure()
+    >>> key = fig.colorbar(heatmap(ax, [[0.1, 0.9]], ["goal", "fork"]), label="effect")
+    """
     grid = np.asarray(values, float)
     colours, low = (SIGNED, -limit) if signed else (HEAT, 0)
     image = ax.imshow(grid, colours, vmin=low, vmax=limit, aspect="auto", interpolation="nearest")
@@ -64,8 +66,36 @@ def heatmap(
         if abs(value) >= 0.05 * limit:
             ink = "white" if abs(value) > 0.6 * limit else "black"
             ax.text(x, y, f"{value:.2f}", ha="center", va="center", fontsize=7, color=ink)
-    title(ax, name)
+    canvas.title(ax, name)
     return image
+
+
+def heatmaps(tables: Mapping[str, pd.DataFrame], label: str, *, signed: bool = False) -> Figure:
+    """A heat map of each table, two abreast, with one colour bar that `label` names.
+
+    The names of a table's index and columns label its axes.
+
+    >>> table = pd.DataFrame({"goal": [0.9, 0.1]}).rename_axis(index="layer", columns="token")
+    >>> heatmaps({"trees": table}, "attention").axes[0].get_ylabel()
+    'layer'
+    """
+    fig, axes = _panels(len(tables), min(2, len(tables)), 5.5, 3.5)
+    for ax, (name, table) in zip(axes, tables.items(), strict=False):
+        image = heatmap(ax, table, list(table.columns), list(table.index), name, signed=signed)
+        ax.set(xlabel=table.columns.name, ylabel=table.index.name)
+    fig.colorbar(image, ax=axes, pad=0.01, aspect=7 * fig.get_figheight(), label=label)
+    return fig
+
+
+def _panels(count: int, columns: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
+    """Whole rows of panels of one size, with room for a colour bar. The spare ones are blank."""
+    if not count:
+        raise ValueError("There is nothing to draw. Give at least one panel.")
+    rows = -(-count // columns)
+    fig, axes = figure(rows, columns, (width * columns + 0.6, height * rows), squeeze=False)
+    for ax in axes.flat[count:]:
+        ax.set_axis_off()
+    return fig, list(axes.flat)
 
 
 def attention_grid(
@@ -75,34 +105,47 @@ def attention_grid(
     signed: bool = False,
     problem: Problem | None = None,
 ) -> Figure:
-    """Whole attention patterns: each row is a token, and shows what that token reads."""
-    rows = -(-len(panels) // columns)
+    """Whole attention patterns: each row is a token, and shows what that token reads.
+
+    `signed` is for differences between patterns. A `problem` is drawn if a panel is spare.
+
+    >>> fig = attention_grid({"layer 0": [[1, 0], [0.3, 0.7]]}, ["0", ">1"], columns=1)
+    """
     side = max(5, len(labels) / 11)
-    fig, axes = figure(rows, columns, (side * columns + 0.6, side * rows), squeeze=False)
-    for ax, (name, pattern) in zip(axes.flat, panels.items(), strict=False):
+    fig, axes = _panels(len(panels), columns, side, side)
+    for ax, (name, pattern) in zip(axes, panels.items(), strict=False):
         image = heatmap(ax, pattern, labels, labels, name, signed=signed)
         ax.set(xlabel="key: the token read", ylabel="query: the token reading")
-    for ax in axes.flat[len(panels) :]:
-        ax.set_axis_off()
-    if problem and len(panels) < axes.size:
-        graph(axes.flat[-1], problem)
-    fig.colorbar(image, ax=axes, shrink=0.7 / rows, pad=0.01, label="attention")
+    if problem and len(panels) < len(axes):
+        graph(axes[-1], problem)
+        graph_key(fig, "right")
+    label = "difference in attention" if signed else "attention"
+    fig.colorbar(image, ax=axes, shrink=0.7 * columns / len(axes), pad=0.01, label=label)
     return fig
 
 
-def curves(ax: Axes, series: Mapping[str, Mapping[Any, Estimate | float]], **labels: Any) -> None:
-    """A line for each series, with a band where its points have intervals."""
+def curves(
+    ax: Axes, series: Mapping[str, Mapping[X, Point]], *, title: str = "", **labels: object
+) -> None:
+    """A line for each series, with a band where its points have intervals.
+
+    Further keywords, such as `xlabel` and `yscale`, go to matplotlib's `Axes.set`.
+
+    >>> fig, ax = figure()
+    >>> curves(ax, {"trees": {0: 0.1, 1: 0.9}}, xlabel="layer", ylabel="effect")
+    """
     for index, (name, points) in enumerate(series.items()):
         values = [p[:3] if isinstance(p, tuple) else (p, p, p) for p in points.values()]
         value, low, high = np.array(values, float).reshape(-1, 3).T
         colour, dashes = COLOURS[index % 6], ("-", "--", ":")[index // 6 % 3]
         marker = "os^Dv*"[index % 6] if len(points) < 20 else ""
-        ax.plot(list(points), value, dashes, color=colour, marker=marker, ms=4, label=name)
-        ax.fill_between(list(points), low, high, color=colour, alpha=0.2, linewidth=0)
+        places = np.array(list(points))
+        ax.plot(places, value, dashes, color=colour, marker=marker, ms=4, label=name)
+        ax.fill_between(places, low, high, color=colour, alpha=0.2, linewidth=0)
     whole = all(isinstance(x, int | np.integer) for points in series.values() for x in points)
     if whole and ax.get_xscale() == "linear":
         ax.locator_params("x", integer=True)
-    title(ax, labels.pop("title", ""))
+    canvas.title(ax, title)
     ax.set(**labels)
     ax.spines[["top", "right"]].set_visible(False)
     if any(series):

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from textwrap import fill
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,13 +20,20 @@ from helpers.drawing.canvas import (
     figure,
     title,
 )
-from helpers.drawing.charts import curves
+from helpers.drawing.charts import Point, curves
 from helpers.stats import Check
+from helpers.training.monitor import Entry
+
+Series = dict[str, dict[int, Point]]  # as `curves` takes them
 
 
-def from_log(log: Sequence[dict[str, Any]], field: str, name: str = "{}") -> dict[str, dict]:
-    """One field of a training log, as series over steps."""
-    series: dict[str, dict] = {}
+def from_log(log: Sequence[Entry], field: str, name: str = "{}") -> Series:
+    """One field of a training log, as series over steps. `name` is a template for their names.
+
+    >>> from_log([{"step": 10, "attention": {"0": 0.5}}], "attention", "layer {}")
+    {'layer 0': {10: 0.5}}
+    """
+    series: Series = {}
     for entry in log:
         for key, value in entry.get(field, {}).items():
             share = value[0] / value[1] if field == "forks" else value
@@ -35,24 +41,34 @@ def from_log(log: Sequence[dict[str, Any]], field: str, name: str = "{}") -> dic
     return dict(sorted(series.items()))
 
 
-def learning_curves(log: Sequence[dict[str, Any]]) -> Figure:
+def learning_curves(log: Sequence[Entry]) -> Figure:
+    """Loss, accuracy and each layer's attention, over the steps of a training run.
+
+    >>> fig = learning_curves(helpers.load("trees").info["log"])
+    """
     fig, axes = figure(1, 3, (11, 3))
     loss = {"": {entry["step"]: entry["loss"] for entry in log}}
-    curves(axes[0], loss, title="training loss", yscale="log")
-    curves(axes[1], from_log(log, "accuracy"), title="whole path right (held out)")
+    curves(axes[0], loss, title="training loss", ylabel="loss", yscale="log")
+    accuracy = from_log(log, "accuracy")
+    curves(axes[1], accuracy, title="held-out graphs", ylabel="share of whole paths right")
     attention = from_log(log, "attention", "layer {}")
-    curves(axes[2], attention, title="layer k's attention, k edges back")
+    curves(axes[2], attention, title="layer k, looking k edges back", ylabel="attention")
     for ax in axes:
         ax.set(xlabel="step", xscale="log")
     return fig
 
 
 def checks(measured: Sequence[Check], name: str) -> Figure:
-    """Each of a claim's checks beside its control, over the range that would pass."""
-    fig, ax = figure(size=(9, 0.85 + 0.32 * max(1, len(measured))))
+    """Each of a claim's checks beside its control, over the range that would pass.
+
+    >>> from helpers.stats import proportion
+    >>> fig = checks([Check("paths right", proportion(99, 100), threshold=0.95)], "It finds paths")
+    """
+    fig, ax = figure(size=(9, 1.05 + 0.32 * max(1, len(measured))))
     for row, check in enumerate(measured):
         passing = (-9, check.threshold) if check.upper else (check.threshold, 9)
-        ax.fill_betweenx([row - 0.4, row + 0.4], *passing, color=GREEN, alpha=0.15, linewidth=0)
+        band = ax.fill_betweenx([row - 0.4, row + 0.4], *passing, color=GREEN, alpha=0.15, lw=0)
+        band.set_label(None if row else "passing range")
         for (value, low, high, _), colour, marker, label in (
             (check.control, "#777777", "x", "control"),
             (check.measured, BLUE, "o", "measured"),
@@ -61,6 +77,7 @@ def checks(measured: Sequence[Check], name: str) -> Figure:
             ax.plot(value, row, marker, color=colour, label=None if row else label)
     ends = [x for check in measured for x in (*check.measured[:3], check.control.value) if x == x]
     ax.set(xlim=(min([0, *ends]) - 0.03, max([1, *ends]) + 0.03))
+    ax.set_xlabel("value, with its 95% interval", fontsize=8)
     ax.set_yticks(range(len(measured)), [check.name for check in measured], fontsize=8)
     ax.invert_yaxis()
     if measured:
@@ -89,6 +106,7 @@ def sweep_summary(table: pd.DataFrame) -> Figure:
         y, x = np.nonzero(verdicts.to_numpy(str) == verdict)
         right.plot(x, y, marker, color=colour, label=verdict)
     right.set_xticks(range(verdicts.shape[1]), verdicts.columns, fontsize=7.5)
+    right.set(xlabel="claim")
     for ax in (left, right):
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=8, frameon=False)
     return fig
@@ -96,17 +114,49 @@ def sweep_summary(table: pd.DataFrame) -> Figure:
 
 def accuracy_by_length(ax: Axes, table: pd.DataFrame, name: str) -> None:
     """`evaluation.accuracy` by order and length: the model in each order, then the rules."""
-    series: dict[str, dict] = {}
+    # Every set has a shuffled order. It goes first, so that it has one colour in every panel.
+    orders = sorted(table.index.unique("order"), key=lambda order: (order != "shuffled", order))
+    series: Series = {f"model, {order}": {} for order in orders}
     for (order, length), row in table.sort_index().iterrows():
-        series.setdefault(f"model, {order}", {})[length] = tuple(row[["model", "low", "high"]])
+        series[f"model, {order}"][length] = tuple(row[["model", "low", "high"]])
     for rule, scores in table.drop(columns=["model", "low", "high", "n"]).items():
         if len(scores := scores.dropna().sort_index()):
             series[str(rule)] = scores.droplevel("order").to_dict()
     curves(ax, series, title=name, xlabel="path length", ylabel="whole path right (%)")
 
 
+def accuracy_figure(table: pd.DataFrame, sets: Sequence[str]) -> Figure:
+    """`evaluation.accuracy` by set, order and length: a panel for each of `sets` that it has.
+
+    >>> from helpers.analysis.evaluation import accuracy, evaluate
+    >>> counts = evaluate(helpers.load("trees"), 2)
+    >>> fig = accuracy_figure(accuracy(counts, ("set", "order", "length")), ["deep", "twin"])
+    """
+    known = list(table.index.unique("set"))
+    if not (present := [name for name in sets if name in known]):
+        raise ValueError(f"The table has none of the sets {list(sets)}. Choose from {known}.")
+    fig, axes = figure(1, len(present), (11, 3), sharey=True, squeeze=False)
+    for ax, name in zip(axes.flat, present, strict=True):
+        accuracy_by_length(ax, table.xs(name, level="set"), name)
+    _share_one_key(fig)
+    return fig
+
+
+def _share_one_key(fig: Figure) -> None:
+    """Move the first panel's key beside the figure, and drop the others that it covers."""
+    handles, names = fig.axes[0].get_legend_handles_labels()
+    for ax in fig.axes:
+        own = ax.get_legend_handles_labels()[1]
+        if own == names[: len(own)] and (key := ax.get_legend()):  # colours go by order
+            key.remove()
+    fig.legend(handles, names, loc="outside right center", fontsize=8, frameon=False)
+
+
 def circuit(lanes: Mapping[str, Sequence[str]], across: Sequence[float]) -> Figure:
-    """Two columns of boxes, a row a layer. `across` is how much the second reads of the first."""
+    """Two columns of boxes, a row a layer. `across` is how much the second reads of the first.
+
+    >>> fig = circuit({"edges": ["join", "wait"], "path": ["read the goal", "go back"]}, [0, 0.9])
+    """
     fig, ax = figure(size=(11, 1 + 0.85 * len(across)))
     for x, (name, boxes), colour in zip((0.04, 0.56), lanes.items(), (SKY, ORANGE), strict=True):
         ax.text(x + 0.21, -0.65, name, ha="center", weight="bold")
@@ -121,6 +171,8 @@ def circuit(lanes: Mapping[str, Sequence[str]], across: Sequence[float]) -> Figu
         ax.text(0.03, layer, f"layer {layer}", ha="right", va="center")
         style = {"width": 7 * mass, "headwidth": 3 + 11 * mass, "color": GREY}
         ax.annotate("", (0.56, layer), (0.46, max(0, layer - 0.7)), arrowprops=style)
+    note = "A grey arrow is wider the more that the right column reads of the left."
+    ax.text(0.51, len(across) - 0.5, note, ha="center", va="top", fontsize=8)
     ax.set(xlim=(-0.03, 1), ylim=(len(across) - 0.5, -0.9))
     ax.set_axis_off()
     return fig
