@@ -16,10 +16,13 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # # Watching the search in attention
 #
 # The models read a graph's edges, a goal and a start (`0>3,3>5|5:0`), and write the shortest path.
-# An attention pattern shows which earlier tokens each token reads. The paper saw in these patterns
-# a search *backward from the goal*: layer 0 reads the goal, layer 1 the edge into the goal, layer 2
-# the edge before that. Here is its example, and beside it a population of graphs. Attention shows
-# where a model looks; `patching` and `claims` test whether it uses what it sees.
+# An **attention pattern** shows which earlier tokens each token reads.
+#
+# The paper saw in these patterns a search *backward from the goal*. Layer 0 reads the goal. Layer 1
+# reads the edge into the goal, which we call the edge **1 back**. Layer 2 reads the edge before
+# that, 2 back. We look for this in the paper's example, and then in a **population**: a sample of
+# graphs that the model was never trained on. The [glossary](../docs/glossary.md) has the other
+# terms.
 
 # %% tags=["parameters"]
 trees = "trees"  # a shipped model's name, or a checkpoint's path
@@ -27,86 +30,163 @@ scc = "scc"
 n = 1000  # graphs in each population
 out = "results"
 
-# %%
-from helpers import parameters
+# %% tags=["figures"]
+from helpers.running import parameters
 
 parameters.check(globals())
 
-# %%
+# %% tags=["figures"]
+from functools import partial
 from pathlib import Path
 from random import Random
 
 import pandas as pd
 
 import helpers
-from helpers import files, pairs, plots
-from helpers.measurements import TARGETS, patterns, start_attention
+from helpers import drawing, files
+from helpers.analysis.measurements import TARGETS, patterns, start_attention
+from helpers.analysis.pairs import change_edge, line_up, pattern_distance, population, swap_edges
+from helpers.drawing.views import View
 from helpers.stats import estimate
-from helpers.views import View
 
-tree_model, scc_model = helpers.load(trees), helpers.load(scc)
-example = tree_model.check(files.example("tree"))
-LONG = range(4, 64)  # paths of four edges or more
+# %% tags=["figures"]
+tree_model = helpers.load(trees)
+scc_model = helpers.load(scc)
+tree_example = tree_model.check(files.example("tree"))
+print(tree_example)
 
 # %% [markdown] tags=["report-40"]
 # ## Attention in the tree model
 
-# %% tags=["report-41"]
-batch = tree_model.encode(example)
-_, cache = tree_model.run_with_cache(batch)
-panels = {f"layer {k}": cache["pattern", k][0, 0] for k in range(tree_model.config.layers)}
-plots.attention_grid(panels, batch.labels()).save(out, "figure-3")
+# %% [markdown]
+# `encode` turns problems into a **batch** of tokens: each prompt, followed by its true path.
+# `patterns` runs the model on a batch. Its axes are graph, layer, head, the token that reads (the
+# query) and the token that is read (the key).
+
+
+# %% tags=["figures"]
+def layer_patterns(planner, batch):
+    """Each layer's pattern on the batch's first graph, for head 0: the tree model's only head."""
+    attention = patterns(planner, batch)[0, :, 0]
+    return {f"layer {layer}": pattern for layer, pattern in enumerate(attention)}
+
+
+tree_batch = tree_model.encode(tree_example)
+tree_patterns = layer_patterns(tree_model, tree_batch)
+
+# %% tags=["report-41", "figures"]
+drawing.attention_grid(tree_patterns, tree_batch.labels()).save(out, "figure-3")
 
 # %% [markdown] tags=["report-42"]
 # **Figure 3.** Every layer of the tree model on the running example (a reconstruction), whose path
 # is 8>5>6>1>3>0>4. The bottom rows are the path. A vertical line there means that every step reads
-# the same token; the paper's lines are on the goal 4, then on 0>4, then on 3>0. Commas are
+# the same token. The paper's lines are on the goal 4, then on 0>4, then on 3>0. Commas are
 # unlabelled. Below is the same attention from the start node, painted on the tree.
 
+
 # %% tags=["report-43"]
-fig, axes = plots.figure(-(-len(panels) // 3), 3, (12, 5.5))
-for layer, ax in zip(range(len(panels)), axes.flat, strict=False):
-    View(tree_model, example, layer).paint(ax)
-View(tree_model, example).animate(Path(out, "figures", "backtracking.gif"))
-fig
+def draw_on_graph(views):
+    """A panel for each view, three abreast."""
+    rows = (len(views) + 2) // 3
+    fig, axes = drawing.figure(rows, 3, (12, 2.8 * rows))
+    for ax in axes.flat:
+        ax.set_axis_off()
+    for ax, view in zip(axes.flat, views, strict=False):
+        view.paint(ax)
+    drawing.graph_key(fig)
+    return fig
+
+
+draw_on_graph([View(tree_model, tree_example, layer) for layer in range(tree_model.config.layers)])
+
+# %% [markdown]
+# The next cell writes those panels as an animation.
+
+# %%
+View(tree_model, tree_example).animate(Path(out, "figures", "backtracking.gif"))
 
 # %% [markdown] tags=["report-44"]
 # ### The population
 #
-# Mean attention from the start node, on shuffled graphs with paths of four edges or more, for
-# whichever head of a layer gives most. An edge counts with its separator. Backtracking is the
-# diagonal. The columns overlap, since on a short path an edge out of the start is also a few back.
+# One example could be luck. So we average the start node's attention over many graphs, with
+# shuffled edges and paths of four edges or more. Each cell shows whichever head of the layer gives
+# most, and an edge counts together with the separator after it. A backward search would appear as a
+# diagonal. The columns overlap: on a short path, an edge out of the start is also a few edges back.
 
-# %% tags=["report-45"]
-scores, diagonal = {}, {}
-fig, axes = plots.figure(1, 2, (12, 3.6))
-for ax, planner, name in zip(axes, (tree_model, scc_model), ("deep", "scc"), strict=True):
-    mass = start_attention(planner, planner.encode(planner.sample(name, n, lengths=LONG)))
-    scores[name] = mass.mean(0)
-    plots.heatmap(
-        ax, scores[name].amax(1), TARGETS, None, f"from the start node, {n:,} {name} graphs"
-    )
-    ax.set(ylabel="layer")
-    best = {k: scores[name][k, :, k].argmax() for k in range(min(3, planner.config.layers))}
-    diagonal[name] = {
-        f"layer {k} to {TARGETS[k]}": str(estimate(mass[:, k, h, k])) for k, h in best.items()
-    }
-fig
+
+# %% tags=["figures"]
+def attention_from_start(planner, family, n):
+    """A row for each graph, and a column for each layer, head and target."""
+    problems = planner.sample(family, n, lengths=range(4, 64))
+    attention = start_attention(planner, planner.encode(problems))
+    levels = range(planner.config.layers), range(planner.config.heads), TARGETS
+    columns = pd.MultiIndex.from_product(levels, names=["layer", "head", "target"])
+    return pd.DataFrame(attention.flatten(1).numpy(), columns=columns)
+
+
+scc_attention = attention_from_start(scc_model, "scc", n)
 
 # %%
-pd.DataFrame(diagonal)
+tree_attention = attention_from_start(tree_model, "deep", n)
+attention_by_family = {"deep": tree_attention, "scc": scc_attention}
+
+
+# %% tags=["report-45"]
+def strongest_attention(attention):
+    """By layer and target, the mean attention of the head that gives most."""
+    return attention.mean().groupby(["layer", "target"]).max().unstack()[TARGETS]
+
+
+strongest = {
+    f"{len(attention):,} {family} graphs": strongest_attention(attention)
+    for family, attention in attention_by_family.items()
+}
+drawing.heatmaps(strongest, "attention from the start")
+
+# %% [markdown]
+# The paper describes the first three steps of the search. For each step we pick the head that does
+# it best, and give that head's mean attention with a 95% interval.
+
+
+# %% tags=["figures"]
+def search_heads(attention):
+    """For each layer k of the first three, the head that attends most to the target k back."""
+    means = attention.mean().unstack("head")
+    layers = attention.columns.unique("layer")[:3]
+    return {layer: int(means.loc[layer, TARGETS[layer]].idxmax()) for layer in layers}
+
+
+# %%
+def search_strength(attention):
+    """How much attention each of those heads gives to its target."""
+    return {
+        f"layer {layer} to {TARGETS[layer]}": str(estimate(attention[layer, head, TARGETS[layer]]))
+        for layer, head in search_heads(attention).items()
+    }
+
+
+pd.DataFrame({"deep": search_strength(tree_attention), "scc": search_strength(scc_attention)})
 
 # %% [markdown] tags=["report-60"]
 # ## Attention in the strongly connected model
 
-# %% tags=["report-61"]
-cyclic = scc_model.sample("scc", 1, lengths=[5])[0]
-batch = scc_model.encode(cyclic)
-seen = patterns(scc_model, batch)[0]
-found = {k: int(scores["scc"][k, :, k].argmax()) for k in range(min(3, len(seen)))}
-panels = {f"layer {k}, head {head} ({TARGETS[k]})": seen[k, head] for k, head in found.items()}
-fig = plots.attention_grid(panels, batch.labels(), problem=cyclic)
-fig.save(out, "figure-5")
+
+# %% tags=["figures"]
+def head_patterns(planner, batch, heads):
+    """The pattern on the batch's first graph, for the head that `heads` names in each layer."""
+    attention = patterns(planner, batch)[0]
+    return {
+        f"layer {layer}, head {head} ({TARGETS[layer]})": attention[layer, head]
+        for layer, head in heads.items()
+    }
+
+
+scc_example = scc_model.sample("scc", 1, lengths=[5])[0]
+scc_batch = scc_model.encode(scc_example)
+scc_patterns = head_patterns(scc_model, scc_batch, search_heads(scc_attention))
+
+# %% tags=["report-61", "figures"]
+drawing.attention_grid(scc_patterns, scc_batch.labels(), problem=scc_example).save(out, "figure-5")
 
 # %% [markdown] tags=["report-62"]
 # **Figure 5.** For each of layers 0, 1 and 2, the head that scores highest in the population above,
@@ -115,48 +195,93 @@ fig.save(out, "figure-5")
 # %% [markdown]
 # ## Two similar graphs
 #
-# Move one edge of the example, so that the goal hangs under the other branch. Blue is attention
-# that the original tree has and the changed one lacks; red is the reverse.
+# If attention follows the graph, it should move when the graph changes. We move one edge of the
+# example, so that the goal hangs under the other branch. The original problem is called **clean**,
+# and the changed one **corrupted**. `line_up` encodes both as far as the **fork**, the node at
+# which their paths part.
+
 
 # %%
-changed = tree_model.check(files.example("tree, one edge changed"))
-pair = pairs.line_up(tree_model, [(example, changed)])
-difference = (patterns(tree_model, pair.clean) - patterns(tree_model, pair.corrupted))[0, :, 0]
-panels = {f"layer {k}": difference[k] for k in range(len(difference))}
-plots.attention_grid(panels, pair.clean.labels(), columns=3, signed=True)
+def pattern_differences(planner, pair):
+    """Each layer's pattern on the clean problem, less its pattern on the corrupted one."""
+    clean = layer_patterns(planner, pair.clean)
+    corrupted = layer_patterns(planner, pair.corrupted)
+    return {name: clean[name] - corrupted[name] for name in clean}
+
+
+example_pair = line_up(tree_model, [(tree_example, files.example("tree, one edge changed"))])
+differences = pattern_differences(tree_model, example_pair)
 
 # %% [markdown]
-# In the population: how much of the fork's attention moves when the edge `k` steps back is changed,
-# and how much of the path's moves when two edges only swap places in the list (matching edge to
-# edge).
+# Blue is attention that the clean tree has and the corrupted one lacks. Red is the reverse.
 
 # %%
-moved = {}
-for hops in (1, 3):
-    some = pairs.population(
-        tree_model, lambda p, rng, k=hops: pairs.change_edge(p, rng, k), "deep", n
-    )
-    path_rows = slice(some.clean.start, None)
-    shift = patterns(tree_model, some.clean, path_rows) - patterns(
-        tree_model, some.corrupted, path_rows
-    )
-    at_fork = shift.abs().sum(-1)[range(len(some)), :, 0, some.clean.last - some.clean.start] / 2
-    moved[f"edge {hops} back changed"] = dict(enumerate(map(estimate, at_fork.T)))
-problems, rng = tree_model.sample("deep", n), Random(0)
-swapped = pairs.pattern_distance(tree_model, problems, [pairs.swap_edges(p, rng) for p in problems])
-moved["two edges swapped"] = dict(enumerate(map(estimate, swapped[:, :, 0].T)))
-fig, ax = plots.figure(size=(6, 3))
-plots.curves(ax, moved, xlabel="layer", ylabel="share of attention that moves")
+drawing.attention_grid(differences, example_pair.clean.labels(), columns=3, signed=True)
+
+# %% [markdown]
+# Now the same on a population. We change the edge 1 back or the edge 3 back, and measure the share
+# of the fork's attention that moves. It is 0 if the two patterns agree, and 1 if they have nothing
+# in common. A backward search should not notice the change until it has reached that edge.
+
+
+# %%
+def moved_by_change(planner, back, n):
+    """By layer, the share of the fork's attention that moves when one edge of the path changes."""
+    pairs = population(planner, partial(change_edge, hops=back), "deep", n)
+    path = slice(pairs.clean.start, None)
+    difference = patterns(planner, pairs.clean, path) - patterns(planner, pairs.corrupted, path)
+    fork = pairs.clean.last - pairs.clean.start  # its place along each pair's path
+    at_fork = difference[range(len(pairs)), :, 0, fork]  # pair, layer, key
+    moved = at_fork.abs().sum(-1) / 2  # what one key loses, another gains
+    return {layer: estimate(shares) for layer, shares in enumerate(moved.T)}
+
+
+after_change = {f"edge {k} back changed": moved_by_change(tree_model, k, n) for k in (1, 3)}
+
+# %% [markdown]
+# The control changes the prompt and leaves the graph alone: two edges swap places in the list. Here
+# we average over the whole path. Attention that follows an edge to its new place has not moved.
+
+
+# %%
+def moved_by_swap(planner, n):
+    """By layer, the share of the path's attention that moves when two edges swap places."""
+    problems = planner.sample("deep", n)
+    rng = Random(0)
+    swapped = [swap_edges(problem, rng) for problem in problems]
+    moved = pattern_distance(planner, problems, swapped)[:, :, 0]  # graph, layer
+    return {layer: estimate(shares) for layer, shares in enumerate(moved.T)}
+
+
+after_swap = {"two edges swapped": moved_by_swap(tree_model, n)}
+
+# %%
+series = {
+    f"{name} (n = {by_layer[0].n:,})": by_layer
+    for name, by_layer in (after_change | after_swap).items()
+}
+fig, ax = drawing.figure(size=(7.5, 3))
+drawing.curves(
+    ax,
+    series,
+    title="deep trees, with 95% intervals",
+    xlabel="layer",
+    ylabel="share of attention that moves",
+)
 fig
 
 # %% [markdown]
 # ## Explore
 #
-# Step through the layers and watch the search walk back from the goal. The figure is the explorer's
-# own drawing, made outside the widget so that it also shows where widgets do not.
+# Step through the layers, and see where each one looks. The first figure is a still of the
+# explorer, for viewers that cannot show widgets.
 
 # %%
-View(tree_model, example, layer=1).figure()
+View(tree_model, tree_example, layer=1).figure()
 
 # %%
-helpers.explore(tree_model, example)
+helpers.explore(tree_model, tree_example)
+
+# %% [markdown]
+# Attention shows where a model looks. Next, [patching](patching.ipynb) tests whether it uses what
+# it sees.

@@ -15,10 +15,13 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% [markdown]
 # # Shortest paths in strongly connected graphs
 #
-# A transformer reads a list of edges, a goal and a start, as in `0>3,3>5,5>0|5:0`, and writes a
-# shortest path, here `>3>5,`. In a tree (see `train-trees`) only one route reaches the goal. In a
-# strongly connected graph every step can, so the model has to compare routes. It gets four heads a
-# layer instead of one. Where routes tie, training spreads the target over the right steps.
+# A transformer reads a list of edges, a goal and a start, as in `0>3,3>5,5>0|5:0`. It writes a
+# shortest path, here `>3>5,`.
+#
+# In a tree (see [train-trees](train-trees.ipynb)), only one route reaches the goal. In a **strongly
+# connected** graph, `scc` for short, every node can reach every other. Any step leads to the goal
+# in the end, so the model has to compare routes. It gets four heads a layer instead of one. The
+# [glossary](../docs/glossary.md) defines the other terms.
 
 # %% tags=["parameters"]
 preset = "shipped"  # load the shipped model; or train one: smoke, quick, full, original
@@ -44,101 +47,96 @@ sample_size = 300  # problems a set on which this run repeats it
 out = "results"
 
 # %%
-from helpers import parameters
+from helpers.running import parameters
 
 parameters.check(globals(), "scc")
 
 # %%
 import helpers
-from helpers import evaluation, plots
+from helpers import drawing
+from helpers.analysis import evaluation
+from helpers.running import trained
 
 # %% [markdown]
 # ## The graphs
 #
-# Each is a cycle, then up to six *ears* (paths through new nodes, from and to old ones), then
-# random edges up to the count. The start is green, the goal orange and a shortest path blue, as in
-# the left half of Figure 1, which `train-trees` writes.
+# Each graph begins as a cycle. It gains up to six **ears**: paths that leave an old node, pass
+# through new ones, and return to an old one. Random edges then make up the count.
 
 # %%
-fig, axes = plots.figure(1, 2, (11, 4))
-for ax, problem in zip(axes, helpers.sample("scc", 2, seed=seed or 0), strict=True):
-    plots.graph(ax, problem, f"a path of {len(problem.path) - 1} edges")
-fig
+examples = helpers.sample("scc", 2, seed=seed or 0)
+drawing.graph_row(examples, [f"path length {len(problem.path) - 1}" for problem in examples])
 
 # %% [markdown]
 # ## Training
 #
-# The model starts with two layers on small graphs and grows. The loss cannot reach zero, because of
-# ties. The right-hand panel is only watched: it follows each layer's best head. An interrupted run
-# resumes when this cell is run again.
+# As with trees, training begins with two layers and small graphs, and grows. Where routes tie, the
+# target is spread over all the right steps, so the loss cannot reach zero.
+#
+# By default the next cell loads a trained model. Set `preset` in the parameters above, and it calls
+# `helpers.train` instead. If the run is interrupted, run the cell again to resume it.
 
 # %%
-if preset == "shipped":
-    planner = helpers.load(checkpoint or "scc")
-    print("Loaded a trained model. To train one, with a seed of your own, set `preset`.")
-else:
-    suffix = "" if seed is None else f"-seed{seed}"
-    planner = helpers.train(
-        "scc",
-        preset,
-        checkpoint=checkpoint or f"{out}/checkpoints/scc-{preset}{suffix}.safetensors",
-        snapshot_every=snapshot_every,
-        overwrite=overwrite,
-        device=device,
-        **parameters.settings(globals()),
-    )
-last = planner.info["log"][-1]
-print(f"{planner}: {last['step']:,} steps, {last['queries']:,} queries")
-print(planner.info["machine"])
-plots.learning_curves(planner.info["log"])
+planner = trained.load_or_train("scc", globals())
+print(trained.describe(planner))
+
+# %% [markdown]
+# The right-hand panel follows a search backward from the goal. For each layer `k`, it shows the
+# head that attends most to the edges `k` steps back. That attention is never trained on.
+
+# %%
+log = planner.info["log"]
+drawing.learning_curves(log) if log else None
 
 # %% [markdown]
 # ## Accuracy
 #
-# A path is right when the model generates it greedily, stops by itself, and it is any shortest
-# path. Percentages have 95% intervals. The three rules never look at the goal, never revisit a
-# node, and are told when to stop.
+# The model writes a path by taking its likeliest token each time. The path is right if it is any
+# shortest one and the model stops by itself. The table gives percentages on held-out graphs, with a
+# 95% interval from `low` to `high`. The controls are three rules that never look at the goal, never
+# revisit a node, and are told when to stop.
 
 # %% [markdown] tags=["report-25"]
-# The strongly connected model. Long paths are rare there, so the set with `even lengths` has as
-# many problems of each length from 1 to 10.
+# Now the strongly connected model. Long paths are rare in its graphs, so the set with
+# `even lengths` has equally many problems of each length from 1 to 10.
 
 # %% tags=["report-26"]
 counts = evaluation.stored_evaluation(planner, evaluation_size)
-table = evaluation.accuracy(counts)
-table.astype(object).fillna("")
+evaluation.accuracy(counts).astype(object).fillna("")
 
 # %% tags=["report-27"]
-by_length = evaluation.accuracy(counts, ("set", "order", "length"))
-fig, axes = plots.figure(1, 2, (11, 3))
-for ax, name in zip(axes, ("scc", "scc, even lengths"), strict=True):
-    plots.accuracy_by_length(ax, by_length.query("set == @name").droplevel("set"), name)
-fig
+by_length = evaluation.accuracy(counts, by=("set", "order", "length"))
+drawing.accuracy_figure(by_length, ["scc", "scc, even lengths"])
 
 # %% [markdown]
-# A stored figure should not be taken on trust, so this run repeats the evaluation on a sample.
+# Those counts are made once and stored beside the checkpoint. A stored number should not be taken
+# on trust, so this run repeats the evaluation on a sample.
 
 # %%
-repeated = evaluation.accuracy(evaluation.evaluate(planner, sample_size))
-repeated[["model", "low", "high", "n"]].assign(stored=table["model"])
+trained.repeat_evaluation(planner, counts, sample_size)
 
 # %% [markdown]
 # ## Failures
 #
-# The first two among the longest paths of a larger sample. The model's wrong steps are dashed red.
+# To find failures we look among hard cases: the longest paths of a larger sample.
+
 
 # %%
-problems = sorted(planner.sample("scc", 40 * sample_size), key=lambda p: -len(p.path))
-problems = problems[: 3 * sample_size]
-wrong = [
-    (p, path)
-    for p, path in zip(problems, planner.solve(problems), strict=True)
-    if not p.is_shortest(path)
-]
-fig, axes = plots.figure(1, 2, (11, 3.6))
-for ax in axes:
-    ax.set_axis_off()
-for ax, (problem, path) in zip(axes, wrong, strict=False):
-    plots.graph(ax, problem, f"the model says {path}", path=path)
-print(f"{len(wrong)} wrong in {len(problems):,}")
-fig if wrong else None
+def longest_paths(problems, n):
+    """The `n` problems whose goals are farthest from their starts."""
+    return sorted(problems, key=lambda problem: len(problem.path), reverse=True)[:n]
+
+
+hard = longest_paths(planner.sample("scc", 40 * sample_size), 3 * sample_size)
+wrong = trained.wrong_answers(planner, hard)
+print(f"{len(wrong)} wrong in {len(hard):,}")
+
+# %% [markdown]
+# Here are the first two, if there are so many. A `?` marks a token that is no step, or a failure to
+# stop.
+
+# %%
+drawing.failures(wrong)
+
+# %% [markdown]
+# Next, [attention-viz](attention-viz.ipynb) looks inside both models.

@@ -12,6 +12,12 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     pip = [sys.executable, "-m", "pip", "install", "--quiet"]
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
+# %% [markdown]
+# # Shortest paths in trees
+#
+# Start here. This notebook sets out the task, loads or trains the tree model, and measures how
+# often it is right. The [glossary](../docs/glossary.md) defines the terms that the notebooks use.
+
 # %% [markdown] tags=["report-10"]
 # ## The task
 #
@@ -19,11 +25,15 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 #
 #     0>3,3>5,0>2|5:0   is answered with   >3>5,
 #
-# At a **fork**, a node with several children, the right step depends on a goal that may be many
-# edges away, and the model has one forward pass to find it. That is the planning that we study.
-# Node labels are drawn afresh for every graph, so nothing can be memorised. One model, of six
-# layers with one head each, learns trees. Another, with four heads a layer, learns strongly
-# connected graphs, in which every node can reach every other.
+# Here the edges are 0>3, 3>5 and 0>2, the goal is 5, and the start is 0.
+#
+# A **fork** is a node with several children, as 0 is here. The right step at a fork depends on a
+# goal that may be many edges away, and the model has one forward pass to find it. That is the
+# planning that we study. Node labels are drawn afresh for every graph, so nothing can be memorised.
+#
+# We study two models of six layers. One has a single attention head a layer, and learns trees. The
+# other has four, and learns **strongly connected** graphs, in which every node can reach every
+# other.
 
 # %% tags=["parameters"]
 preset = "shipped"  # load the shipped model; or train one: smoke, quick, full, original
@@ -48,114 +58,120 @@ evaluation_size = 10000  # problems a set in the evaluation stored with the chec
 sample_size = 300  # problems a set on which this run repeats it
 out = "results"
 
-# %%
-from helpers import parameters
+# %% tags=["figures"]
+from helpers.running import parameters
 
 parameters.check(globals(), "trees")
 
-# %%
+# %% tags=["figures"]
 import helpers
-from helpers import evaluation, files, plots
-from helpers.problems import parse
+from helpers import drawing, files
+from helpers.analysis import evaluation
+from helpers.running import trained
+from helpers.tasks.prompts import parse
 
-# %% tags=["report-11"]
-fig, axes = plots.figure(1, 2, (11, 4))
-plots.graph(axes[0], helpers.sample("scc", 1, lengths=[5])[0], "a strongly connected graph")
-plots.graph(axes[1], parse(files.example("tree")), "a tree (reconstruction of the paper's)")
-fig.save(out, "figure-1")
+# %% tags=["figures"]
+scc_example = helpers.sample("scc", 1, lengths=[5])[0]
+tree_example = parse(files.example("tree"))
+print(tree_example)
+
+# %% tags=["report-11", "figures"]
+drawing.graph_row(
+    [scc_example, tree_example],
+    ["a strongly connected graph", "a tree (reconstruction of the paper's)"],
+).save(out, "figure-1")
 
 # %% [markdown] tags=["report-12"]
-# **Figure 1.** The two kinds of graph. The start is green, the goal orange and the shortest path
-# blue. The tree is our running example: a reconstruction that holds every edge that the paper's
-# text names.
+# **Figure 1.** The two kinds of graph. The tree is our running example. It is a reconstruction,
+# which holds every edge that the paper's text names.
 
 # %% [markdown]
 # ## Three families of tree
 #
-# Most `uniform` trees are bushy, with short paths. `deep` trees have long paths and a decoy branch.
-# In `twin` trees the decoy is as long as the path, so a branch's shape tells nothing.
+# A **family** is a way of drawing random graphs. The tree model learns from three:
+#
+# - `uniform` trees are mostly bushy, with short paths.
+# - `deep` trees have a long path, and a decoy branch that leads away from the goal.
+# - `twin` trees have a decoy as long as the path, so a branch's shape tells nothing.
 
 # %%
-fig, axes = plots.figure(1, 3, (12, 3))
-for ax, name in zip(axes, ("uniform", "deep", "twin"), strict=True):
-    plots.graph(ax, helpers.sample(name, 1, seed=seed or 0)[0], name)
-fig
+FAMILIES = ["uniform", "deep", "twin"]
+one_of_each = [helpers.sample(name, 1, seed=seed or 0)[0] for name in FAMILIES]
+drawing.graph_row(one_of_each, FAMILIES, size=(12, 3.2))
 
 # %% [markdown]
 # ## Training
 #
-# The only loss is next-token prediction on the path. The model starts with two layers on small
-# graphs and grows; the dips in the curves are where the graphs get larger. The right-hand panel is
-# only watched, never trained on: it shows each layer learning to look one edge further back from
-# the goal. An interrupted run resumes when this cell is run again.
+# The only loss is next-token prediction on the path. Training uses **growth**: it begins with two
+# layers and small graphs, and then adds layers and nodes.
+#
+# By default the next cell loads a trained model. Set `preset` in the parameters above, and it calls
+# `helpers.train` instead. If the run is interrupted, run the cell again to resume it.
 
 # %%
-if preset == "shipped":
-    planner = helpers.load(checkpoint or "trees")
-    print("Loaded a trained model. To train one, with a seed of your own, set `preset`.")
-else:
-    suffix = "" if seed is None else f"-seed{seed}"
-    planner = helpers.train(
-        "trees",
-        preset,
-        checkpoint=checkpoint or f"{out}/checkpoints/trees-{preset}{suffix}.safetensors",
-        snapshot_every=snapshot_every,
-        overwrite=overwrite,
-        device=device,
-        **parameters.settings(globals()),
-    )
-last = planner.info["log"][-1]
-print(f"{planner}: {last['step']:,} steps, {last['queries']:,} queries")
-print(planner.info["machine"])
-plots.learning_curves(planner.info["log"])
+planner = trained.load_or_train("trees", globals())
+print(trained.describe(planner))
+
+# %% [markdown]
+# The curves may dip where the graphs get larger. The right-hand panel follows a search backward
+# from the goal: does layer 0 look at the goal, layer 1 at the edge into it, and so on? That
+# attention is only watched, and never trained on.
+
+# %%
+log = planner.info["log"]
+drawing.learning_curves(log) if log else None
 
 # %% [markdown] tags=["report-20"]
 # ## Accuracy
 #
-# A path is right when the model generates it greedily, stops by itself, and it is a shortest path.
-# The graphs are never trained on. Edges are listed `shuffled`, `forward` (A>B before B>C) or
-# `backward`. The tables give percentages with 95% intervals, beside three rules that never look at
-# the goal and are told when to stop. First, the tree model:
+# The model writes a path by taking its likeliest token each time. The path is right if it is a
+# shortest one and the model stops by itself. The graphs are **held out**: training never draws
+# them. Their edges are listed `shuffled`, `forward` (A>B before B>C) or `backward`.
+#
+# The tables give the percentage of paths that are right, with a 95% interval from `low` to `high`.
+# The charts split the same counts by path length, and show the interval as a band. The controls are
+# three rules that never look at the goal, and are told when to stop. At a fork they take a random
+# child, the deeper branch, or the larger subtree. First, the tree model:
 
 # %% tags=["report-21"]
 counts = evaluation.stored_evaluation(planner, evaluation_size)
-table = evaluation.accuracy(counts)
-table.astype(object).fillna("")
+evaluation.accuracy(counts).astype(object).fillna("")
 
 # %% tags=["report-22"]
-by_length = evaluation.accuracy(counts, ("set", "order", "length"))
-fig, axes = plots.figure(1, 3, (11, 3), sharey=True)
-for ax, name in zip(axes, ("uniform", "deep", "twin"), strict=True):
-    plots.accuracy_by_length(ax, by_length.query("set == @name").droplevel("set"), name)
-    ax.get_legend().remove()
-fig.legend(*ax.get_legend_handles_labels(), loc="outside right center", fontsize=8, frameon=False)
-fig
+by_length = evaluation.accuracy(counts, by=("set", "order", "length"))
+drawing.accuracy_figure(by_length, FAMILIES)
 
 # %% [markdown]
-# A stored figure should not be taken on trust, so this run repeats the evaluation on a sample.
+# Those counts are made once and stored beside the checkpoint. A stored number should not be taken
+# on trust, so this run repeats the evaluation on a sample.
 
 # %%
-repeated = evaluation.accuracy(evaluation.evaluate(planner, sample_size))
-repeated[["model", "low", "high", "n"]].assign(stored=table["model"])
+trained.repeat_evaluation(planner, counts, sample_size)
 
 # %% [markdown]
 # ## Failures
 #
-# The first two in a sample of hard cases: `deep` trees with a far goal, listed backward. The
-# model's wrong steps are dashed red.
+# To find failures we look among hard cases: `deep` trees with a far goal, listed backward.
+
 
 # %%
-far = range(planner.config.nodes // 2, planner.config.nodes * 11 // 16 + 1)
-problems = planner.sample("deep", 8 * sample_size, order="backward", lengths=far)
-wrong = [
-    (p, path)
-    for p, path in zip(problems, planner.solve(problems), strict=True)
-    if not p.is_shortest(path)
-]
-fig, axes = plots.figure(1, 2, (11, 3.6))
-for ax in axes:
-    ax.set_axis_off()
-for ax, (problem, path) in zip(axes, wrong, strict=False):
-    plots.graph(ax, problem, f"the model says {path}", path=path)
-print(f"{len(wrong)} wrong in {len(problems):,}")
-fig if wrong else None
+def hard_trees(planner, n):
+    """Deep trees, listed backward. With 16 nodes, the goal is 8 to 11 edges away."""
+    nodes = planner.config.nodes
+    far = range(nodes // 2, nodes * 11 // 16 + 1)
+    return planner.sample("deep", n, order="backward", lengths=far)
+
+
+hard = hard_trees(planner, 8 * sample_size)
+wrong = trained.wrong_answers(planner, hard)
+print(f"{len(wrong)} wrong in {len(hard):,}")
+
+# %% [markdown]
+# Here are the first two, if there are so many. A `?` marks a token that is no step, or a failure to
+# stop.
+
+# %%
+drawing.failures(wrong)
+
+# %% [markdown]
+# Next, [train-scc](train-scc.ipynb) does the same for graphs with cycles.
