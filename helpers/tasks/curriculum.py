@@ -7,6 +7,7 @@ of that size, so that a group of them can be batched with little padding.
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import count, islice
 from random import Random
 
 from helpers.tasks import forks
@@ -15,7 +16,7 @@ from helpers.tasks.problems import Shape
 
 Reach = Mapping[str, int]
 Draw = Callable[[Random], Shape]
-FIRST_REACH = {"arms": 7, "rivals": 5}  # about what the `scc` model can do
+FIRST_REACH = {"arms": 7, "rivals": 3}  # what is left of the `scc` model's skill once it is widened
 PASS_MARK = 0.85  # the share of first steps that must be right before the graphs grow
 
 
@@ -52,27 +53,39 @@ def _stars(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
     return partial(forks.star, arms=arms, length=length, extras=_near(rng, room - arms * length, 0))
 
 
-def _races(rng: Random, length: int, longer_by: int, extras: int) -> Shape:
-    """Rival routes, with extra goals and starts that each run a race of their own."""
+def _races(rng: Random, length: int, longer_by: int, starts: int, goals: int) -> Shape:
+    """Rival routes, with more starts and goals that each touch both routes.
+
+    Bare routes hold one race. Here most pairs of a start and a goal run one, at many lengths.
+    """
     edges, start, goal = forks.rivals(rng, length, longer_by)
     routes = [list(range(length + 1)), [0, *range(length + 1, 2 * length + longer_by), length]]
-    for extra in range(2 * length + longer_by, 2 * length + longer_by + extras):
+    new = count(2 * length + longer_by)
+    for extra in islice(new, goals):
         near, far = rng.sample(routes, 2)
-        steps = rng.randint(max(1, length // 2 - 1), length - 2)
-        if rng.random() < 0.5:
-            edges += [(near[steps], extra), (far[steps + 1], extra)]
-        else:
-            edges += [(extra, near[-1 - steps]), (extra, far[-2 - steps])]
+        place = rng.randint((length - 1) // 2, length - 1)
+        if far[place + 1] == goal:  # the shorter route has no node so far along
+            near, far = far, near
+        edges += [(near[place], extra), (far[place + 1], extra)]
+    for extra in islice(new, starts):
+        one, other = rng.sample(routes, 2)
+        place = rng.randint(1, max(1, length // 3))
+        edges += [(extra, one[place]), (extra, other[place + rng.choice((0, 0, 1))])]
     return edges, start, goal
 
 
 def _rivals(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
-    length = _near(rng, reach["rivals"])
-    room = min(nodes, edges) - 2 * length
-    longer_by = min(room, rng.choice((1, 1, 1, 1, 1, 2, 3)))
+    length = _near(rng, reach["rivals"] + rng.choice((0, 1)))
+    length = min(length, longest(nodes, edges)["rivals"])
+    longer_by = min(min(nodes, edges) - 2 * length, rng.choice((1, 1, 1, 1, 1, 1, 2, 3)))
     used = 2 * length + longer_by
-    extras = min(rng.choice((0, 0, 2, 4, 6)), nodes - used, (edges - used) // 2)
-    return partial(_races, length=length, longer_by=longer_by, extras=extras if length > 2 else 0)
+    room = min(nodes - used, (edges - used) // 2) if length > 2 and rng.random() < 0.55 else 0
+    if not room:
+        closed = used < edges and rng.random() < 0.3
+        return partial(forks.rivals, length=length, longer_by=longer_by, closed=closed)
+    goals = min(room, rng.randint(2, max(2, length // 2 + 1)))
+    starts = min(room - goals, rng.randint(0, 3))
+    return partial(_races, length=length, longer_by=longer_by, starts=starts, goals=goals)
 
 
 def _from_family(name: str, rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
@@ -81,8 +94,8 @@ def _from_family(name: str, rng: Random, reach: Reach, nodes: int, edges: int) -
     most = min(nodes, edges, 2 * reach["arms"] + 1)
     size = min(16, most) if chance < 0.55 else rng.randint(2, 6 if chance < 0.65 else most)
     low, high = family.edge_range(size)
-    count = size * 3 // 2 if chance < 0.55 else rng.randint(low, 2 * size)
-    return partial(family.draw, nodes=size, edges=max(low, min(count, high, edges)))
+    wanted = size * 3 // 2 if chance < 0.55 else rng.randint(low, 2 * size)
+    return partial(family.draw, nodes=size, edges=max(low, min(wanted, high, edges)))
 
 
 def _dags(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
@@ -90,8 +103,8 @@ def _dags(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
     most = min(nodes, edges)
     size = rng.randint(min(14, most), min(30, most)) if rng.random() < 0.8 else rng.randint(2, most)
     low, high = FAMILIES["dag"].edge_range(size)
-    count = rng.randint(size * 5 // 4, size * 9 // 4)
-    return partial(FAMILIES["dag"].draw, nodes=size, edges=max(low, min(count, high, edges)))
+    wanted = rng.randint(size * 5 // 4, size * 9 // 4)
+    return partial(FAMILIES["dag"].draw, nodes=size, edges=max(low, min(wanted, high, edges)))
 
 
 LESSONS: dict[str, Callable[[Random, Reach, int, int], Draw]] = {

@@ -112,7 +112,7 @@ def dag(rng: Random, nodes: int, edges: int) -> Shape:
 @dataclass(frozen=True)
 class Family:
     name: str
-    draw: Callable[[Random, int, int], Shape]
+    draw: Callable[..., Shape]  # of `rng`, `nodes` and `edges`
     edge_range: Callable[[int], tuple[int, int]]  # the fewest and the most edges on so many nodes
 
     def edge_count(self, nodes: int, edges: int | None = None) -> int:

@@ -21,8 +21,12 @@ def star(rng: Random, arms: int, length: int, extras: int = 0) -> Shape:
     return edges, 0, length * rng.randint(1, arms)
 
 
-def rivals(rng: Random, length: int, longer_by: int = 1) -> Shape:
-    """Two routes from the start to the goal, which share no other node."""
+def rivals(rng: Random, length: int, longer_by: int = 1, closed: bool = False) -> Shape:
+    """Two routes from the start to the goal, which share no other node.
+
+    Left open, the shorter route is also the smaller branch. `closed` adds an edge from the goal
+    back to the start, after which both branches reach every node, and are equally deep.
+    """
     shorter = range(length + 1)
     longer = [0, *range(length + 1, 2 * length + longer_by), length]
-    return [*pairwise(shorter), *pairwise(longer)], 0, length
+    return [*pairwise(shorter), *pairwise(longer), *[(length, 0)] * closed], 0, length

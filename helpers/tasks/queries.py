@@ -45,7 +45,7 @@ def hard_forks(rng: Random, shape: Shape) -> Iterator[Query]:
     """The family's own query, then single decisions: a fork, a goal, and the first step alone.
 
     A decision is the harder the farther the goal, and the farther one must follow a wrong step to
-    see that it is wrong. A close race between two routes counts double.
+    see that it is wrong. A close race between two routes counts four times.
     """
     edges, start, goal = shape
     children, parents = children_of(edges), parents_of(edges)
@@ -64,7 +64,7 @@ def hard_forks(rng: Random, shape: Shape) -> Iterator[Query]:
             if wrong:
                 hardness = min(away, 1 + max(depth[child] for child in wrong))
                 close_race = any(distance.get(child) == away for child in wrong)
-                rank = hardness * (1 + close_race) * (0.1 + rng.random())
+                rank = hardness * (4 if close_race else 1) * (0.1 + rng.random())
                 ranked.append((rank, fork, target))
 
     if rng.random() < 0.5 or not ranked:
@@ -73,5 +73,7 @@ def hard_forks(rng: Random, shape: Shape) -> Iterator[Query]:
         target = rng.choice(list(children))
         origin = target if rng.random() < 0.3 else rng.choice(list(searches[target]))
         yield Query(origin, target, searches[target])
-    for _, fork, target in sorted(ranked, reverse=True):
-        yield Query(fork, target, searches[target], whole=False)
+    ranked.sort(reverse=True)
+    for rank, fork, target in ranked:
+        if rank > ranked[0][0] / 5:  # far easier ones would teach nothing
+            yield Query(fork, target, searches[target], whole=False)

@@ -77,7 +77,7 @@ def _read_lengths(lengths: Lengths) -> Collection[int] | None:
 def stream(
     family: Source,
     *,
-    seed: int | str | None = 0,
+    seed: Seed = 0,
     order: str = "shuffled",
     nodes: int = 16,
     edges: int | None = None,

@@ -17,7 +17,7 @@ from helpers.models.checkpoints import Checkpoint
 from helpers.models.transformer import Transformer
 from helpers.training import monitor, optimisers
 from helpers.training.acceleration import Backprop, bf16_helps, pick_device
-from helpers.training.packing import GROUP, Packed, pack
+from helpers.training.packing import Packed, pack
 from helpers.training.progress import Progress, Show
 from helpers.training.recipes import Recipe, Stage
 from helpers.training.settings import Options
@@ -46,7 +46,7 @@ def run(recipe: Recipe, path: Path, options: Options, show: Show | None = None) 
 
 def _check_memory(recipe: Recipe, device: torch.device) -> None:
     weights = sum(weight.numel() for weight in Transformer.outline(recipe.config).parameters())
-    rows = GROUP if recipe.has_curriculum else max(stage.batch for stage in recipe.stages)
+    rows = 6 if recipe.has_curriculum else max(stage.batch for stage in recipe.stages)
     tokens = recipe.config.positions + 2 * recipe.nodes
     activations = rows * tokens * recipe.layers * (20 * recipe.width + 2 * recipe.heads * tokens)
     # A weight is held with its gradient and momentum, and twice more while the state is written.
@@ -106,7 +106,7 @@ class _Run:
             if logging or snapshot:  # checked only before a write, since the check stalls a GPU
                 loss = self._finite_mean(losses)
             if logging:
-                self._measure(stage, loss)
+                self._measure(recipe.stage(self.step - 1), loss)
                 losses.clear()
                 progress.report(self.log)
             if snapshot:

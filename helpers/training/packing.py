@@ -28,7 +28,7 @@ from helpers.tasks.sampling import arrange, relabel
 from helpers.training.recipes import Recipe, Stage
 
 PADDING, EDGES = -1, 0  # segments; queries count from 1
-GROUP = 6  # under a curriculum, so many graphs of one size are run together
+GROUP = 1024  # under a curriculum, about so many tokens of like graphs are run together
 ROUND = 16  # and their length is a multiple of this: each new shape costs the CPU a compilation
 
 
@@ -114,8 +114,8 @@ def _stack(rows: list[_Row], offset: int, room: int) -> Packed:
         ids[:, index, offset : offset + len(row.tokens)] = row.tokens, row.positions, row.segments
         columns, answers, weights = zip(*row.targets, strict=True)
         targets[index, columns, answers] = weights
-    tensors = map(torch.from_numpy, (tokens, positions, segments, targets))
-    return Packed(*tensors, sum(row.queries for row in rows))  # type: ignore[call-arg]
+    grid, queries = torch.from_numpy(ids), sum(row.queries for row in rows)
+    return Packed(grid[0], grid[1], grid[2], torch.from_numpy(targets), queries)
 
 
 def _pick(rng: Random, shares: dict[str, float]) -> str:
@@ -177,13 +177,14 @@ def _lesson(rng: Random, recipe: Recipe, reach: Reach, layout: Layout, name: str
     draw: Draw = partial(_own, recipe)
     if not recipe.own_family:
         draw = curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
-    rows = []
+    rows: list[_Row] = []
+    offset = room = 0
     for _ in range(GROUP):
         if shape := _named(rng, recipe, draw, _pick(rng, recipe.orders)):
-            rows.append(_fill(rng, recipe, layout, shape, room=9 + 3 * len(shape[0]) // 2))
-    if not rows:
-        return _lesson(rng, recipe, reach, layout, name)
-    offset, room = max(len(row.listed) for row in rows), max(len(row.tokens) for row in rows)
+            rows.append(_fill(rng, recipe, layout, shape, room=9 + len(shape[0])))
+            offset, room = max(offset, len(rows[-1].listed)), max(room, len(rows[-1].tokens))
+            if len(rows) >= min(32, GROUP // (offset + room + -(offset + room) % ROUND)):
+                break
     group = _stack(rows, offset, room + -(offset + room) % ROUND)
     # Logits are computed for as many columns as the targets have, so that number is rounded too.
     more = -group.targets.shape[1] % ROUND
@@ -197,7 +198,7 @@ def pack(recipe: Recipe, step: int, reach: Reach = curriculum.FIRST_REACH) -> li
     if not recipe.has_curriculum:
         return [_one_size(rng, recipe, stage, layout)]
     # Evenly spaced draws give each lesson nearly its share of every step, which steadies the loss.
-    groups, shift = max(1, stage.batch // GROUP), rng.random()
+    groups, shift = stage.batch, rng.random()
     ends = np.cumsum(list(recipe.families.values())) / sum(recipe.families.values())
     chosen = np.searchsorted(ends[:-1], (np.arange(groups) + shift) / groups)
     return [_lesson(rng, recipe, reach, layout, list(recipe.families)[index]) for index in chosen]

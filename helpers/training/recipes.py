@@ -18,7 +18,7 @@ class Stage(NamedTuple):
     steps: int
     layers: tuple[int, ...]  # those in use
     nodes: int
-    batch: int  # graphs a step
+    batch: int  # graphs a step; under a curriculum, groups of graphs
     rate: float = 1.0  # times the recipe's learning rate
 
     @property
