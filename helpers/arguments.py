@@ -10,7 +10,8 @@ from typing import Annotated, Any, ParamSpec, TypeVar, get_origin
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def _plain(value: Any) -> Any:
@@ -50,12 +51,12 @@ OR_NONE = BeforeValidator(_nothing)  # lets the text "None" stand for None
 MaybeWhole = Annotated[Whole | None, OR_NONE, Field(description="a whole number, or None")]
 
 
-def read(name: str, value: object, kind: object) -> Any:
+def read(name: str, value: object, kind: Any) -> Any:
     """`value` as the annotated type `kind`, or an error that says what to give."""
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError:
-        wanted = FieldInfo.from_annotation(kind).description  # type: ignore[arg-type]
+        wanted = FieldInfo.from_annotation(kind).description
         raise ValueError(f"{name} is {value!r}. Give {wanted}.") from None
 
 

@@ -20,4 +20,10 @@ def planner(request):
 
 @pytest.fixture
 def family(planner):
-    return "deep" if planner.config.task == "trees" else "scc"
+    return planner.task.main_family
+
+
+@pytest.fixture
+def own():
+    """A tree model that the test may change."""
+    return helpers.load("trees")

@@ -9,10 +9,10 @@ from scipy.stats import chisquare
 
 import helpers
 from helpers.analysis import evaluation, scrubbing
-from helpers.tasks import families as graphs
+from helpers.tasks import families, forks, sampling
 
 
-@pytest.mark.parametrize("family", graphs.TASKS["trees"])
+@pytest.mark.parametrize("family", ["uniform", "deep", "twin"])
 @pytest.mark.parametrize("nodes", [4, 5, 9, 16, 20])
 def test_trees_run_from_the_root_to_a_leaf(family, nodes):
     for p in helpers.sample(family, 60, nodes=nodes):
@@ -24,7 +24,7 @@ def test_trees_run_from_the_root_to_a_leaf(family, nodes):
 
 def test_uniform_trees_are_uniform():
     rng = Random(0)
-    shapes = (graphs.uniform(rng, 4, 3)[0] for _ in range(6400))
+    shapes = (families.uniform(rng, 4, 3)[0] for _ in range(6400))
     named = Counter(
         frozenset((name[a], name[b]) for a, b in shape)
         for shape in shapes
@@ -53,8 +53,34 @@ def test_strongly_connected_graphs(nodes, edges):
         assert not p.is_shortest(p.path[:-1]) and not p.is_shortest([*p.path, None])
 
 
+@pytest.mark.parametrize("nodes, edges", [(2, 1), (8, 7), (8, 28), (16, 24), (41, 56)])
+def test_graphs_without_cycles(nodes, edges):
+    for p in helpers.sample("dag", 40, nodes=nodes, edges=edges):
+        assert nx.is_directed_acyclic_graph(p.graph) and p.graph.in_degree(p.start) == 0
+        assert (len(p.graph), len(p.graph.edges)) == (nodes, edges)
+        assert len(p.path) - 1 == nx.shortest_path_length(p.graph, p.start, p.goal) > 0
+
+
+@pytest.mark.parametrize("arms, length, extras", [(2, 20, 0), (5, 3, 0), (3, 6, 20)])
+def test_a_star_has_one_route_and_arms_that_are_as_long(arms, length, extras):
+    for seed in range(20):
+        edges, start, goal = forks.star(Random(seed), arms, length, extras)
+        graph = nx.DiGraph(edges)
+        assert [len(path) - 1 for path in nx.all_simple_paths(graph, start, goal)] == [length]
+        assert len(graph) == 1 + arms * length + extras and len(graph[start]) == arms
+        assert all(
+            max(nx.shortest_path_length(graph, c).values()) >= length - 1 for c in graph[start]
+        )
+
+
+def test_rival_routes_differ_by_an_edge_and_share_only_their_ends():
+    edges, start, goal = forks.rivals(Random(0), 7)
+    one, other = sorted(nx.all_simple_paths(nx.DiGraph(edges), start, goal), key=len)
+    assert (len(one), len(other), {*one} & {*other}) == (8, 9, {start, goal})
+
+
 def test_orders_list_the_same_trees_topologically():
-    lists = [helpers.sample("deep", 50, order=order) for order in graphs.ORDERS]
+    lists = [helpers.sample("deep", 50, order=order) for order in sampling.ORDERS]
     for shuffled, backward, forward in zip(*lists, strict=True):
         assert {*shuffled.edges} == {*backward.edges} == {*forward.edges}
         assert all(a[0] != b[1] for a, b in combinations(forward.edges, 2))
@@ -62,7 +88,8 @@ def test_orders_list_the_same_trees_topologically():
 
 
 def test_the_evaluation_sets_do_not_drift():
-    text = "".join(str(p) for family in graphs.FAMILIES for p in helpers.sample(family, 50))
+    released = "uniform", "deep", "twin", "scc"
+    text = "".join(str(p) for family in released for p in helpers.sample(family, 50))
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "73d6f249a629228d"
 
 
@@ -95,7 +122,7 @@ def test_a_lookalike_keeps_what_the_hypothesis_names_and_little_else():
     rng, shared = Random(0), 0
     for p in helpers.sample("deep", 100, lengths=range(4, 14)):
         kept = [*p.path[-3:], p.start, *p.graph[p.start]]
-        other = scrubbing.lookalike(p, kept, rng)
+        other = helpers.Problem(*scrubbing.lookalike(p, kept, rng))
         fixed = [edge for edge in p.edges if {*edge} <= {*kept}]
         assert nx.is_arborescence(other.graph) and len(other.graph) == 16
         assert [edge for edge in other.edges if edge in fixed] == fixed
@@ -107,5 +134,5 @@ def test_a_lookalike_keeps_what_the_hypothesis_names_and_little_else():
 def test_scrubbing_draws_new_donors_from_held_out_trees(trees):
     batch = trees.encode(trees.sample("deep", 50, lengths=range(2, 14)))
     donors = scrubbing.donors(trees, batch, lambda p: p.path[-8:], seed=0).problems
-    assert all(graphs.is_held_out(p.edges) for p in donors)
+    assert all(sampling.is_held_out(p.edges) for p in donors)
     assert all({*a.edges} != {*b.edges} for a, b in zip(batch.problems, donors, strict=True))

@@ -8,14 +8,15 @@ from transformer_lens.patching import get_act_patch_resid_pre
 import helpers
 from helpers import files, stats
 from helpers.analysis import measurements, pairs, patching
-from helpers.analysis.interventions import HEAD_SITES, SITES, Edit, Site, intervene, resampled
-from helpers.tasks.families import is_held_out
+from helpers.analysis.interventions import intervene, resampled
+from helpers.analysis.sites import HEAD_SITES, SITES, Edit, Site
+from helpers.tasks.sampling import is_held_out
 
 CLOSE = {"atol": 2e-3, "rtol": 0}
 
 
 @pytest.fixture
-def some(planner, family):
+def found(planner, family):
     return pairs.population(planner, pairs.change_edge, family, 3, lengths=[4])
 
 
@@ -83,8 +84,28 @@ def test_every_site_matches_a_plain_hook(planner, family, name, value):
     assert (ours - plain(planner, batch)).abs().max() > 5e-3
 
 
-def test_a_knockout_is_an_attention_mask(planner, some):
-    batch = some.clean
+@torch.no_grad()
+def test_the_head_map_is_one_plain_hook_a_head(scc):
+    found = pairs.population(scc, pairs.change_goal, "scc", 6)
+    cache = scc.model.run_with_cache(found.clean.tokens)[1]
+    expected = torch.empty(6, 4)
+    for layer in range(6):
+        for head in range(4):
+
+            def patch(z, hook, head=head):
+                z[:, :, head] = cache[hook.name][:, :, head]
+                return z
+
+            logits = plain(scc, found.corrupted, (f"blocks.{layer}.attn.hook_z", patch))
+            expected[layer, head] = found.recovered(logits).sum() / found.gap.sum()
+    result = helpers.patch_heads(scc, found)
+    torch.testing.assert_close(result.effect, expected, **CLOSE)
+    assert (result.table["low"] <= result.table["high"]).all() and expected.max() > 0.3
+    assert result._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_knockout_is_an_attention_mask(planner, found):
+    batch = found.clean
     blocked = batch.path[:, :, None] & batch.back(1)[:, None]
     edits = [Edit(Site("pattern", layer, blocked), "zero") for layer in range(6)]
     masked = planner.model(
@@ -97,38 +118,42 @@ def test_a_knockout_is_an_attention_mask(planner, some):
 
 @pytest.mark.parametrize("receiver", ["q", "k", "v", "mlp_out", "resid_post"])
 @torch.no_grad()
-def test_a_direct_path_is_patching_with_all_else_frozen(planner, some, receiver):
+def test_a_direct_path_is_patching_with_all_else_frozen(planner, found, receiver):
     sender, into = Site("z", 1, head=0), Site(receiver, 5 if receiver == "resid_post" else 2)
-    clean, base = (planner.model.run_with_cache(b.tokens)[1] for b in (some.clean, some.corrupted))
+    clean, base = (
+        planner.model.run_with_cache(b.tokens)[1] for b in (found.clean, found.corrupted)
+    )
     z = base[sender.hook].clone()
     z[:, :, 0] = clean[sender.hook][:, :, 0]
     between = [Site(name, layer).hook for layer in range(1, 6) for name in ("attn_out", "mlp_out")]
     frozen = [(h, lambda x, hook, h=h: base[h]) for h in between[1:] if h != into.hook]
     with planner.model.hooks(fwd_hooks=[(sender.hook, lambda x, hook: z), *frozen]):
-        received = planner.model.run_with_cache(some.corrupted.tokens)[1][into.hook]
-    expected = plain(planner, some.corrupted, (into.hook, lambda x, hook: received))
-    ours = intervene(planner, some.corrupted, [Edit(sender, some.clean, into=into)])
+        received = planner.model.run_with_cache(found.corrupted.tokens)[1][into.hook]
+    expected = plain(planner, found.corrupted, (into.hook, lambda x, hook: received))
+    ours = intervene(planner, found.corrupted, [Edit(sender, found.clean, into=into)])
     torch.testing.assert_close(ours, expected, **CLOSE)
-    assert not torch.equal(ours, plain(planner, some.corrupted))
+    assert not torch.equal(ours, plain(planner, found.corrupted))
 
 
-def test_direct_paths_into_one_receiver_add_up(planner, some):
+def test_direct_paths_into_one_receiver_add_up(planner, found):
     def logits(*senders, into):
-        return intervene(planner, some.corrupted, [Edit(s, some.clean, into=into) for s in senders])
+        return intervene(
+            planner, found.corrupted, [Edit(s, found.clean, into=into) for s in senders]
+        )
 
     parts, query = [Site("resid_pre", 1), Site("attn_out", 1), Site("mlp_out", 1)], Site("q", 2)
-    whole = intervene(planner, some.corrupted, [Edit(query, some.clean)])
+    whole = intervene(planner, found.corrupted, [Edit(query, found.clean)])
     torch.testing.assert_close(logits(*parts, into=query), whole, **CLOSE)
     with pytest.raises(ValueError, match="share one"):
-        intervene(planner, some.clean, [Edit(part, "zero", into=Site("q", 2)) for part in parts])
+        intervene(planner, found.clean, [Edit(part, "zero", into=Site("q", 2)) for part in parts])
 
 
 @pytest.mark.parametrize("shape", [(128,), (3, 128), (3, 1, 128)])
-def test_steering_vectors(planner, some, shape):
+def test_steering_vectors(planner, found, shape):
     site, vector = Site("resid_pre", 2), torch.linspace(-3, 3, 128)
-    ours = intervene(planner, some.clean, [Edit(site, vector.expand(shape), add=True)])
+    ours = intervene(planner, found.clean, [Edit(site, vector.expand(shape), add=True)])
     torch.testing.assert_close(
-        ours, plain(planner, some.clean, (site.hook, lambda x, hook: x + vector)), **CLOSE
+        ours, plain(planner, found.clean, (site.hook, lambda x, hook: x + vector)), **CLOSE
     )
 
 
@@ -171,8 +196,8 @@ def test_unusable_pairs_are_refused_by_name(trees):
     with pytest.raises(ValueError, match="no fork"):
         helpers.patch(trees, "0>1,1>2|1:0", "0>1,1>2|2:0")
     silent = trees.untrained()
-    silent.net.unembed.weight.data.zero_()
-    with pytest.raises(ValueError, match="no logit gap"):
+    silent.model.unembed.weight.data.zero_()
+    with pytest.raises(pairs.NoGap, match="no logit gap"):
         helpers.patch(silent, "0>1,0>2|1:0", "0>1,0>2|2:0")
 
 

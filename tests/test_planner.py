@@ -1,8 +1,3 @@
-import json
-from dataclasses import asdict
-
-import networkx as nx
-import pytest
 import torch
 
 import helpers
@@ -85,58 +80,9 @@ def test_shipped_models_meet_the_attention_floors(planner, family):
 
 
 def test_shipped_models_come_from_the_full_preset_with_their_evaluation(planner):
-    recipe = asdict(make_recipe(planner.config.task, "full"))
-    assert asdict(Recipe(**planner.info["recipe"])) == json.loads(json.dumps(recipe))
+    assert (
+        Recipe(**planner.info["recipe"]).stored()
+        == make_recipe(planner.config.task, "full").stored()
+    )
     record = files.read_record(planner.path.with_suffix(".evaluation.json"))
     assert (record["checkpoint_sha256"], record["n"]) == (files.sha256(planner.path), 10_000)
-
-
-@pytest.mark.parametrize(
-    "typed",
-    [
-        "0>3,3>5,0>2|5:0",
-        " 0 > 3 , 3 > 5 , 0 > 2 | 5 : 0 ",
-        "0->3; 3->5; 0->2; | 5:0",
-        "\ufeff0 → 3\r\n3 → 5\r\n0 → 2\r\n|5:0\r\n",
-        "0>3,3>5,0>2,|5:0>3>5,",
-    ],
-)
-def test_prompts_as_people_type_them(trees, typed):
-    assert trees.solve([typed]) == [[0, 3, 5]]
-
-
-@pytest.mark.parametrize("names", ["abcde", [(0, 1), 2.5, "x", -1, frozenset()], range(20, 25)])
-def test_answers_come_in_the_graphs_own_labels(trees, names):
-    a, b, c, d, e = names
-    graph = nx.DiGraph([(a, b), (a, c), (c, d), (b, e)])
-    left, right = helpers.Problem(graph, a, d), helpers.Problem(graph, a, e)
-    assert trees.solve([left, right]) == [[a, c, d], [a, b, e]]
-    assert helpers.patch(trees, left, right).labels[-3:] == [f"{d} / {e}", ":", str(a)]
-
-
-@pytest.mark.parametrize(
-    "make, message",
-    [
-        (lambda: "0>3,3>x|5:0", "line 1, character 5"),
-        (lambda: "0>3\n3>5", "line 2.*end of the prompt"),
-        (lambda: "0>3>5|5:0", "character 4"),
-        (lambda: "|5:0", "no edges"),
-        (lambda: "0>3,3>16|16:0", "Edge 2.*16.*`nodes`"),
-        (lambda: "0>3|5:0", "goal 5 is an unknown node"),
-        (lambda: "0>3|0:3", "unreachable"),
-        (lambda: "0>3,0>3|3:0", "twice"),
-        (lambda: "0>1,1>2,2>0|2:0", "cycle"),
-        (lambda: "0>1,2>3,3>2|1:0", "cycle"),
-        (lambda: "0>1,0>2,1>2|2:0", "several parents"),
-        (lambda: "0>1," * 10**6, "too many"),
-        (lambda: nx.DiGraph([(0, 1)]), "helpers.Problem"),
-        (lambda: helpers.Problem(nx.DiGraph(), 0, 1), "no edges"),
-        (lambda: helpers.Problem(nx.path_graph(3), 0, 2), "undirected"),
-        (lambda: helpers.Problem(nx.DiGraph([(0, 1, {"weight": 2})]), 0, 1), "weighted"),
-        (lambda: helpers.Problem(nx.path_graph(17, nx.DiGraph), 0, 2), "limit is 16.*`nodes`"),
-        (lambda: helpers.Problem(((i, i + 1) for i in range(10**12)), 0, 2), "16.*`nodes`"),
-    ],
-)
-def test_bad_problems_are_refused_by_name(trees, make, message):
-    with pytest.raises(ValueError, match=message):
-        trees.solve([make()])

@@ -1,23 +1,27 @@
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from random import Random
 
 import networkx as nx
+import numpy as np
 import pytest
-import safetensors
-import safetensors.torch
 import torch
 
 import helpers
 from helpers import files
 from helpers.models import checkpoints
-from helpers.models.transformer import causal
-from helpers.tasks.families import is_held_out
-from helpers.training import acceleration as hardware
-from helpers.training import loop as training
+from helpers.models.planner import Planner
+from helpers.models.transformer import Transformer, causal
+from helpers.tasks.sampling import is_held_out
+from helpers.training import loop
+from helpers.training.acceleration import Backprop
 from helpers.training.optimisers import Muon
 from helpers.training.packing import EDGES, pack
 from helpers.training.recipes import make_recipe
+from helpers.training.settings import Settings
+from helpers.training.widening import widened
 
 SMALL = {"width": 16, "device": "cpu"}
 
@@ -35,7 +39,7 @@ def unpack(planner, batch):
 @pytest.mark.parametrize("step", [0, 10**6])
 def test_a_packed_batch_gives_the_logits_of_its_queries_one_by_one(planner, step):
     recipe = replace(make_recipe(planner.config.task, "smoke"), small_graphs=0.4)
-    batch = pack(recipe, step)
+    (batch,) = pack(recipe, step)
     packed = planner.net(batch.tokens, batch.position_ids, batch.visible())
     queries = list(unpack(planner, batch))
     assert len(queries) == batch.queries > 2 * len(batch.tokens)
@@ -45,7 +49,7 @@ def test_a_packed_batch_gives_the_logits_of_its_queries_one_by_one(planner, step
 
 
 def test_targets_are_the_shortest_steps_on_graphs_that_are_not_held_out(planner):
-    batch = pack(make_recipe(planner.config.task), 10**6)
+    (batch,) = pack(make_recipe(planner.config.task), 10**6)
     for problem, path, row, columns in unpack(planner, batch):
         assert not is_held_out(problem.edges)
         targets = batch.targets[row, columns[-batch.targets.shape[1] :]]
@@ -76,10 +80,11 @@ def test_muon_agrees_with_torch():
 
 
 def fail_at(monkeypatch, when, fault):
-    def faulty(recipe, step):
-        return fault(pack(recipe, step)) if step == when else pack(recipe, step)
+    def faulty(recipe, step, reach):
+        groups = pack(recipe, step, reach)
+        return [fault(group) for group in groups] if step == when else groups
 
-    monkeypatch.setattr(training, "pack", faulty)
+    monkeypatch.setattr(loop, "pack", faulty)
 
 
 def interrupt(batch):
@@ -118,7 +123,7 @@ def test_a_snapshot_during_growth_is_the_model_of_that_moment(tmp_path):
     batch = early.encode(early.sample("deep", 2))
     everything = early.run(batch)
     early.net.in_use = make_recipe("trees", "smoke").stages[0].layers
-    in_use = early.net(batch.tokens, batch.position_ids, causal(batch.real))
+    in_use = early.net(batch.tokens, batch.position_ids, causal(batch.readable))
     torch.testing.assert_close(everything[batch.real], in_use[batch.real])
 
 
@@ -130,8 +135,11 @@ def test_training_on_from_a_checkpoint(tmp_path, trees):
 
 def test_a_shipped_checkpoint_is_not_overwritten(trees):
     before = files.sha256(trees.path)
-    with pytest.raises(ValueError, match="overwrite=True"):
+    with pytest.raises(ValueError, match="other settings"):
         helpers.train("trees", "smoke", checkpoint="trees")
+    for name in ("trees", trees.path.parent / ".." / "checkpoints" / trees.path.name):
+        with pytest.raises(ValueError, match="shipped"):
+            helpers.train("trees", "smoke", checkpoint=name, overwrite=True)
     assert files.sha256(trees.path) == before
 
 
@@ -139,32 +147,175 @@ def test_without_a_compiler_training_falls_back_and_says_so(trees, monkeypatch, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
     batch = pack(make_recipe("trees", "smoke"), 0)
-    backprop = hardware.Backprop(trees.untrained().net, False, batch, speed_up=True)
+    backprop = Backprop(trees.untrained().net, False, batch, speed_up=True)
     assert "falling back to eager fp32" in capsys.readouterr().out
     assert backprop(batch).isfinite()
 
 
-def test_damaged_foreign_and_newer_files_are_refused(tmp_path, trees):
-    weights, path = safetensors.torch.load_file(trees.path), tmp_path / "m.safetensors"
-    assert weights.keys() == trees.model.state_dict().keys()
-    with safetensors.safe_open(trees.path, "pt") as file:
-        metadata = file.metadata()
-    for content, message in (
-        (trees.path.read_bytes()[:-9], "truncated"),
-        (safetensors.torch.save(weights), "not a planning-circuits checkpoint"),
-        (safetensors.torch.save(weights, metadata | {"format_version": "2"}), "upgrade"),
-        (safetensors.torch.save({}, metadata), "damaged"),
-    ):
-        path.write_bytes(content)
-        with pytest.raises(ValueError, match=message):
-            helpers.load(path)
-
-
-def test_a_version_1_training_state_resumes(tmp_path):
+@pytest.mark.parametrize("name", ["m.safetensors", "m", "m.001"])
+def test_a_version_1_training_state_resumes(tmp_path, name):
     """The fixture is never regenerated: it stands for what users have stored."""
     stored = Path(__file__).with_name("version-1.state.safetensors")
     _, info, optimiser = checkpoints.read(stored)
     assert info["step"] == 8 and optimiser
     (tmp_path / "m.state.safetensors").write_bytes(stored.read_bytes())
-    done = helpers.train("trees", "smoke", checkpoint=tmp_path / "m.safetensors", layers=2, width=8)
+    done = helpers.train("trees", "smoke", checkpoint=tmp_path / name, layers=2, width=8)
     assert json.dumps(done.info["log"][:2]) == json.dumps(info["log"]) and done.info["step"] == 12
+
+
+def tiny(path, **settings):
+    return helpers.train("trees", "smoke", checkpoint=path, layers=2, **SMALL | settings)
+
+
+def test_an_unfinished_run_loads_as_that_steps_snapshot(tmp_path, monkeypatch):
+    fail_at(monkeypatch, 5, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        helpers.train("trees", "smoke", checkpoint=tmp_path / "m", snapshot_every=4, **SMALL)
+    state, snapshot = (
+        helpers.load(tmp_path / f"m{end}.safetensors") for end in (".state", "-step-000004")
+    )
+    torch.testing.assert_close(state.net.state_dict(), snapshot.net.state_dict(), atol=0, rtol=0)
+    assert not state.net.state_dict()["blocks.5.attn.o.weight"].any()
+
+
+def test_names_with_dots_keep_their_runs_apart(tmp_path, monkeypatch):
+    fail_at(monkeypatch, 5, interrupt)
+    for rate in (0.001, 0.003):
+        with pytest.raises(KeyboardInterrupt):
+            tiny(tmp_path / f"lr{rate}", learning_rate=rate, snapshot_every=4)
+    ends = ".state.safetensors", "-step-000004.safetensors"
+    expected = {f"lr{rate}{end}" for rate in (0.001, 0.003) for end in ends}
+    assert {path.name for path in tmp_path.glob("lr*")} == expected
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_a_series_of_snapshots_is_one_runs(tmp_path, overwrite):
+    tiny(tmp_path / "m", snapshot_every=4)
+    if not overwrite:
+        (tmp_path / "m").unlink()
+    tiny(tmp_path / "m", snapshot_every=3, steps=6, overwrite=overwrite)
+    assert sorted(helpers.load(p).info["step"] for p in tmp_path.glob("m-step-*")) == [3, 6]
+    assert len(list(tmp_path.glob("m-earlier/*"))) == (0 if overwrite else 3)
+
+
+def test_a_retrained_init_is_refused_by_name(tmp_path):
+    tiny(tmp_path / "first", steps=2)
+    for _ in range(2):
+        tiny(tmp_path / "second", steps=2, init=tmp_path / "first")
+    tiny(tmp_path / "first", steps=2, seed=1, overwrite=True)
+    with pytest.raises(ValueError, match="init .* has other weights"):
+        tiny(tmp_path / "second", steps=2, init=tmp_path / "first")
+
+
+def test_settings_mean_what_they_say(tmp_path):
+    done = helpers.train(
+        "trees",
+        "smoke",
+        checkpoint=tmp_path / "m",
+        seed=np.int64(1),
+        layers=None,
+        grow="false",
+        learning_rate=np.float32(0.01),
+        steps="2",
+        **SMALL,
+    )
+    recipe = done.info["recipe"]
+    assert [recipe[key] for key in ("seed", "layers", "grow", "learning_rate")] == [
+        1,
+        6,
+        False,
+        0.01,
+    ]
+    with pytest.raises(ValueError, match="other settings"):
+        tiny(tmp_path / "m", overwrite="false")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_training_works_with_gradients_off_and_a_tilde(tmp_path, monkeypatch, mode):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with mode():
+        tiny("~/m.safetensors", steps=2)
+        assert not torch.is_grad_enabled()
+    assert helpers.load("~/m.safetensors").path == tmp_path / "m.safetensors"
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_setting_trains_a_step_or_is_refused_by_name(tmp_path, seed):
+    rng = Random(seed)
+    choices = {
+        "layers": [1, 2, 7, 0],
+        "heads": [1, 2, 3, 8],
+        "nodes": [6, 7, 17, 5],
+        "edges": [5, 6, 29, 30, 41],
+        "family": ["twin", "scc", "uniform"],
+        "order": ["forward", "backward"],
+        "grow": [True, False],
+        "sinusoids": [False],
+        "seed": [2**32 - 1, -1],
+        "learning_rate": [1, 1e-9, 0],
+    }
+    settings = {name: rng.choice(choices[name]) for name in rng.sample(list(choices), 3)}
+    task, preset = rng.choice(["trees", "scc"]), rng.choice(["smoke", "smoke", "original"])
+    try:
+        done = helpers.train(task, preset, checkpoint=tmp_path / "m", steps=3, width=8, **settings)
+    except ValueError as error:
+        assert any(name in str(error) for name in settings.keys() & Settings.model_fields.keys())
+        assert not list(tmp_path.iterdir())
+    else:
+        assert done.info["step"] == 3 and done.solve(done.sample(done.task.main_family, 1))
+
+
+def test_the_presets_and_their_batches_are_the_released_ones():
+    digests = []
+    for task in ("trees", "scc"):
+        for preset in ("smoke", "quick", "full", "original"):
+            recipe = make_recipe(task, preset)
+            (batch,) = pack(recipe, 900)
+            tensors = {"tokens": batch.tokens, "targets": batch.targets, "visible": batch.visible()}
+            digests.append(checkpoints.digest(tensors, recipe.stored()))
+    assert checkpoints.digest({}, digests)[:16] == "910b89c11ad77031"
+
+
+def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_out():
+    recipe = make_recipe("graphs", "full")
+    planner = Planner(Transformer.random(replace(recipe.config, layers=2, width=16), 0))
+    groups = [
+        group for step in range(2) for group in pack(recipe, step, {"arms": 20, "rivals": 12})
+    ]
+    for group in groups:
+        packed = planner.net(group.tokens, group.position_ids, group.visible())
+        for problem, path, row, columns in list(unpack(planner, group))[::5]:
+            assert not is_held_out(problem.edges)
+            targets = group.targets[row, columns[-group.targets.shape[1] :]][2:]
+            for node, target in zip(path, targets, strict=True):
+                routes = nx.all_shortest_paths(problem.graph, node, problem.goal)
+                right = {f">{route[1]}" if route[1:] else "," for route in routes}
+                assert {planner.vocab[token] for token in target.nonzero()} == right
+            alone = planner.last_logits(planner.encode(problem, [path]))[0]
+            torch.testing.assert_close(packed[row, columns][-1], alone, atol=1e-4, rtol=0)
+
+
+def test_a_widened_model_is_the_old_one_on_the_old_graphs(scc):
+    config = make_recipe("graphs").config
+    wide = Planner(widened(scc.net, scc.vocab, config))
+    problems = scc.sample("scc", 8)
+    old_tokens = [wide.vocab.index(token) for token in scc.vocab]
+    logits = wide.last_logits(wide.encode(problems))[:, old_tokens]
+    torch.testing.assert_close(logits, scc.last_logits(scc.encode(problems)), atol=2e-3, rtol=0)
+    assert len(wide.net.embed.weight.unique(dim=0)) == len(wide.vocab) == 85
+    with pytest.raises(ValueError, match="at least as many nodes"):
+        widened(wide.net, wide.vocab, scc.config)
+
+
+def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch):
+    start = helpers.train("scc", "smoke", checkpoint=tmp_path / "start", layers=2, nodes=8, **SMALL)
+    settings = {"init": start.path, "layers": 2, "nodes": 20, "grow": True, **SMALL}
+    monkeypatch.setattr("helpers.tasks.curriculum.PASS_MARK", 0)
+    whole = helpers.train("graphs", "smoke", checkpoint=tmp_path / "whole", **settings)
+    assert [entry["reach"]["arms"] for entry in whole.info["log"]] == [8, 9]
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        fail_at(patch, 6, interrupt)
+        helpers.train("graphs", "smoke", checkpoint=tmp_path / "cut", **settings)
+    fail_at(monkeypatch, 0, interrupt)
+    resumed = helpers.train("graphs", "smoke", checkpoint=tmp_path / "cut", **settings)
+    torch.testing.assert_close(resumed.net.state_dict(), whole.net.state_dict(), atol=0, rtol=0)

@@ -270,7 +270,8 @@ def intervene(
     name = LAST if read == LOGITS and not keep else read
     has_keys = read.endswith(("hook_pattern", "hook_attn_scores"))
     begin = None if keep or has_keys else batch.start
-    rows, results = [], []
+    rows: list[Tensor] = []
+    results: list[Tensor] = []
     with torch.set_grad_enabled(grad):
         if grad:
             planner.check_memory(batch, planner.config.layers, "A run with gradients")

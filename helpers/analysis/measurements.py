@@ -1,5 +1,6 @@
 """Reading a model: attention, the residual stream and linear probes."""
 
+import math
 import warnings
 from collections.abc import Iterable
 
@@ -33,7 +34,7 @@ def patterns(
     """
     config, asked = planner.config, batch.index[queries].reshape(-1)
     shape = len(batch), config.layers, config.heads, len(asked), len(batch.index)
-    require_memory(4 * np.prod(shape), "These patterns", f"Ask for fewer `queries`. {SMALLER}")
+    require_memory(4 * math.prod(shape), "These patterns", f"Ask for fewer `queries`. {SMALLER}")
     result = torch.zeros(shape)
     names = [Site("pattern", layer).hook for layer in range(config.layers)]
     for chunk, seen in activations(planner, batch, names, edits, int(asked.min())):
@@ -110,7 +111,7 @@ def stream(
     layers = range(planner.config.layers)
     names = [Site("resid_pre", 0).hook, *(Site("resid_post", layer).hook for layer in layers)]
     shape = len(names), *positions.shape, planner.config.width
-    require_memory(4 * np.prod(shape), "This stream", SMALLER)
+    require_memory(4 * math.prod(shape), "This stream", SMALLER)
     result = torch.zeros(shape)
     for chunk, seen in activations(planner, batch, names, edits, int(positions.min())):
         each = torch.arange(len(chunk.rows)).view(-1, *[1] * (positions.ndim - 1))

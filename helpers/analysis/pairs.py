@@ -166,13 +166,13 @@ def population(
     problems: Iterable[Problem]
     if drawn:
         problems = planner.stream(
-            family,
+            family,  # type: ignore[arg-type]
             seed=seed,
             order=order,
             nodes=nodes,
             edges=edges,
             labels=labels,
-            lengths=lengths,  # type: ignore[arg-type]
+            lengths=lengths,
         )
     elif (seed, order, nodes, edges, labels) != (
         0,

@@ -178,12 +178,13 @@ def _sweep(
     source, base = (pairs.corrupted, pairs.clean) if reverse else (pairs.clean, pairs.corrupted)
     shape = len(pairs), planner.config.layers, cells.shape[1]
     require_memory(4 * cells[..., 0].numel() * shape[1], "This map", "Patch fewer pairs at a time.")
-    recovered, reader = torch.empty(shape), planner.reader(2 * len(pairs))
+    recovered, reader = torch.empty(shape), planner.reader(len(pairs))
     all_heads = torch.ones(planner.config.heads, dtype=torch.bool)
     chosen = torch.stack(
         [all_heads if h is None else torch.arange(len(all_heads)) == h for h in heads]
     )
-    for chunk in plan(reader, base, first_difference(source, base)):
+    first = torch.maximum(first_difference(source, base), first_true(cells.any(1)))
+    for chunk in plan(reader, base, first):
         own_cells = cells[chunk.rows, :, : chunk.window.stop]
         logits = _patched(planner, reader, chunk, same_rows(source, chunk), name, own_cells, chosen)
         recovered[chunk.rows] = pairs[chunk.rows].recovered(logits)

@@ -15,13 +15,13 @@ from torch.nn.functional import cross_entropy
 from helpers.analysis.interventions import Edit, intervene
 from helpers.models.batches import Batch
 from helpers.models.planner import Planner
-from helpers.tasks.problems import Node, Problem
+from helpers.tasks.problems import Node, Problem, Shape
 from helpers.tasks.sampling import is_held_out
 
 Hypothesis = Callable[[Problem], Collection[Node]]
 
 
-def lookalike(problem: Problem, kept: Collection[Node], rng: Random) -> Problem:
+def lookalike(problem: Problem, kept: Collection[Node], rng: Random) -> Shape:
     """A random tree with a path of the same length, in which the kept nodes have the same places.
 
     Edges between kept nodes stay, in the same relative order. All else is drawn afresh: the other
@@ -47,7 +47,7 @@ def lookalike(problem: Problem, kept: Collection[Node], rng: Random) -> Problem:
             edges.append((path[0] if path[0] in room else rng.choice(room), node))
     rng.shuffle(edges)
     in_order = iter(fixed)
-    return Problem([next(in_order) if edge in fixed else edge for edge in edges], path[0], path[-1])
+    return [next(in_order) if edge in fixed else edge for edge in edges], path[0], path[-1]
 
 
 def donors(planner: Planner, batch: Batch, hypothesis: Hypothesis, seed: int) -> Batch:
@@ -56,7 +56,7 @@ def donors(planner: Planner, batch: Batch, hypothesis: Hypothesis, seed: int) ->
     for problem in batch.problems:
         kept = hypothesis(problem)
         draws = (lookalike(problem, kept, rng) for _ in range(200))
-        problems.append(next((tree for tree in draws if is_held_out(tree.edges)), problem))
+        problems.append(next((Problem(*tree) for tree in draws if is_held_out(tree[0])), problem))
     return planner.encode_prompts(problems)
 
 

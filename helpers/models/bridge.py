@@ -84,12 +84,21 @@ def _tensors(model: TransformerBridge) -> dict[str, Tensor]:
     return dict(nn.Module.named_parameters(model)) | dict(nn.Module.named_buffers(model))
 
 
+def _modules(model: TransformerBridge) -> list[tuple[str, nn.Module]]:
+    """The bridge's, and those of the model that it wraps, which torch does not count among them."""
+    met: set[nn.Module] = set()
+    return [*nn.Module.named_modules(model, met), *model.original_model.named_modules(met, "inner")]
+
+
 def _structure(model: TransformerBridge) -> list[object]:
     """All that decides what the model computes, apart from its weights."""
     found: list[object] = [repr(vars(model.cfg))]
-    for path, module in nn.Module.named_modules(model):
+    modules = _modules(model)
+    order = {id(module): index for index, (_, module) in enumerate(modules)}
+    for path, module in modules:
         state = vars(module)
         found += [path, type(module), [len(state[table]) for table in HOOK_TABLES]]
+        found += [(name, order.get(id(child))) for name, child in state["_modules"].items()]
         for name, value in state.items():
             if name[0] != "_" and name != "context_level":
                 found.append((name, value if isinstance(value, SIMPLE) else _kind(value)))
@@ -105,7 +114,7 @@ def _kind(value: object) -> object:
 
 def has_hooks(model: TransformerBridge) -> bool:
     """Whether a user has left a forward hook on it, of TransformerLens's kind or of torch's."""
-    for module in nn.Module.modules(model):
+    for _, module in _modules(model):
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
             if not isinstance(getattr(hook, "__self__", None), GeneralizedComponent):
                 return True

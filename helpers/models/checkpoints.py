@@ -21,7 +21,7 @@ from helpers.tasks.catalogue import find_task
 FORMAT = "planning-circuits"
 FIELDS = ("config", "vocab", "recipe", "seed", "commit", "step", "log", "machine")
 LATER_FIELDS = ("digest", "init_digest")  # a file may predate these
-UNTRAINED = {"recipe": None, "seed": None, "step": 0, "log": [], "machine": ""}
+UNTRAINED: dict[str, object] = {"recipe": None, "seed": None, "step": 0, "log": [], "machine": ""}
 OPTIMISER = "optimiser."  # prefix of the tensors that make a checkpoint a training state
 Info = dict[str, Any]  # the metadata, as docs/formats.md describes it
 

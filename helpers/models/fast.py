@@ -34,9 +34,10 @@ Past = tuple[Float[Tensor, "*batch head pos d_head"], ...]  # each layer's keys,
 _kept: OrderedDict[tuple[str, bytes], Past] = OrderedDict()  # the least recently used come first
 
 
-def knows(name: str) -> bool:
+def knows(name: str, layers: int) -> bool:
     """Whether the fast path has this hook."""
-    return name in (LOGITS, LAST, FINAL_NORM) or bool(TAPS.fullmatch(name))
+    tap = TAPS.fullmatch(name)
+    return int(tap[1]) < layers if tap else name in (LOGITS, LAST, FINAL_NORM)
 
 
 def forget() -> None:
@@ -111,14 +112,17 @@ class Fast:
 
         def visit(name: str, activation: Tensor) -> Tensor:
             for change in changes[name]:
-                activation = change(activation, None)
+                changed = change(activation, None)
+                activation = activation if changed is None else changed
             if name in names:
                 seen[name] = activation
             return activation
 
         def tap(name: str, activation: Tensor) -> Tensor:
             if padded and name == "attn.hook_pattern":  # in TransformerLens, padding reads nothing
-                activation = activation * readable[:, None, window.stop - activation.shape[2] :, None]
+                activation = (
+                    activation * readable[:, None, window.stop - activation.shape[2] :, None]
+                )
             activation = visit(f"blocks.{layer}.{name}", activation)
             if name not in KEYS_AND_VALUES:
                 return activation

@@ -135,8 +135,8 @@ class Planner:
 
     def reader(self, rows: int, names: Iterable[str] = ()) -> Reader:
         """What one call reads the model through, given its size and the hooks that it needs."""
-        exact = not torch.is_grad_enabled() and all(map(fast.knows, names))
-        if self.fast and exact and self.is_plain:
+        known = all(fast.knows(name, self.config.layers) for name in names)
+        if self.fast and known and not torch.is_grad_enabled() and self.is_plain:
             return fast.Fast(self._net, rows)
         return Reference(self.model)
 
@@ -275,7 +275,8 @@ class Planner:
         >>> helpers.load("trees").solve(["0>3,3>5,0>2|5:0"])
         [[0, 3, 5]]
         """
-        problems, hooks, paths = self._check_all(posed), list(hooks), []
+        problems, hooks = self._check_all(posed), list(hooks)
+        paths: list[Path] = []
         if hooks:
             generate = partial(Reference(self.model).generate, hooks=hooks)
         else:

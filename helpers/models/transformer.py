@@ -89,8 +89,9 @@ class Linear(nn.Linear):
     def forward(self, x: Float[Tensor, "*batch width"], gelu: bool = False) -> Tensor:
         plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if ONEDNN and not torch.is_grad_enabled() and plain_fp32 and x.numel() >= 64 * 128:
-            after = ("gelu", [], "none") if gelu else ("none", [], "")
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *after)
+            then, approximation = ("gelu", "none") if gelu else ("none", "")
+            linear = torch.ops.mkldnn._linear_pointwise
+            return linear(x, self.weight, self.bias, then, [], approximation)
         x = super().forward(x)
         return F.gelu(x) if gelu else x
 

@@ -1,0 +1,80 @@
+"""Damaged files are refused, and those of the first release still open."""
+
+import json
+from random import Random
+
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+
+import helpers
+from helpers import files
+from helpers.models import checkpoints
+
+
+def test_damaged_foreign_and_newer_files_are_refused(tmp_path, trees):
+    weights, path = safetensors.torch.load_file(trees.path), tmp_path / "m.safetensors"
+    assert weights.keys() == trees.model.state_dict().keys()
+    with safetensors.safe_open(trees.path, "pt") as file:
+        metadata = file.metadata()
+    for content, message in (
+        (trees.path.read_bytes()[:-9], "truncated"),
+        (safetensors.torch.save(weights), "not a planning-circuits checkpoint"),
+        (safetensors.torch.save(weights, metadata | {"format_version": "2"}), "upgrade"),
+        (safetensors.torch.save({}, metadata), "damaged"),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            helpers.load(path)
+
+
+def test_the_shipped_weights_are_the_released_ones_and_have_a_digest(trees, scc):
+    found = [checkpoints.digest(planner.net.state_dict())[:16] for planner in (trees, scc)]
+    assert found == ["5bcbac8468471b46", "142fa8da9e40bf9f"]
+    assert all("digest" in helpers.load(name).info for name in files.SHIPPED)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_one_flipped_bit_is_noticed(trees, tmp_path, seed):
+    helpers.load("trees").untrained().save(tmp_path / "new")
+    content, rng = (
+        bytearray((trees.path if seed % 2 else tmp_path / "new").read_bytes()),
+        Random(seed),
+    )
+    content[-rng.randint(1, 4_000_000)] ^= 1 << rng.randrange(8)
+    (tmp_path / "m").write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        helpers.load(tmp_path / "m")
+
+
+def rewritten(planner, path, digest=False, weights=(), **config):
+    tensors, metadata = checkpoints.read_safetensors(planner.path)
+    if not digest:
+        del metadata["digest"]
+    metadata["config"] = json.dumps(json.loads(metadata["config"]) | config)
+    safetensors.torch.save_file(tensors | dict(weights), path, metadata)
+    return path
+
+
+def test_a_file_without_a_digest_opens(trees, tmp_path):
+    assert helpers.load(rewritten(trees, tmp_path / "m")).solve("0>1,0>2|2:0") == [[0, 2]]
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"weights": {"ln_final.bias": torch.full([128], torch.nan)}}, "NaN"),
+        ({"width": 4096, "layers": 64}, "shape of embed.weight"),
+        ({"layers": 10**9}, "shapes"),
+        ({"nodes": 10**9}, "shapes"),
+        ({"edges": 10**12}, "shape of pos_embed"),
+        ({"heads": 0}, "damaged"),
+        ({"heads": 3}, "shape of blocks"),
+        ({"heads": 2, "digest": True}, "digest"),
+        ({"task": "mazes"}, "Unknown task"),
+    ],
+)
+def test_faulty_contents_are_refused_before_anything_is_built(trees, tmp_path, change, message):
+    with pytest.raises(ValueError, match=message):
+        helpers.load(rewritten(trees, tmp_path / "m", **change))

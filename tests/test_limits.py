@@ -1,0 +1,65 @@
+"""Past a limit, a call is refused at once. Below it, memory stays near the size of the result."""
+
+import subprocess
+import sys
+
+import pytest
+
+import helpers
+
+CAPPED = """
+import resource, psutil, pytest, torch, helpers
+from helpers.analysis.interventions import Edit, Site, intervene
+from helpers.analysis.measurements import patterns
+
+planner = helpers.load("trees")
+batch = planner.encode(planner.sample("deep", 100))[list(range(100)) * 100]
+planner.run(batch[:100])
+process = psutil.Process()
+resource.setrlimit(resource.RLIMIT_AS, (process.memory_info().vms + 2**31, -1))
+resource.setrlimit(resource.RLIMIT_CPU, (600, 600))
+
+for call in (
+    lambda: planner.run_with_cache(batch),
+    lambda: planner.run_with_cache(batch, names_filter=lambda name: "mlp" in name),
+    lambda: planner.run(batch, [("hook_embed", lambda x, hook: x)]),
+    lambda: intervene(planner, batch, grad=True),
+    lambda: patterns(planner, batch[list(range(10_000)) * 3]),
+    lambda: helpers.train("trees", "smoke", width=4096),
+    lambda: helpers.sample("scc", 900_000),
+):
+    with pytest.raises(ValueError, match=r"would take about [0-9.,]+ GB"):
+        call()
+
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+before = peak()
+batch = batch[:3000]  # enough to tell: run whole, they would not fit under the cap
+intervene(planner, batch, [Edit(Site("attn_out", 1, batch.path), "mean")])
+logits = planner.run(batch)
+print(peak() - before, logits.nbytes)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+def test_many_rows_under_a_cap_on_memory_and_time(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", CAPPED], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    grown, result = map(int, done.stdout.split())
+    assert grown < result + 150e6 and not list(tmp_path.iterdir())
+
+
+def test_requests_without_end_are_refused(tmp_path):
+    for call, message in (
+        (
+            lambda: helpers.train("scc", "smoke", nodes=6, edges=30, checkpoint=tmp_path / "m"),
+            "edges",
+        ),
+        (lambda: helpers.sample("scc", 1, edges=240), "fewer edges"),
+        (lambda: helpers.sample("scc", 1, nodes=255, edges=60_000), "255 to 1000"),
+        (lambda: helpers.sample("scc", 1, nodes=100, edges=1000, lengths=[50]), "no paths"),
+        (lambda: helpers.sample("deep", 10**12), "limit is 1,000,000"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
