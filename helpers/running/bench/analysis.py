@@ -1,0 +1,129 @@
+"""The speed of patching, against plain TransformerLens hooks."""
+
+import io
+import time
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from functools import partial
+
+import psutil
+import torch
+from torch import Tensor
+
+from helpers import files
+from helpers.analysis import pairs, patching
+from helpers.analysis.interventions import Edit, Site, intervene
+from helpers.models import fast
+from helpers.models.batches import CHUNK
+from helpers.models.loading import load
+from helpers.models.planner import Planner
+from helpers.running.bench.timing import Figures, best_times
+
+
+def _cold(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """The same work, with nothing kept from earlier calls."""
+
+    def forgetful() -> Tensor:
+        fast.forget()
+        return work()
+
+    return forgetful
+
+
+def _plain_patches(planner: Planner, found: pairs.Pairs, sites: list[Site]) -> Tensor:
+    """The last logits under each site's patch: a cached clean run, and then a hooked run a site.
+
+    Rows go in chunks, which is the quickest way for TransformerLens too.
+    """
+    results = []
+    for rows in torch.arange(len(found)).split(CHUNK):
+        clean, corrupted = found.clean[rows], found.corrupted[rows]
+        _, cache = planner.model.run_with_cache(clean.tokens, names_filter=[s.hook for s in sites])
+        patched = []
+        for site in sites:
+            where = clean.real if site.where is None else site.where[rows]
+
+            def patch(z: Tensor, hook: object, site: Site = site, where: Tensor = where) -> None:
+                z[:, :, site.head][where] = cache[site.hook][:, :, site.head][where]  # noqa: B023
+
+            logits = planner.model.run_with_hooks(corrupted.tokens, fwd_hooks=[(site.hook, patch)])
+            patched.append(logits[torch.arange(len(rows)), corrupted.last])
+        results.append(torch.stack(patched, 1))
+    return torch.cat(results)
+
+
+@torch.no_grad()
+def query_edit(name: str) -> Figures:
+    """One head patched at the path's positions, with the goal changed, in 240 pairs."""
+    planner = load(name)
+    found = pairs.population(planner, pairs.change_goal, planner.task.main_family, 240)
+    site = Site("z", 1, found.clean.path, head=0)
+    ours = partial(intervene, planner, found.corrupted, [Edit(site, found.clean)])
+    peer = partial(_plain_patches, planner, found, [site])
+    theirs, cold, warm = best_times(peer, _cold(ours), ours, rounds=3, repeats=1)
+    return {
+        "plain hooks (ms)": 1e3 * theirs,
+        "ours (ms)": 1e3 * warm,
+        "ratio": theirs / warm,
+        "ratio on unseen edge lists": theirs / cold,
+        "largest difference": float((ours() - peer()[:, 0]).abs().max()),
+    }
+
+
+@torch.no_grad()
+def head_map(name: str, change: pairs.Change) -> Figures:
+    """Every head patched at every position, in 96 pairs, with nothing kept from earlier calls."""
+    planner = load(name)
+    found = pairs.population(planner, change, planner.task.main_family, 96)
+    layers, heads = range(planner.config.layers), range(planner.config.heads)
+    sites = [Site("z", layer, head=head) for layer in layers for head in heads]
+
+    def peer() -> Tensor:
+        recovered = found.recovered(_plain_patches(planner, found, sites))
+        return (recovered * found.gap.sign()[:, None]).sum(0) / found.gap.abs().sum()
+
+    ours = _cold(lambda: patching.patch_heads(planner, found).effect.flatten())
+    theirs, seconds = best_times(peer, ours, rounds=2, repeats=1)
+    return {
+        "plain hooks (ms)": 1e3 * theirs,
+        "ours (ms)": 1e3 * seconds,
+        "ratio": theirs / seconds,
+        "largest difference": float((ours() - peer()).abs().max()),
+    }
+
+
+@torch.no_grad()
+def patching_map(change: str) -> Figures:
+    from transformer_lens.patching import get_act_patch_resid_pre
+
+    planner, prompts = load("trees"), (files.example("tree"), files.example(f"tree, {change}"))
+    pair = pairs.line_up(planner, [prompts])
+
+    def peer() -> torch.Tensor:
+        _, cache = planner.model.run_with_cache(pair.clean.tokens)
+        with redirect_stderr(io.StringIO()):  # its progress bar has no switch
+            return get_act_patch_resid_pre(
+                planner.model,
+                pair.corrupted.tokens,
+                cache,
+                lambda logits: (pair.recovered(logits[:, -1]) / pair.gap)[0],
+            )
+
+    theirs, ours = best_times(peer, _cold(lambda: patching.patch(planner, *prompts)), rounds=3)
+    error = (peer() - patching.patch(planner, *prompts).effect).abs().max()
+    return {
+        "ours (ms)": 1e3 * ours,
+        "get_act_patch_resid_pre (ms)": 1e3 * theirs,
+        "ratio": theirs / ours,
+        "largest difference": float(error),
+    }
+
+
+def population(n: int) -> Figures:
+    import resource  # not on Windows
+
+    planner, began = load("trees"), time.perf_counter()
+    found = pairs.population(planner, pairs.change_goal, "deep", n)
+    patching.sweep(planner, found, patching.roles(found))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+    return {"seconds": time.perf_counter() - began, "peak memory (GB)": peak / 1e9}
