@@ -1,0 +1,57 @@
+"""The Python in the manual runs, a page at a time and in order, as a reader would paste it."""
+
+import re
+
+import pytest
+
+from helpers import files
+
+
+def run(page):
+    text = (files.ROOT / page).read_text(encoding="utf-8")
+    cells, namespace = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M), {}
+    assert cells
+    for cell in cells:
+        exec(cell, namespace)
+    return namespace
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_readme():
+    assert run("README.md")["planner"].solve("0>3,3>5,0>2|5:0") == [[0, 3, 5]]
+
+
+def test_the_api_page():
+    assert len(run("docs/api.md")["shares"]) == 14  # two embeddings, six heads and six MLPs
+
+
+def test_the_tutorial_finds_what_its_text_says(capsys):
+    run("docs/first-experiment.md")
+    found = re.findall(r"(layers .* back): ([\d.]+)", capsys.readouterr().out)
+    assert len(found) == 4
+    assert [case for case, right in found if float(right) < 0.9] == ["layers [1, 2], edge 1 back"]
+
+
+def test_edge_attribution_on_the_export_finds_the_goal():
+    namespace = run("docs/other-models.md")
+    embeddings = {
+        node.position: abs(score)
+        for node, score in namespace["result"].node_scores.items()
+        if node.kind == "embed"
+    }
+    assert max(embeddings, key=embeddings.get) == namespace["pair"].clean.goal
+
+
+def test_links_lead_somewhere():
+    for page in [files.ROOT / "README.md", *files.ROOT.glob("[dn]*/*.md")]:
+        for path, heading in re.findall(r"\]\(([^:)#]*)#?([^:)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+                slugs = [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+                assert heading in slugs, (page.name, path, heading)
