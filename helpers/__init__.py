@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from helpers import old_names
 
 if TYPE_CHECKING:
+    from helpers.analysis.circuits import find_circuit
+    from helpers.analysis.lookahead import lookahead
     from helpers.analysis.patching import patch, patch_heads
     from helpers.drawing.explorer import explore
     from helpers.models.handbuilt import handbuilt
@@ -18,15 +20,28 @@ if TYPE_CHECKING:
     from helpers.tasks.problems import Problem
     from helpers.tasks.sampling import sample
 
-__all__ = ["Problem", "explore", "handbuilt", "load", "patch", "patch_heads", "sample", "train"]
+__all__ = [
+    "Problem",
+    "explore",
+    "find_circuit",
+    "handbuilt",
+    "load",
+    "lookahead",
+    "patch",
+    "patch_heads",
+    "sample",
+    "train",
+]
 _HOMES = {
     "Problem": "tasks.problems",
     "sample": "tasks.sampling",
     "train": "running.train",
     "load": "models.loading",
     "handbuilt": "models.handbuilt",
+    "lookahead": "analysis.lookahead",
     "patch": "analysis.patching",
     "patch_heads": "analysis.patching",
+    "find_circuit": "analysis.circuits",
     "explore": "drawing.explorer",
 }
 
