@@ -100,6 +100,16 @@ def test_either_copy_of_the_search_is_enough(silenced):
     assert (margin(helpers.handbuilt()) > 5) == (silenced == "colon")
 
 
+def test_edges_look_back_too_and_nothing_uses_it():
+    planner = helpers.load("handbuilt")
+    batch = planner.encode_prompts(f"{CHAINS}|4:0")
+    logits, cache = planner.run_with_cache(batch)
+    assert cache["pattern", 1][0, 0, 4, 1] > 0.98  # the target of 1>2 reads that of 0>1
+    query = batch.query[..., None, None]
+    off = [(f"blocks.{n}.attn.hook_z", lambda z, hook: z * query) for n in range(1, 6)]
+    assert torch.allclose(planner.run(batch, off)[0, -1], logits[0, -1], atol=0.05)
+
+
 def test_the_slots_hold_the_trail():
     planner = helpers.load("handbuilt")
     _, cache = planner.run_with_cache(planner.encode_prompts(f"{CHAINS}|8:0"))
