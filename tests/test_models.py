@@ -226,6 +226,14 @@ def test_gradients_can_be_taken_through_a_run(own):
     assert float(push.grad) == pytest.approx(float(slope), rel=0.05, abs=0.01)
 
 
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_nan_weight_gives_no_answer(own, fast):
+    own.fast = fast
+    own.model.blocks[0].attn.W_O.data[0, 0, 0] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        own.solve(Q)
+
+
 def test_a_batch_of_another_model_is_refused(trees, scc):
     with pytest.raises(ValueError, match="Make it again"):
         intervene(scc, trees.encode(Q))

@@ -18,7 +18,7 @@ from helpers.arguments import checked
 from helpers.drawing.views import View
 from helpers.models.loading import load
 from helpers.models.planner import Planner, Posed
-from helpers.tasks.problems import Problem
+from helpers.tasks.problems import Node, Problem
 from helpers.tasks.sampling import ORDERS, arrange
 
 AS_GIVEN, NOTHING = "as given", "(no change)"
@@ -157,7 +157,7 @@ class Explorer(w.VBox):
         self.comparison.layout.display = None if view.other else "none"
         self.chosen = {name: control.value for name, control in self.controls.items()}
 
-    def _nodes(self) -> dict[str, Any]:
+    def _nodes(self) -> dict[str, Node]:
         """By the text shown: `repr` where two labels would otherwise read alike."""
         nodes = sorted(self.view.problem.children, key=lambda n: (len(str(n)), str(n)))
         text = str if len({NOTHING, *map(str, nodes)}) > len(nodes) else repr

@@ -17,7 +17,7 @@ from torch import Tensor
 from helpers.limits import free_memory, keep_freed_memory
 from helpers.models import checkpoints
 from helpers.models.batches import Batch
-from helpers.models.reference import LAST, LOGITS, Chunk, Hook
+from helpers.models.reference import LAST, LOGITS, Chunk, Hook, best_tokens
 from helpers.models.transformer import Resid, Transformer, as_bias, causal
 
 KEPT_BYTES = 500e6  # of edge lists' keys and values, between calls and over all models
@@ -189,7 +189,7 @@ class Fast:
         past: Past = ()
         for step in range(most):
             seen, past = self._run(batch, window, past, [LAST])
-            answers[rows, step] = tokens = seen[LAST].argmax(-1)
+            answers[rows, step] = tokens = best_tokens(seen[LAST])
             if not (going := batch.encoder.goes_on(tokens)).any():
                 break
             batch, window = batch.extended(tokens), slice(window.stop, window.stop + 1)

@@ -18,20 +18,19 @@ from helpers.models import checkpoints, fast
 from helpers.models.batches import CHUNK, Batch, Encoder
 from helpers.models.checkpoints import Info
 from helpers.models.encoders import Layout
+from helpers.models.posing import Posed, check_paths, check_problem, check_problems
 from helpers.models.reference import LAST, Hook, Reference, in_order
 from helpers.models.transformer import Logits, Transformer
 from helpers.tasks import sampling
 from helpers.tasks.catalogue import Task, find_task
 from helpers.tasks.families import Source, find_family
-from helpers.tasks.problems import LARGER, Path, Problem
-from helpers.tasks.prompts import parse
+from helpers.tasks.problems import Path, Problem
 from helpers.tasks.sampling import Lengths, Seed
 
 if TYPE_CHECKING:
     from transformer_lens import ActivationCache
     from transformer_lens.model_bridge import TransformerBridge
 
-Posed = str | Problem
 Reader = Reference | fast.Fast
 SMALLER = "Run fewer rows at a time, as `for rows, part in batch.chunks()` does."
 
@@ -120,9 +119,8 @@ class Planner:
         if self._model is not None:
             from helpers.models import bridge
 
-            if not (
-                bridge.is_as_built(self._model) and bridge.share_weights(self._model, self._net)
-            ):
+            unchanged = bridge.is_as_built(self._model)
+            if not (unchanged and bridge.share_weights(self._model, self._net)):
                 return False
         elif torch.nn.modules.module._has_any_global_hook():
             return False
@@ -134,7 +132,10 @@ class Planner:
         return self.is_plain and self._stored_weights == checkpoints.digest(self._net.state_dict())
 
     def reader(self, rows: int, names: Iterable[str] = ()) -> Reader:
-        """What one call reads the model through, given its size and the hooks that it needs."""
+        """What one call reads the model through, given its size and the hooks that it needs.
+
+        With gradients on it is the reference, so that they reach the model's own weights.
+        """
         known = all(fast.knows(name, self.config.layers) for name in names)
         if self.fast and known and not torch.is_grad_enabled() and self.is_plain:
             return fast.Fast(self._net, rows)
@@ -197,39 +198,7 @@ class Planner:
 
     def check(self, posed: Posed) -> Problem:
         """Parse a prompt if need be, and refuse what this model cannot take."""
-        if not isinstance(posed, str | Problem):
-            raise ValueError(
-                f"Expected a prompt or a Problem, got {type(posed).__name__}. "
-                "Wrap a graph as helpers.Problem(graph, start, goal)."
-            )
-        problem = parse(posed) if isinstance(posed, str) else posed
-        for name, count in (("nodes", len(problem.children)), ("edges", len(problem.edges))):
-            if count > (limit := getattr(self.config, name)):
-                raise ValueError(
-                    f"Too many {name}: the graph has {count} and this model's limit is {limit}, "
-                    f"passed at {name[:-1]} {limit + 1} of the list. {LARGER}"
-                )
-        for index, edge in enumerate(problem.edges if isinstance(posed, str) else ()):
-            if max(edge) >= self.config.nodes:
-                raise ValueError(
-                    f"Edge {index + 1} names the unknown node {max(edge)}: this model's limit is "
-                    f"{self.config.nodes} nodes, numbered from 0. Renumber them, pass a Problem "
-                    "(it takes any labels), or train a larger model with the `nodes` parameter."
-                )
-        if fault := self.task.fault(problem):
-            raise ValueError(fault)
-        return problem
-
-    def _check_all(self, posed: Posed | Iterable[Posed]) -> list[Problem]:
-        problems = []
-        for index, one in enumerate([posed] if isinstance(posed, str | Problem) else posed):
-            try:
-                problems.append(self.check(one))
-            except ValueError as error:
-                raise ValueError(f"Problem {index}: {error}") from None
-            if index == sampling.MAX_PROBLEMS:
-                sampling.check_count(index + 1, self.config.edges)
-        return problems
+        return check_problem(self.config, posed)
 
     def encode(self, posed: Posed | Iterable[Posed], paths: Sequence[Path] | None = None) -> Batch:
         """Tokens and named positions. Each prompt is followed by its path: by default, the true.
@@ -237,21 +206,14 @@ class Planner:
         >>> helpers.load("trees").encode("0>3,3>5|5:0").labels()
         ['0', '>3', ',', '3', '>5', '|', '5', ':', '0', '>3', '>5']
         """
-        problems = self._check_all(posed)
+        problems = check_problems(self.config, posed)
         paths = [problem.path for problem in problems] if paths is None else list(paths)
-        if not problems or len(paths) != len(problems):
-            raise ValueError("Give at least one problem, and one path for each or none at all.")
-        for problem, path in zip(problems, paths, strict=True):
-            fits = isinstance(path, Iterable) and len(path) <= self.config.nodes + 1
-            if not (
-                fits and set(path) <= problem.children.keys() and [*path[:1]] == [problem.start]
-            ):
-                raise ValueError(f"The path {path} must begin at the start and stay in the graph.")
+        check_paths(self.config, problems, paths)
         return Batch(self.encoder, problems, paths)
 
     def encode_prompts(self, posed: Posed | Iterable[Posed]) -> Batch:
         """The prompts alone, so that each row's last token is the start."""
-        problems = self._check_all(posed)
+        problems = check_problems(self.config, posed)
         return self.encode(problems, [[problem.start] for problem in problems])
 
     def check_batch(self, batch: Batch) -> None:
@@ -275,7 +237,7 @@ class Planner:
         >>> helpers.load("trees").solve(["0>3,3>5,0>2|5:0"])
         [[0, 3, 5]]
         """
-        problems, hooks = self._check_all(posed), list(hooks)
+        problems, hooks = check_problems(self.config, posed), list(hooks)
         paths: list[Path] = []
         if hooks:
             generate = partial(Reference(self.model).generate, hooks=hooks)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from helpers.models.batches import CHUNK, Batch
@@ -33,6 +33,14 @@ def in_order(batch: Batch) -> Iterator[Chunk]:
     """Whole rows, as they come."""
     for rows in torch.arange(len(batch)).split(CHUNK):
         yield Chunk(rows, batch[rows])
+
+
+def best_tokens(logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, " batch"]:
+    if logits.isnan().any():  # or the first token would pass for the model's answer
+        raise ValueError(
+            "The model's logits are NaN. Check its weights and hooks, or load it again."
+        )
+    return logits.argmax(-1).cpu()
 
 
 class Reference:
@@ -81,7 +89,7 @@ class Reference:
     ) -> Int[Tensor, "row step"]:
         """Greedy answers of up to `most` tokens."""
         for _ in range(most):
-            batch = batch.extended(self.logits(batch, hooks)[:, -1].argmax(-1).cpu())
+            batch = batch.extended(best_tokens(self.logits(batch, hooks)[:, -1]))
             answers = batch.tokens[:, batch.start + 1 :]
             if not batch.encoder.goes_on(answers).all(1).any():
                 break

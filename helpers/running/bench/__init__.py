@@ -7,7 +7,7 @@ import torch
 from helpers import files
 from helpers.analysis import pairs
 from helpers.limits import keep_freed_memory
-from helpers.running.bench import analysis, training
+from helpers.running.bench import analysis, circuits, training
 from helpers.running.bench.timing import Figures
 from helpers.training.acceleration import bf16_helps
 
@@ -33,6 +33,7 @@ def report(out: Path, minutes: float, scaling: bool) -> None:
         show(
             f"a map of heads, {name}, one edge changed", analysis.head_map(name, pairs.change_edge)
         )
+        show(f"the circuit finder, {name}", circuits.finder(name))
     bf16 = bf16_helps(torch.device("cpu"))
     for task in ("trees", "scc", "graphs"):
         show(f"training, {task}", training.training(task, bf16))
