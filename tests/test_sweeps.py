@@ -165,8 +165,11 @@ def test_at_the_time_limit_a_job_is_requeued_and_resumes(checkout):
     )
     process = checkout.start("sweep", "g.yaml", "--executor", "slurm", "--slurm", "time=0:30:00")
     kernel = hanging_kernel(process, folder)
-    psutil.Process(int((commands / "pid").read_text())).send_signal(signal.SIGUSR2)
+    first = psutil.Process(int((commands / "pid").read_text()))
+    for member in (*first.children(recursive=True), first):  # Slurm warns them all
+        member.send_signal(signal.SIGUSR2)
     done = finish(process)
     assert done.returncode == 0, done.stderr + (commands / "log").read_text()
     assert (commands / "requeued").read_text() == "requeue 7\n" and all_end([kernel])
     assert "Resuming from step 8" in (folder / "log.txt").read_text()
+    assert "Traceback" not in (commands / "log").read_text()

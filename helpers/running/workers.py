@@ -57,6 +57,12 @@ def _start_worker(threads: int) -> None:
     os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 28), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
 
 
+def _block_time_warning() -> None:
+    """Slurm sends SIGUSR2 to all of a job's processes, and only the first knows how to requeue."""
+    if os.name == "posix":  # this thread's processes inherit the mask
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR2})
+
+
 def _in_own_process(job: Job, threads: int) -> object:
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, _start_worker, (threads,)) as process:
@@ -80,7 +86,7 @@ def pool(jobs: Sequence[Job], workers: int = 0) -> Iterator[list[Future]]:
     workers = max(1, min(len(jobs), workers or cores()))
     others = set(multiprocessing.active_children())
     futures: list[Future] = []
-    with ThreadPoolExecutor(workers) as queue:
+    with ThreadPoolExecutor(workers, initializer=_block_time_warning) as queue:
         try:
             for job in jobs:
                 futures.append(queue.submit(_in_own_process, job, _threads_each(workers)))
