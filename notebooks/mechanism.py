@@ -56,7 +56,9 @@ from helpers.analysis.measurements import (
     start_attention,
     stream,
 )
+from helpers.analysis.scrubbing import Clause
 from helpers.models.batches import Batch
+from helpers.models.handbuilt import VARIANTS, handbuilt
 from helpers.stats import estimate
 from helpers.tasks.problems import distances
 from helpers.tasks.sampling import ORDERS, arrange
@@ -589,182 +591,137 @@ pd.DataFrame({case: {"share preferred": str(e), "n": e.n} for case, e in prefere
 # ### Causal scrubbing
 #
 # If a layer's output depends on only a few nodes, we can take it from any other tree that agrees on
-# them, a *donor*, and lose nothing. Causal scrubbing tests a hypothesis in this way, here at the
-# fork. Ours was formed on other graphs (seed 1), from the shipped model. Two trees are in one
-# *class* if the path has the same length and they agree on these nodes, and on the order of the
-# edges between them:
+# them, a *donor*, and lose nothing. Causal scrubbing tests a hypothesis in this way. Here a
+# hypothesis has a *clause* for each layer: the nodes on which its attention output at the fork
+# depends. A donor has those nodes in the same places, the edges between them in the same order, and
+# a path of the same length. All else is redrawn, and the donor too is held out of training.
+#
+# A fork needs only one bit, so a careless test passes almost anything. Ours works as follows.
+#
+# - The **baseline** is the same tree with a goal in the other branch. We write the donors' outputs
+#   into that prompt, so that nothing else in it can supply the answer.
+# - The **score** is the chance of the right step, scaled from 0 for the baseline to 1 for the
+#   intact model. A coin toss between the two children gets about a half.
+# - We test at every **depth**: layers 0 to k are written, and the later ones run on them. With all
+#   six written, a last donor that has the right answer can pass whatever the others hold. The
+#   *answer only* hypothesis shows this: at every layer it keeps just the start and the right child.
+# - The tree's **own outputs** show what a true hypothesis would score at each depth. That is under
+#   1 if later layers also hear of the goal by another route, such as the colon. A hypothesis's
+#   **miss** is its distance from them, tree by tree, on the same scale.
+#
+# A hypothesis is *accepted* if at every depth the miss's 95% interval is within 0.1. It is
+# *rejected* if at some depth the interval is wholly beyond that, and otherwise *inconclusive*.
+# Acceptance says that the nodes named are enough, and not that each is needed.
+#
+# This is a second version of the test. The first scored the loss against unrelated trees, and could
+# not tell our hypothesis from the answer alone. The rule above was fixed on the
+# [hand-built models](handbuilt.ipynb), whose circuits are known, before the tree model was run. So
+# we start with those, on forks four edges from the goal. Only the first hypothesis is true of them.
+
+
+# %%
+def true_and_wrong(model):
+    """The true hypothesis of a hand-built model with the default layers, and five wrong ones."""
+    true = scrubbing.true_hypothesis(model)
+    return {
+        "true": true,
+        "true of a later search": scrubbing.true_hypothesis(handbuilt(**VARIANTS["late"])),
+        "true of an earlier pick": scrubbing.true_hypothesis(handbuilt(**VARIANTS["early pick"])),
+        "layers 1 and 2 exchanged": [true[0], true[2], true[1], *true[3:]],
+        "one step left out": [*true[:3], scrubbing.NOTHING, *true[4:]],
+        "answer only": [scrubbing.ANSWER] * len(LAYERS),
+    }
+
+
+def calibrate(variant, count):
+    model = handbuilt(**VARIANTS[variant])
+    problems = scrubbing.at_full_reach(model, count)
+    return scrubbing.scrub(model, problems, true_and_wrong(model)).verdicts()
+
+
+calibration = {variant: calibrate(variant, max(8, n // 16)) for variant in ("plain", "colon")}
+
+# %% tags=["report-141"]
+pd.concat(calibration, names=["hand-built model", "hypothesis"])
+
+# %% [markdown] tags=["report-142"]
+# Our hypothesis about the tree model was formed on other graphs (seed 1), from the shipped model:
 #
 # | layer | its attention output depends only on |
 # | --- | --- |
 # | 0 | the goal |
 # | 1 | the goal and its parent |
 # | 2 | the goal and 4 ancestors: the edge read, and what that edge's token has gathered |
-# | 3 | the fork and its two children |
+# | 3 | the fork and its two children, but not which of them is right |
 # | 4 | the goal and 7 ancestors |
 # | 5 | the fork, its children, and the first 3 edges of the path |
 #
-# Everything else is redrawn, until the donor tree too is one that is held out of training. The
-# score is the share of the fork's loss recovered, from 0 for an output taken from an unrelated tree
-# to 1 for the intact model. Beside ours stand the paper's picture carried on (layer k depends on
-# the edge k back alone), and a wrong hypothesis with the ends swapped (the goal's last three nodes
-# for layers 3 and 5, the fork and its children for the others).
-#
-# **The loss is a lenient judge.** A fork needs one bit, so any class that fixes the right branch
-# can recover it. Layer 5's always does, layer 4's on paths of up to 8 edges and layer 2's up to 5.
-# So does "only the other branch matters", which was the first wrong hypothesis tried, and is kept
-# here as a warning. The table therefore also gives the share of the *variance* of the layer's
-# output that each class explains, which one bit cannot supply.
+# Some of these clauses hold the answer: layer 5's always, layer 4's on paths of up to 8 edges, and
+# layer 2's up to 5. So the paths of 9 edges or more are the harder test, and are also shown apart.
+# Beside ours stand a looser form, whose donors for layer 3 have the right answer too, and the
+# paper's picture carried on, in which layer k depends on the edge k back alone.
 
 
 # %%
 def last_nodes(count):
-    return lambda problem: problem.path[-count:]
-
-
-def edge_back(k):
-    return lambda problem: problem.path[-k - 1 :][:2]
+    return scrubbing.ancestors(*range(count))
 
 
 def fork_nodes(problem):
     return [problem.start, *problem.children[problem.start]]
 
 
-def fork_and_first_edges(problem):
-    return problem.path[:4] + fork_nodes(problem)
-
-
-# For each layer, a function from a problem to the nodes that its donor must keep.
-FIRST_TWO = [last_nodes(1), last_nodes(2)]
+FIRST_THREE = [last_nodes(1), last_nodes(2), last_nodes(5)]
+LAST_TWO = [last_nodes(8), Clause(lambda problem: problem.path[:4] + fork_nodes(problem))]
 HYPOTHESES = {
-    "nothing": [lambda problem: []] * len(LAYERS),
-    "ours": [*FIRST_TWO, last_nodes(5), fork_nodes, last_nodes(8), fork_and_first_edges],
-    "an edge a layer": [*FIRST_TWO, *map(edge_back, LAYERS[2:])],
-    "ends swapped": [last_nodes(3) if layer in (3, 5) else fork_nodes for layer in LAYERS],
-    "other branch": [lambda problem: [problem.start, *other_branch(problem)]] * len(LAYERS),
+    "ours": [*FIRST_THREE, Clause(fork_nodes, either_way=True), *LAST_TWO],
+    "ours, answer at layer 3": [*FIRST_THREE, Clause(fork_nodes), *LAST_TWO],
+    "an edge a layer": [last_nodes(1), *(scrubbing.ancestors(k - 1, k) for k in LAYERS[1:])],
+    "answer only": [scrubbing.ANSWER] * len(LAYERS),
 }
 
-# %% [markdown]
-# To scrub a layer, we draw a donor for each tree and write the donor's attention output at the fork
-# over the tree's own.
-
 
 # %%
-class Scrubbed(NamedTuple):
-    edit: Edit  # writes the donors' outputs
-    loss: torch.Tensor  # each graph's, under that edit
-    error: torch.Tensor  # the squared distance from each graph's own output to its donor's
-    redrawn: float  # the share of the trees' edges that their donors lack
+def scrub_by_length(planner, hypotheses, count):
+    problems = planner.sample("deep", count, lengths=DISTANCES)
+    result = scrubbing.scrub(planner, problems, hypotheses)
+    far = torch.tensor([len(p.path) - 1 >= 9 for p in problems])
+    return {"all paths": result, "2 to 8 edges": result.only(~far), "9+ edges": result.only(far)}
 
 
-def scrub_layer(planner, batch, layer, kept):
-    site = Site("attn_out", layer, batch.path)
-    donors = scrubbing.donors(planner, batch, kept, seed=layer)
-    # Donors are run once, so nothing of them is worth remembering. `keep` stops at this layer.
-    theirs = intervene(planner, donors, read=site.hook, keep=lambda x, rows: x[:, donors.start])
-    own = intervene(planner, batch, read=site.hook)
-    edit = Edit(site, theirs)
-    pairs = zip(batch.problems, donors.problems, strict=True)
-    redrawn = [len(set(tree.edges) - set(donor.edges)) / len(tree.edges) for tree, donor in pairs]
-    return Scrubbed(
-        edit=edit,
-        loss=scrubbing.fork_loss(planner, batch, [edit]),
-        error=(theirs - own).square().sum(-1),
-        redrawn=sum(redrawn) / len(redrawn),
-    )
+scrubbed = scrub_by_length(planner, HYPOTHESES, max(8, n * 3 // 5))
 
 
-# %%
-class Scrubbing(NamedTuple):
-    length: torch.Tensor  # of each graph's path
-    intact: torch.Tensor  # each graph's loss with nothing scrubbed
-    loss: dict  # the same by (hypothesis, layer), where the layer may be "all"
-    layers: dict  # a Scrubbed by (hypothesis, layer)
+# %% tags=["report-143"]
+def draw_scrubbing(scrubbed):
+    tables = {
+        f"{paths} (n = {len(scrubbed[paths])})": scrubbed[paths].scores().map(lambda e: e.value)
+        for paths in ("2 to 8 edges", "9+ edges")
+    }
+    return drawing.heatmaps(tables, "score: 0 is another goal, 1 is intact")
 
 
-def scrub(planner, hypotheses, count):
-    batch = planner.encode_prompts(planner.sample("deep", count, lengths=DISTANCES))
-    done, layers, loss = {}, {}, {}
-    for name, classes in hypotheses.items():
-        for layer, kept in enumerate(classes):
-            if (layer, kept) not in done:  # two hypotheses may say the same of a layer
-                done[layer, kept] = scrub_layer(planner, batch, layer, kept)
-            layers[name, layer] = done[layer, kept]
-            loss[name, layer] = done[layer, kept].loss
-        every_edit = [layers[name, layer].edit for layer in LAYERS]
-        loss[name, "all"] = scrubbing.fork_loss(planner, batch, every_edit)
-    length = torch.tensor([len(p.path) - 1 for p in batch.problems])
-    return Scrubbing(length, scrubbing.fork_loss(planner, batch), loss, layers)
+draw_scrubbing(scrubbed)
 
-
-scrubbed = scrub(planner, HYPOTHESES, max(8, n * 3 // 5))
+# %% tags=["report-144"]
+pd.concat({paths: result.verdicts() for paths, result in scrubbed.items()})
 
 # %% [markdown]
-# Both scores compare a hypothesis with "nothing", whose donors are unrelated trees.
+# Here are the scores on all paths with their intervals, and our hypothesis's miss at each depth.
 
 # %%
-SCORED = [name for name in HYPOTHESES if name != "nothing"]
-LAYERS_AND_ALL = [*LAYERS, "all"]
+scrubbed["all paths"].scores().map(str)
 
 
-def loss_recovered(scrubbed, name, layer, rows=slice(None)):
-    worst = scrubbed.loss["nothing", layer][rows]
-    gained = worst - scrubbed.loss[name, layer][rows]
-    return estimate(gained, per=worst - scrubbed.intact[rows])
-
-
-def variance_explained(scrubbed, name, layer):
-    worst = scrubbed.layers["nothing", layer].error
-    return estimate(worst - scrubbed.layers[name, layer].error, per=worst)
-
-
-def recovered_by_length(scrubbed, name):
-    """A row for each layer scrubbed, and a column for each two path lengths."""
-    columns = {}
-    for low in DISTANCES[::2]:
-        rows = (scrubbed.length == low) | (scrubbed.length == low + 1)
-        scores = [loss_recovered(scrubbed, name, layer, rows).value for layer in LAYERS_AND_ALL]
-        columns[f"{low}-{low + 1}"] = scores
-    return pd.DataFrame(columns, index=LAYERS_AND_ALL)
-
-
-# %% tags=["report-141"]
-def draw_scrubbing(tables):
-    fig, axes = drawing.figure(1, len(tables), (12, 3.4), sharey=True)
-    for ax, (name, table) in zip(axes, tables.items(), strict=True):
-        title = f"loss recovered: {name}"
-        image = drawing.heatmap(ax, table, list(table), list(table.index), title, signed=True)
-        ax.set(xlabel="path length")
-    axes[0].set(ylabel="layer scrubbed")
-    fig.colorbar(image, ax=axes, pad=0.01, label="share of the loss recovered")
-    return fig
-
-
-draw_scrubbing({name: recovered_by_length(scrubbed, name) for name in SCORED})
-
-
-# %% tags=["report-142"]
-def scrubbing_table(scrubbed):
-    rows, far = {}, scrubbed.length > 8
-    for name in SCORED:
-        rows["loss recovered", name] = {
-            k: str(loss_recovered(scrubbed, name, k)) for k in LAYERS_AND_ALL
-        }
-    rows["loss recovered", "ours, 9+ edges"] = {
-        k: str(loss_recovered(scrubbed, "ours", k, far)) for k in LAYERS_AND_ALL
+# %%
+def misses(scrubbed, name):
+    rows = {
+        paths: [str(result.miss(name, k)) for k in LAYERS] for paths, result in scrubbed.items()
     }
-    for name in SCORED:
-        rows["variance explained", name] = {
-            k: str(variance_explained(scrubbed, name, k)) for k in LAYERS
-        }
-    rows["edges redrawn", "ours"] = {k: f"{scrubbed.layers['ours', k].redrawn:.0%}" for k in LAYERS}
-    rows["loss at stake", ""] = {
-        k: f"{(scrubbed.loss['nothing', k] - scrubbed.intact).mean():.2f}" for k in LAYERS_AND_ALL
-    }
-    table = pd.DataFrame(rows).fillna("").T
-    return table.rename_axis(f"layer ({len(scrubbed.length):,} graphs)", axis=1)
+    return pd.DataFrame(rows).T.rename_axis(columns="last layer written")
 
 
-scrubbing_table(scrubbed)
+misses(scrubbed, "ours")
 
 # %% [markdown] tags=["report-150"]
 # ### Steering
@@ -935,15 +892,26 @@ def route_finding(order, needed):
     )
 
 
+# %%
+def scrubbing_finding(paths, result):
+    depth = result.worst_depth("ours")
+    score = result.scores()[depth]
+    return (
+        f"Scrubbing's verdict on our hypothesis ({paths}, n = {len(result)}) is "
+        f"**{result.verdict('ours')}**. Its worst miss is {result.miss('ours', depth)}, at depth "
+        f"{depth}. There it scores {score['ours']}, the tree's own outputs {score[scrubbing.OWN]}, "
+        f"the answer alone {score['answer only']} and a coin toss {score[scrubbing.COIN]}."
+    )
+
+
 # %% tags=["report-163"]
 def findings(needs, preferences, scrubbed, steered):
     larger, deeper = preferences.values()
-    least_recovered = min(loss_recovered(scrubbed, "ours", layer) for layer in LAYERS)
     least_turned = min(steered["node written"].iloc[:3])
     return [
         *(route_finding(order, needed) for order, needed in needs.items()),
         f"Without a goal, it prefers the larger branch {larger} and the deeper {deeper}.",
-        f"Scrubbing recovers {least_recovered} of the loss at the worst layer.",
+        *(scrubbing_finding(paths, scrubbed[paths]) for paths in ("all paths", "9+ edges")),
         f"Steering turns the model {least_turned} at the worst of layers 1 to 3.",
     ]
 

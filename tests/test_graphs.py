@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import chisquare
 
 import helpers
-from helpers.analysis import evaluation, scrubbing
+from helpers.analysis import evaluation
 from helpers.tasks import families, forks, sampling
 
 
@@ -116,23 +116,3 @@ def test_rules_score_what_networkx_says():
                 best = [child for child in scores if scores[child] == max(scores.values())]
                 chance *= (step in best) / len(best)
             assert evaluation.rule_score(p, rule) == pytest.approx(chance)
-
-
-def test_a_lookalike_keeps_what_the_hypothesis_names_and_little_else():
-    rng, shared = Random(0), 0
-    for p in helpers.sample("deep", 100, lengths=range(4, 14)):
-        kept = [*p.path[-3:], p.start, *p.graph[p.start]]
-        other = helpers.Problem(*scrubbing.lookalike(p, kept, rng))
-        fixed = [edge for edge in p.edges if {*edge} <= {*kept}]
-        assert nx.is_arborescence(other.graph) and len(other.graph) == 16
-        assert [edge for edge in other.edges if edge in fixed] == fixed
-        assert other.path[-3:] == p.path[-3:] and len(other.path) == len(p.path)
-        shared += len({*p.edges} & {*other.edges}) - len(fixed)
-    assert shared < 200
-
-
-def test_scrubbing_draws_new_donors_from_held_out_trees(trees):
-    batch = trees.encode(trees.sample("deep", 50, lengths=range(2, 14)))
-    donors = scrubbing.donors(trees, batch, lambda p: p.path[-8:], seed=0).problems
-    assert all(sampling.is_held_out(p.edges) for p in donors)
-    assert all({*a.edges} != {*b.edges} for a, b in zip(batch.problems, donors, strict=True))
