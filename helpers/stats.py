@@ -1,4 +1,4 @@
-"""Estimates with 95% intervals, and the one rule that turns them into verdicts."""
+"""Estimates with 95% intervals, and checks of them against a threshold."""
 
 import math
 from dataclasses import dataclass
@@ -115,7 +115,27 @@ class Check:
         return f"{self.name}: {bound} {self.threshold}"
 
 
+def check_record(check: Check) -> dict[str, object]:
+    """A check's figures, as claims.json stores them.
+
+    >>> check_record(Check("paths right", proportion(9, 10), 0.8))["interval"]
+    [0.5958, 0.9821]
+    """
+
+    def rounded(number: float) -> float | None:
+        return round(number, 4) if math.isfinite(number) else None
+
+    return {
+        "value": rounded(check.measured.value),
+        "interval": [rounded(check.measured.low), rounded(check.measured.high)],
+        "control": rounded(check.control.value),
+        "criterion": check.criterion,
+        "n": check.measured.n,
+    }
+
+
 def verdict(checks: list[Check]) -> str:
+    """By version 1 of the rule, for copies of release 0.1's notebook. See `analysis.verdicts`."""
     passed = sum(check.margin >= 1 for check in checks)
     if passed == len(checks):
         return "supported" if checks else "not applicable"
@@ -124,21 +144,8 @@ def verdict(checks: list[Check]) -> str:
 
 
 def claim_record(id: str, claim: str, checks: list[Check]) -> dict[str, object]:
-    """A claim as claims.json stores it. Its own figures are those of its weakest check."""
-
-    def rounded(number: float) -> float | None:
-        return round(number, 4) if math.isfinite(number) else None
-
-    details = [
-        {
-            "value": rounded(check.measured.value),
-            "interval": [rounded(check.measured.low), rounded(check.measured.high)],
-            "control": rounded(check.control.value),
-            "criterion": check.criterion,
-            "n": check.measured.n,
-        }
-        for check in sorted(checks, key=lambda check: check.margin)
-    ]
+    """A claim as version 1 stores it. Its own figures are those of its weakest check."""
+    details = [check_record(check) for check in sorted(checks, key=lambda check: check.margin)]
     absent = {"value": None, "interval": None, "control": None, "n": 0}
     weakest = (
         details[0]

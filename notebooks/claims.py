@@ -15,17 +15,31 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% [markdown] tags=["report-70"]
 # ## The paper's claims, tested
 #
-# The paper argues from one or two examples. Here each claim becomes one or more *checks*. A check
-# is a measurement on held-out graphs, with a 95% interval, a control and a threshold. The control
-# is an untrained model unless stated. A check that asks for "at least" must also beat its control.
+# The paper argues from one or two examples. Here each claim gets two verdicts. The plain
+# **verdict** is on what the paper says or shows, as it words it. The **causal** one is on whether
+# the model uses it. Both are about these models, not the paper's.
 #
-# - A claim is **supported** if every check's whole interval passes.
-# - It is **partly** supported if every check comes half way, or most pass.
-# - Otherwise it is **refuted**. A verdict is about these models, not the paper's.
+# A verdict rests on one or more *checks*. A check is a measurement on held-out graphs, with a 95%
+# interval, a control and a threshold. The control is an untrained model unless stated. A check that
+# asks for "at least" must also beat its control.
 #
-# The thresholds were fixed before the tests were first run: 0.8 for "carries the effect", 0.1 for
-# "has little effect", 0.5 for "attends to" or "holds", 0.25 for one effect among several, and 0.95
-# for finding the path.
+# - A claim is **supported** if every check passes.
+# - It is **partly** supported if most pass, or if all come half way: from the control to the
+#   threshold, or for "at most" to within twice the threshold.
+# - Otherwise it is **refuted**.
+# - But it is **inconclusive** if the two ends of the intervals give different verdicts.
+#
+# The thresholds are 0.8 for "carries the effect", 0.1 for "has little effect", 0.5 for "attends to"
+# or "holds", 0.25 for one effect among several, and 0.95 for finding the path.
+#
+# **These tests are a second version.** The first was never tried on a model whose answer is known,
+# and some of its tests asked the wrong question. For C1, C2 and C10 it asked whether one layer is
+# the *only* route, which fails a model that has the paper's circuit twice. It passed C3 by choosing
+# another layer than the paper's, left out most of the MLPs in C5b, and counted C7a, which cannot
+# fail. Those tests stay *on record* under their true questions, and decide nothing.
+#
+# Version 2 keeps the thresholds. Its tests were written with version 1's results known, and were
+# fixed on hand-built and untrained models before they were run on trained ones.
 
 # %% tags=["parameters"]
 trees = "trees"  # a shipped model's name, or a checkpoint's path
@@ -41,12 +55,10 @@ parameters.check(globals())
 # %%
 import json
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -54,12 +66,14 @@ from IPython.display import display
 
 import helpers
 from helpers import drawing, files
-from helpers.analysis import measurements, patching
-from helpers.analysis.interventions import Edit, Site, activations, intervene
+from helpers.analysis import backtracking, calibration, claims, measurements, verdicts
+from helpers.analysis.claims import gains_at_path, read
+from helpers.analysis.interventions import Edit, Site, intervene
 from helpers.analysis.measurements import TARGETS, edge_attention, edge_steps
-from helpers.analysis.pairs import MIN_GAP, NoGap, pattern_distance, population
+from helpers.analysis.pairs import pattern_distance, population
+from helpers.analysis.verdicts import BOTH, CAUSAL, NEITHER, VERDICT, Claim, Test
 from helpers.models.batches import EDGE_PARTS
-from helpers.stats import UNDEFINED, Check, claim_record, estimate
+from helpers.stats import Check, estimate
 from helpers.tasks.changes import change_edge, change_goal, swap_edges
 from helpers.tasks.sampling import NoSuchProblem
 
@@ -68,27 +82,34 @@ tree_model = helpers.load(trees) if trees else None
 scc_model = helpers.load(scc) if scc else None
 models = [planner for planner in (tree_model, scc_model) if planner]
 
+# %% [markdown] tags=["report-71"]
+# **Do the tests work?** First we try them where the answer is known. The weights of the
+# [hand-built models](handbuilt.ipynb) are written down, so we know what each one does. A test must
+# support its claim on a model that has the circuit by design. It must refute it on one that lacks
+# the circuit, and on an untrained model.
+#
+# `plain` copies the goal in layer 0 and goes back an edge in each of layers 1 to 3. `late` does it
+# all a layer later, and `gap` skips layer 2. `colon` runs the search twice, and `neighbour` keeps
+# each edge on the next one's tokens. C10 uses the tests of C1 and C2. The other tests have no such
+# control. That includes C7b, since no hand-built model minds the order of the edges.
+
+# %% tags=["report-71"]
+known_answers = calibration.calibrate()
+wrong = (known_answers["found"] != known_answers["expected"]).sum()
+print(f"{wrong} of these {len(known_answers)} verdicts differ from the known answer.")
+known_answers.set_index(["claim", "decides", "model"])
+
 # %% [markdown]
 # ## How a claim is tested
 #
-# Each claim has a *test*: a function from a model and a number of graphs to a list of checks.
-# A model that ignores the change which a test makes has failed it. A model whose graphs are too
-# small to pose the test gets no checks, and the verdict "not applicable".
-
-
-# %%
-def run_test(test, planner, n):
-    try:
-        return test(planner, n)
-    except NoGap:
-        return [Check("logit gap", UNDEFINED, MIN_GAP)]
-    except NoSuchProblem:
-        return []
-
-
-# %% [markdown]
-# Unless a test brings its own controls, it is run again on an untrained model, with a quarter as
-# many graphs.
+# A `Test` has a question, the verdicts that it decides, and a function from a model and a number of
+# graphs to a list of checks. The functions that were calibrated above are in
+# [backtracking.py](../helpers/analysis/backtracking.py) and
+# [claims.py](../helpers/analysis/claims.py), and the others are here.
+#
+# `verdicts.run` runs a test. Unless the test brings its own controls, it is run again on an
+# untrained model, with a quarter as many graphs. A model that ignores the change which a test makes
+# has failed it. A model that is too small to pose the test gets the verdict "not applicable".
 #
 # A function marked `@cache` remembers its results, so that several claims can share them. If you
 # change a model, run the notebook again from here.
@@ -100,43 +121,31 @@ def untrained(planner):
     return planner.untrained()
 
 
-def with_controls(checks, test, planner, n):
-    if all(check.control.n for check in checks):
-        return checks
-    controls = run_test(test, untrained(planner), max(8, n // 4))
-    controlled = [
-        replace(check, control=control.measured)
-        for check, control in zip(checks, controls, strict=False)
+def judge(id, text, planner, *tests, min_layers, note=""):
+    """Run a claim's tests on n graphs. `note` says why a verdict has no test."""
+    at_hand = planner is not None and planner.config.layers >= min_layers
+    results = [
+        (test, verdicts.run(test.measure, planner, n, untrained(planner)) if at_hand else [])
+        for test in tests
     ]
-    return controlled + checks[len(controlled) :]  # the untrained model may give fewer checks
+    return Claim(id, text, results, note, calibration.calibrated(id))
 
 
 # %% [markdown]
-# `judge` puts these together, and `draw` shows its result. The passing range is green.
-
-
-# %%
-class Claim(NamedTuple):
-    id: str
-    text: str
-    checks: list[Check]
-
-    @property
-    def record(self):
-        """The verdict and its figures, as claims.json stores them."""
-        return claim_record(self.id, self.text, self.checks)
-
-
-def judge(id, text, test, planner, n, *, min_layers):
-    if planner is None or planner.config.layers < min_layers:
-        return Claim(id, text, [])
-    checks = run_test(test, planner, n)
-    return Claim(id, text, with_controls(checks, test, planner, n))
+# `draw` shows a claim's checks, under the questions that they answer. The passing range is green.
 
 
 # %%
 def draw(claim):
-    return drawing.checks(claim.checks, f"{claim.id}: {claim.record['verdict']}")
+    checks, headings = [], []
+    for test, its_checks in claim.results:
+        checks += its_checks
+        headings += [f"{' and '.join(test.decides) or 'on record'}: {test.question}"] * len(
+            its_checks
+        )
+    record = claim.record()
+    title = f"{claim.id}: {record['verdict']}; causal: {record['causal']}"
+    return drawing.checks(checks, title, headings=headings)
 
 
 # %% [markdown]
@@ -166,21 +175,8 @@ def long_problems(planner, n, shortest=4, **options):
     return planner.sample(planner.task.main_family, n, lengths=range(shortest, 64), **options)
 
 
-# %% [markdown]
-# `read` runs a batch only as far as the highest layer asked for. Reading the clean run once, and
-# patching from the result as often as needed, is quicker than running it again for each patch.
-
-
 # %%
-@torch.no_grad()
-def read(planner, batch, name, layers, edits=()):
-    """A site's activation at every position, by layer."""
-    hooks = {layer: Site(name, layer).hook for layer in layers}
-    chunks = [found for _, found in activations(planner, batch, list(hooks.values()), edits)]
-    return {
-        layer: torch.cat([chunk[hook] for chunk in chunks]).float().cpu()
-        for layer, hook in hooks.items()
-    }
+FEWER = backtracking.MOST  # the most graphs for a test that reruns whole prompts many times
 
 
 def best_head(values):
@@ -194,7 +190,22 @@ def best_head(values):
 # The paper says that the model searches backward. Layer 0 reads the goal, and layer k reads the
 # edge k steps back from it. We call a head of layer k a *backtracking head* if it gives that target
 # at least half the attention that the layer's best head does. They are found on other graphs than
-# those of the tests.
+# those of the tests. Each claim is asked three questions.
+#
+# **Do they attend there?** This is what the paper shows, so it decides the verdict. We average over
+# the path positions that have yet to walk the edge. A model may keep an edge on the tokens of the
+# next one in the list, and attention to those counts.
+#
+# **Is what they read enough?** This decides the causal verdict. Take pairs that differ only in the
+# goal, or in the edge k steps back. A *knockout* sets some attention to zero. We knock out all
+# attention to the changed goal or edge, except that of the layer's backtracking heads, and count
+# the pairs in which the model still gets *both* problems right. In the control no head may read it.
+# The fork is at most three edges from the goal, which is as far as two steps back can decide.
+#
+# **Is it the only route?** This is version 1's test. Patch the heads' output at the path positions,
+# and count the pairs in which the model *turns*: it took the corrupted problem's right step before,
+# and takes the clean one's now. Any second route still carries the corrupted answer, so a model can
+# use these heads and fail. The next two cells are for this question.
 
 # %%
 GRAPHS_FOR_HEADS = min(n, 250)
@@ -210,16 +221,6 @@ def attention_to_targets(planner):
 def backtracking_heads(planner, layer):
     attention = attention_to_targets(planner)[layer, :, layer]  # target k is k steps back
     return (attention >= attention.max() / 2).nonzero()[:, 0].tolist()
-
-
-# %% [markdown]
-# The shipped models were *selected* for this attention, so attention is no evidence here. The test
-# is an intervention. For layer 0, take pairs with different goals. For layer k, take pairs that
-# differ only in the edge k steps back. Patch the output of the layer's backtracking heads at the
-# path positions, and count the pairs in which the model *turns*: it took the corrupted problem's
-# right step before, and takes the clean one's now.
-#
-# The verdicts use the path positions alone. The second patch is for "The colon", below.
 
 
 # %%
@@ -241,63 +242,60 @@ def share_turned(planner, n, layer):
     return shares
 
 
-def layer_turns_the_model(planner, n, layer):
-    name = f"share turned by layer {layer}'s output, {TARGETS[layer]} changed"
-    return Check(name, share_turned(planner, n, layer)["path positions"], 0.8)
+# %%
+def layers_turn_the_model(planner, n, layers):
+    checks = []
+    for layer in layers:
+        name = f"share turned by layer {layer}'s output, {TARGETS[layer]} changed"
+        checks.append(Check(name, share_turned(planner, n, layer)["path positions"], 0.8))
+    return checks
+
+
+def search_tests(*layers):
+    return [
+        Test("Do they attend there?", VERDICT, partial(backtracking.heads_attend, layers=layers)),
+        Test(
+            "Is what they read enough?", CAUSAL, partial(backtracking.heads_suffice, layers=layers)
+        ),
+        Test("Is it the only route?", NEITHER, partial(layers_turn_the_model, layers=layers)),
+    ]
 
 
 # %%
-def goal_is_copied(planner, n):
-    return [layer_turns_the_model(planner, n, 0)]
-
-
 c1 = judge(
     "C1",
     "Layer 0 copies the goal to the path positions.",
-    goal_is_copied,
     tree_model,
-    n,
+    *search_tests(0),
     min_layers=1,
 )
 draw(c1)
 
-
 # %%
-def search_goes_back(planner, n):
-    return [layer_turns_the_model(planner, n, layer) for layer in (1, 2)]
-
-
 c2 = judge(
     "C2",
     "Layer 1 reads the edge into the goal, layer 2 the edge into its parent.",
-    search_goes_back,
     tree_model,
-    n,
+    *search_tests(1, 2),
     min_layers=3,
 )
 draw(c2)
 
-
 # %%
-def same_heads_appear(planner, n):
-    return goal_is_copied(planner, n) + search_goes_back(planner, n)
-
-
 c10 = judge(
     "C10",
     "The same goal, one-back and two-back heads appear in layers 0, 1 and 2.",
-    same_heads_appear,
     scc_model,
-    n,
+    *search_tests(0, 1, 2),
     min_layers=3,
 )
 draw(c10)
 
 # %% [markdown] tags=["report-73"]
-# **The colon.** This follow-up was added after the verdicts were seen, and does not change them.
-# The `:` between goal and start can see the goal too, so it can run a second copy of the search.
-# That would weaken any patch of the path positions alone. Here are the shares of pairs turned in
-# C1, C2 and C10 when the same heads are patched at the colon as well.
+# **The colon.** Why might the backtracking heads not be the only route? The `:` between goal and
+# start can see the goal too, so it can run a second copy of the search. That would weaken any patch
+# of the path positions alone. Here are the shares of pairs that those heads turn when patched at
+# the path positions, and at the colon as well. This decides no verdict.
 
 
 # %% tags=["report-74"]
@@ -368,36 +366,28 @@ def routes_table(planner, n):
     return pd.DataFrame(shares, [f"first step right, {len(batch):,} graphs"])
 
 
-if c10.record["n"]:  # C10 was measured, so the model has the layers and the long paths
+if c10.record()["n"]:  # C10 was measured, so the model has the layers and the long paths
     display(routes_table(scc_model, n))
 
 # %% [markdown]
 # ## C3: several edges at once
 #
-# Patch the residual stream at the path positions, first before a layer and then after it. The rise
-# in the effect is the layer's *gain*: the news of the change that it brings to those positions.
+# In the paper's example, layer 3 attends to two edges of the path, 3 and 5 steps back. A layer that
+# goes back one edge has only one such edge. So each measure here takes the edges 3, 4 and 5 back,
+# and scores the *second* best of them. The verdict is on layer 3's attention. The causal test is
+# that of C2: only layer 3 may read the changed edge.
+#
+# Version 1 asked whether *any* layer from 3 on brings news of several edges. Patch the residual
+# stream at the path positions, first before a layer and then after it. The rise in the effect is
+# the layer's *gain*. The layer need not read each edge: one token that has gathered them would do.
 
 
 # %%
-def gains_at_path(planner, pairs, layers):
-    """Each pair's gain in logits, by layer, for a range of layers above layer 0."""
-    last = planner.config.layers - 1
-    patched = range(layers.start - 1, min(layers.stop, last))
-    held_after = {last: pairs.gap}  # after the last layer, the path holds the whole answer
-    for layer, clean_stream in read(planner, pairs.clean, "resid_post", patched).items():
-        edit = Edit(Site("resid_post", layer, pairs.clean.path), clean_stream)
-        held_after[layer] = pairs.recovered(intervene(planner, pairs.corrupted, edit))
-    return {layer: held_after[layer] - held_after[layer - 1] for layer in layers}
+def layer_3_is_enough(planner, n):
+    pairs = {hops: edge_pairs(planner, n, hops) for hops in (3, 4, 5)}
+    return backtracking.layer_3_suffices_for_several(planner, n, pairs)
 
 
-# %% [markdown]
-# Change the edge 3, 4 or 5 steps back. A layer that goes back one edge gains on only one of these.
-# So the measure is the *second* largest of the three gains, in the layer from 3 on where that is
-# highest. This shows that the layer brings news of several edges. It need not read each of them:
-# one token that has gathered them would do.
-
-
-# %%
 def several_edges_at_once(planner, n):
     layers = range(3, planner.config.layers)
     gains = {layer: [] for layer in layers}
@@ -410,12 +400,14 @@ def several_edges_at_once(planner, n):
     return [Check(f"layer {best}'s second largest gain", second_largest[best], 0.25)]
 
 
+# %%
 c3 = judge(
     "C3",
-    "From layer 3 on, a head goes back several edges at once.",
-    several_edges_at_once,
+    "Layer 3 goes back several edges at once.",
     tree_model,
-    n,
+    Test("Does layer 3 attend to several?", VERDICT, backtracking.layer_3_attends_to_several),
+    Test("Is what it reads of several enough?", CAUSAL, layer_3_is_enough),
+    Test("Does any later layer bring news of several?", NEITHER, several_edges_at_once),
     min_layers=4,
 )
 draw(c3)
@@ -423,56 +415,42 @@ draw(c3)
 # %% [markdown]
 # ## C4 and C8: the patching maps
 #
-# These tests patch the stream that enters a layer. At layer 0 the changed token *is* the whole
-# difference between two runs, so its effect is 1 in any model. Only the later layers can test
-# anything. C4 changes the goal.
+# Here the paper's own evidence is an intervention, so one test decides both verdicts. These tests
+# patch the stream that enters a layer. At layer 0 the changed token *is* the whole difference
+# between two runs, so its effect is 1 in any model. Only the later layers can test anything.
+#
+# C4 changes the goal, and patches the goal's position or the fork's.
 
 
 # %%
 def goal_moves_to_fork(planner, n):
-    pairs = goal_pairs(planner, n)
-    goal, fork = pairs.clean.part("goal"), pairs.clean.at(pairs.clean.last)
-    recovered = patching.sweep(planner, pairs, [goal, fork])  # (pair, layer, place)
-    later_layers = range(1, planner.config.layers)
-    at_goal = [pairs.effect(recovered[:, layer, 0]) for layer in later_layers]
-    at_fork = [pairs.effect(recovered[:, layer, 1]) for layer in later_layers]
-    return [
-        Check("largest effect at the goal after layer 0", max(at_goal), 0.1, upper=True),
-        Check("smallest effect at the fork after layer 0", min(at_fork), 0.8),
-    ]
+    return claims.goal_moves_to_fork(planner, goal_pairs(planner, n))
 
 
 c4 = judge(
     "C4",
     "The goal's position matters at layer 0 only; after that the fork's carries the effect.",
-    goal_moves_to_fork,
     tree_model,
-    n,
+    Test("Does the effect move to the fork?", BOTH, goal_moves_to_fork),
     min_layers=2,
 )
 draw(c4)
 
 # %% [markdown]
-# C8 changes any one edge of the path.
+# C8 changes any one edge of the path. C8a patches that edge's tokens, and C8b measures layer 4's
+# gain at the path positions.
 
 
 # %%
 def changed_edge_carries_effect(planner, n):
-    pairs = edge_pairs(planner, n, None)
-    changed_token = pairs.clean.tokens != pairs.corrupted.tokens  # one in each row
-    changed_edge = pairs.clean.edge_index == pairs.clean.edge_index[changed_token][:, None]
-    clean_stream = read(planner, pairs.clean, "resid_post", [0])[0]  # what enters layer 1
-    edit = Edit(Site("resid_pre", 1, changed_edge), clean_stream)
-    recovered = pairs.recovered(intervene(planner, pairs.corrupted, edit))
-    return [Check("effect at the changed edge, layer 1", pairs.effect(recovered), 0.8)]
+    return claims.changed_edge_carries_effect(planner, edge_pairs(planner, n, None))
 
 
 c8a = judge(
     "C8a",
     "With one edge changed, its position carries the effect.",
-    changed_edge_carries_effect,
     tree_model,
-    n,
+    Test("Is the effect on the edge's tokens?", BOTH, changed_edge_carries_effect),
     min_layers=2,
 )
 draw(c8a)
@@ -480,17 +458,14 @@ draw(c8a)
 
 # %%
 def layer_4_moves_effect(planner, n):
-    pairs = edge_pairs(planner, n, None)
-    gain = gains_at_path(planner, pairs, range(4, 5))[4]
-    return [Check("effect that layer 4 adds at the path positions", pairs.effect(gain), 0.25)]
+    return claims.layer_4_moves_effect(planner, edge_pairs(planner, n, None))
 
 
 c8b = judge(
     "C8b",
     "Layer 4 moves a changed edge's effect to the path positions.",
-    layer_4_moves_effect,
     tree_model,
-    n,
+    Test("Does layer 4 bring it to the path?", BOTH, layer_4_moves_effect),
     min_layers=5,
 )
 draw(c8b)
@@ -530,46 +505,108 @@ def reached_positions_attend_to_themselves(planner, n):
     return checks
 
 
+# %% [markdown]
+# Does the model use this? Knock out that self-attention, and count the answers that change there.
+
+
+# %%
+def self_attention_matters(planner, n):
+    problems = long_problems(planner, min(n, FEWER))
+    checks = []
+    for layer in (1, 2, 3):
+        paths = [problem.path[: len(problem.path) - (layer - 1)] for problem in problems]
+        batch = planner.encode(problems, paths)
+        last = batch.at(batch.last)
+        edit = Edit(Site("pattern", layer, last[:, :, None] & last[:, None, :]), "zero")
+        changed = intervene(planner, batch, edit).argmax(-1) != planner.last_logits(batch).argmax(
+            -1
+        )
+        checks.append(
+            Check(f"answers changed without it in layer {layer}", estimate(changed), 0.25)
+        )
+    return checks
+
+
+# %%
 c5a = judge(
     "C5a",
     "The last, second-last and third-last path positions attend to themselves in layers 1 to 3.",
-    reached_positions_attend_to_themselves,
     tree_model,
-    n,
+    Test("Do they attend to themselves?", VERDICT, reached_positions_attend_to_themselves),
+    Test("Does the answer depend on it?", CAUSAL, self_attention_matters),
     min_layers=4,
 )
 draw(c5a)
 
 # %% [markdown]
-# The paper also guesses that the MLP of the layer before decides this. To test that, keep a path
-# and move its goal two edges further on, so that the search should *not* stop there. Then give that
-# run the MLP output of the run that does stop, and see whether the self-attention follows.
+# The paper also guesses that the MLPs decide this. To test that, keep a path and move its goal two
+# edges further on, so that the search should *not* stop there. Then give that run one MLP's output
+# from the run that does stop, and see whether the self-attention follows. Any MLP below the layer
+# could matter, so each is tried.
 
 
 # %%
-def mlps_decide_to_stop(planner, n):
-    far_goals = long_problems(planner, n, shortest=5)
-    near_goals = [helpers.Problem(far.edges, far.start, far.path[-3]) for far in far_goals]
-    stops = planner.encode(near_goals)
-    goes_on = planner.encode(far_goals, stops.paths)
-    before = path_attention(planner, goes_on)
-    checks = []
+@cache
+def rises_in_self_attention(planner, n):
+    """By layer: the rise in the run that stops, and a list of the rises from each MLP below."""
+    stops, goes_on = claims.stopping_and_going_on(planner, n)
+    before, stopped = path_attention(planner, goes_on), path_attention(planner, stops)
+
+    def rise(after, layer):
+        return best_head(self_attention(stops, after, layer) - self_attention(stops, before, layer))
+
+    rises = {}
     for layer in (1, 2, 3):
-        site = Site("mlp_out", layer - 1, stops.at(stops.last - (layer - 1)))
-        after = path_attention(planner, goes_on, [Edit(site, stops)])
-        rise = self_attention(goes_on, after, layer) - self_attention(goes_on, before, layer)
-        name = f"rise in layer {layer}'s self-attention from MLP {layer - 1}"
-        checks.append(Check(name, best_head(rise), 0.25))
-    return checks
+        sites = [Site("mlp_out", mlp, stops.at(stops.last - (layer - 1))) for mlp in range(layer)]
+        patched = (path_attention(planner, goes_on, [Edit(site, stops)]) for site in sites)
+        rises[layer] = rise(stopped, layer), [rise(after, layer) for after in patched]
+    return rises
 
 
+def mlp_check(planner, n, layer, mlp):
+    _, measured = rises_in_self_attention(planner, n)[layer]
+    _, control = rises_in_self_attention(untrained(planner), max(8, n // 4))[layer]
+    name = f"rise in layer {layer}'s self-attention from MLP {mlp}"
+    return Check(name, measured[mlp], 0.25, control=control[mlp])
+
+
+# %% [markdown]
+# The verdict takes the best MLP for each layer. A layer whose self-attention does not rise by the
+# threshold even in the run that stops has nothing to explain, and gets no check. Version 1 tried
+# only the MLP just before each layer, which is the paper's own guess at which one it is.
+#
+# Only at the goal itself does stopping change the answer: the path ends. So the causal test asks
+# whether MLP 0's output there ends a path that should go on.
+
+
+# %%
+def some_mlp_decides(planner, n):
+    return [
+        mlp_check(planner, n, layer, mlp=by_mlp.index(max(by_mlp)))
+        for layer, (stopped, by_mlp) in rises_in_self_attention(planner, n).items()
+        if stopped.value >= 0.25
+    ]
+
+
+def mlp_just_before_decides(planner, n):
+    return [mlp_check(planner, n, layer, layer - 1) for layer in (1, 2, 3)]
+
+
+def earlier_mlp_decides(planner, n):
+    return [mlp_check(planner, n, layer, mlp) for layer in (2, 3) for mlp in range(layer - 1)]
+
+
+# %%
 c5b = judge(
     "C5b",
     "The MLPs decide when backtracking stops.",
-    mlps_decide_to_stop,
     tree_model,
-    n,
+    Test("Where a layer stops, does an MLP make it?", VERDICT, some_mlp_decides),
+    Test("Does MLP 0 end the path?", CAUSAL, claims.mlp_0_ends_the_path),
+    Test("Is it the MLP just before, in all three layers?", NEITHER, mlp_just_before_decides),
+    Test("Is it an earlier MLP?", NEITHER, earlier_mlp_decides),
     min_layers=4,
+    note="The verdict covers only the layers that stop by attending to themselves.",
 )
 draw(c5b)
 
@@ -580,39 +617,35 @@ draw(c5b)
 # only those before it. So C6 lists the edges *forward*, from the root down, which puts every
 # ancestor's edge in view and gives the claim its best chance. The control is the attention to as
 # many unrelated edges.
+#
+# Does the model use this? Knock out the attention of every edge to its ancestors' edges, and count
+# the first steps that are lost. An untrained model has few right steps to lose.
 
 
 # %%
-def attention_to_ancestors(planner, batch, layers):
-    """By layer k, attention to the edge k above and to other edges: (2, graph, head)."""
-    found = {layer: [] for layer in layers}
-    for _, chunk in batch.chunks():
-        above, targets = edge_steps(chunk), chunk.part("target")
-        for layer, pattern in read(planner, chunk, "pattern", layers).items():
-            ancestor = above == layer
-            others = ((above == -1) | (above > 0)) & ~ancestor  # -1 is an edge that is not above
-            found[layer].append(edge_attention(pattern[:, None], targets, ancestor, others))
-    return {layer: torch.cat(chunks, 1)[:, :, 0] for layer, chunks in found.items()}
+def first_steps_lost(planner, batch, hidden, layers):
+    """The share of first steps lost when the (query, key) pairs in `hidden` are knocked out."""
+    edits = [Edit(Site("pattern", layer, hidden), "zero") for layer in layers]
+    before = torch.tensor(first_step_is_right(planner, batch, []))
+    after = torch.tensor(first_step_is_right(planner, batch, edits))
+    return estimate(before.float() - after.float())
+
+
+@cache
+def ancestors_matter(planner, n):
+    batch = planner.encode_prompts(long_problems(planner, min(n, FEWER), order="forward"))
+    layers = range(min(4, planner.config.layers))
+    lost = first_steps_lost(planner, batch, edge_steps(batch) > 0, layers)
+    return [Check("first steps lost without attention to ancestors, layers 0 to 3", lost, 0.25)]
 
 
 # %%
-def edges_attend_to_ancestors(planner, n):
-    batch = planner.encode_prompts(long_problems(planner, n, order="forward"))
-    checks = []
-    for layer, (ancestor, others) in attention_to_ancestors(planner, batch, (1, 2, 3)).items():
-        head = ancestor.mean(0).argmax()
-        name = f"layer {layer}'s attention to the edge {layer} above (control: other edges)"
-        measured, control = estimate(ancestor[:, head]), estimate(others[:, head])
-        checks.append(Check(name, measured, 0.25, control=control))
-    return checks
-
-
 c6a = judge(
     "C6a",
     "Edge tokens attend to their ancestors' edges, further back by layer.",
-    edges_attend_to_ancestors,
     tree_model,
-    n,
+    Test("Do they attend there?", VERDICT, claims.edges_attend_to_ancestors),
+    Test("Does the answer depend on it?", CAUSAL, ancestors_matter),
     min_layers=4,
 )
 draw(c6a)
@@ -620,66 +653,30 @@ draw(c6a)
 # %% [markdown]
 # What does a target token then *hold*? Pick one node on each path. A linear probe tries to name its
 # grandparent from the stream at its token, after layer 2. The probe is fitted on n graphs, and
-# marked on n others. A *knockout* then stops layers 0 to 2 from attending to the ancestors' edges.
-
-
-# %%
-@cache
-def grandparent_questions(planner, n, order):
-    """A batch of 2n graphs, a mask of one target token in each, and that node's grandparent."""
-    problems = long_problems(planner, 2 * n, order=order)
-    rng, node_of, grandparents = Random(0), {}, []
-    for problem in problems:
-        depth = rng.randrange(2, len(problem.path))
-        node_of[problem] = problem.path[depth]
-        grandparents.append(problem.path[depth - 2])
-    batch = planner.encode_prompts(problems)
-    into_node = batch.edges(lambda problem, edge: edge[1] == node_of[problem])
-    return batch, into_node & batch.part("target"), torch.tensor(grandparents)
-
-
-@cache
-def probe_is_right(planner, n, order, knockout=False):
-    """True or false for each of the n graphs that the probe is marked on."""
-    batch, token, grandparents = grandparent_questions(planner, n, order)
-    edits = []
-    if knockout:
-        ancestors = edge_steps(batch) > 0
-        edits = [Edit(Site("pattern", layer, ancestors), "zero") for layer in range(3)]
-    stream = read(planner, batch, "resid_post", [2], edits)[2]
-    return measurements.probe(stream[token], grandparents, test=n)
-
+# marked on n others. A knockout then stops layers 0 to 2 from attending to the ancestors' edges.
+# The causal test is that of C6a.
 
 # %%
-def edges_hold_ancestors(planner, n):
-    right = probe_is_right(planner, n, "forward")
-    lost = right.float() - probe_is_right(planner, n, "forward", knockout=True).float()
-    return [
-        Check("probe accuracy for the grandparent", estimate(right), 0.5),
-        Check("accuracy lost without attention to ancestors", estimate(lost), 0.25),
-    ]
-
-
 c6b = judge(
     "C6b",
     "Edge tokens come to hold their ancestors.",
-    edges_hold_ancestors,
     tree_model,
-    n,
+    Test("Can a probe read them?", VERDICT, claims.edges_hold_ancestors),
+    Test("Does the answer depend on it?", CAUSAL, ancestors_matter),
     min_layers=3,
 )
 draw(c6b)
 
 # %% [markdown]
 # Listed *backward*, every edge comes before its ancestors, so it cannot attend to them. C7a thus
-# holds by construction in any model that has edge backtracking to lose. Its check asks only whether
-# this model has.
+# holds by construction, in any model. It is no evidence about this one, and gets no verdict. The
+# check on record asks only whether this model has any edge backtracking to lose.
 
 
 # %%
 def backward_order_hides_ancestors(planner, n):
-    forward = probe_is_right(planner, n, "forward")
-    backward = probe_is_right(planner, n, "backward")
+    forward = claims.grandparent_probe(planner, n, order="forward")
+    backward = claims.grandparent_probe(planner, n, order="backward")
     lost = forward.float() - backward.float()
     return [Check("probe accuracy lost from forward to backward", estimate(lost), 0.25)]
 
@@ -687,29 +684,21 @@ def backward_order_hides_ancestors(planner, n):
 c7a = judge(
     "C7a",
     "Edge backtracking vanishes when edges are listed backward.",
-    backward_order_hides_ancestors,
     tree_model,
-    n,
+    Test("Is there any to lose?", NEITHER, backward_order_hides_ancestors),
     min_layers=3,
+    note="It holds by construction, since no token sees a later one, and so is no evidence.",
 )
 draw(c7a)
 
-
 # %%
-def solves_backward_order(planner, n):
-    problems = planner.sample(planner.task.main_family, n, order="backward")
-    paths = planner.solve(problems)
-    right = [problem.is_shortest(path) for problem, path in zip(problems, paths, strict=True)]
-    return [Check("whole path right", estimate(right), 0.95)]
-
-
 c7b = judge(
     "C7b",
     "With edges listed backward, the model still finds the path.",
-    solves_backward_order,
     tree_model,
-    n,
+    Test("Is the path right?", VERDICT, claims.solves_backward_order),
     min_layers=1,
+    note="It is about accuracy, and names no part for the model to use.",
 )
 draw(c7b)
 
@@ -749,10 +738,10 @@ def layer_4_skips_walked_edges(planner, n):
 c9a = judge(
     "C9a",
     "In layer 4 the path positions attend to every edge but the previous two.",
-    layer_4_skips_walked_edges,
     tree_model,
-    n,
+    Test("Is that the pattern?", VERDICT, layer_4_skips_walked_edges),
     min_layers=5,
+    note="The paper gives this pattern no job, so there is no use of it to test.",
 )
 draw(c9a)
 
@@ -771,10 +760,10 @@ def swap_upsets_layer_5(planner, n):
 c9b = judge(
     "C9b",
     "Swapping two edges upsets layer 5's pattern.",
-    swap_upsets_layer_5,
     tree_model,
-    n,
+    Test("Does the attention move?", VERDICT, swap_upsets_layer_5),
     min_layers=6,
+    note="The paper gives this pattern no job, so there is no use of it to test.",
 )
 draw(c9b)
 
@@ -826,12 +815,27 @@ def edges_look_both_ways(planner, n):
     return checks
 
 
+# %% [markdown]
+# The causal test knocks out each direction in turn, in every layer.
+
+
+# %%
+def both_ways_matter(planner, n):
+    batch = planner.encode_prompts(long_problems(planner, min(n, FEWER)))
+    before, layers = edge_steps(batch) == 1, range(planner.config.layers)
+    checks = []
+    for direction, hidden in {"A>B": before, "C>D": before.mT}.items():
+        lost = first_steps_lost(planner, batch, hidden, layers)
+        checks.append(Check(f"first steps lost without attention to {direction}", lost, 0.25))
+    return checks
+
+
 c11 = judge(
     "C11",
     "An edge B>C attends both to A>B and to C>D.",
-    edges_look_both_ways,
     scc_model,
-    n,
+    Test("Does it attend both ways?", VERDICT, edges_look_both_ways),
+    Test("Does the answer depend on each?", CAUSAL, both_ways_matter),
     min_layers=1,
 )
 draw(c11)
@@ -840,31 +844,46 @@ draw(c11)
 # ## Verdicts
 
 # %%
-claims = [c1, c2, c3, c4, c5a, c5b, c6a, c6b, c7a, c7b, c8a, c8b, c9a, c9b, c10, c11]
-records = [claim.record for claim in claims]
+judged = [c1, c2, c3, c4, c5a, c5b, c6a, c6b, c7a, c7b, c8a, c8b, c9a, c9b, c10, c11]
+records = [claim.record() for claim in judged]
 files.write(Path(out, "claims.json"), json.dumps(records, indent=1) + "\n")
 
 
-# %% tags=["report-71"]
+# %% tags=["report-72"]
 def verdict_table(records):
     table = pd.DataFrame(records).set_index("id")
     table = table.rename(index={id: f"{id}*" for id in ("C1", "C2", "C10")})
-    columns = ["claim", "verdict", "value", "interval", "control", "criterion", "n"]
-    return table[columns].astype(object).fillna("")
+    table["known-answer control"] = table["calibrated"].str.join(" and ").replace("", "none")
+    return table[["claim", "verdict", "causal", "known-answer control", "note"]]
+
+
+def weakest_checks(judged):
+    """For each verdict, the check that comes least far toward passing."""
+    rows = {
+        (claim.id, kind): claim.weakest(kind)
+        for claim in judged
+        for kind in BOTH
+        if claim.deciding(kind)
+    }
+    columns = ["value", "interval", "control", "criterion", "n"]
+    return pd.DataFrame.from_dict(rows, orient="index").reindex(columns=columns)
 
 
 with pd.option_context("display.max_colwidth", None):
-    display(verdict_table(records))
+    display(verdict_table(records), weakest_checks(judged).astype(object).fillna(""))
 
 # %% [markdown] tags=["report-72"]
-# Each row shows the claim's weakest check; `claims.json` has them all.
+# The second table has each verdict's weakest check. `claims.json` has them all, with those on
+# record. "Known-answer control" names the verdicts whose tests were calibrated above. For the
+# others we have no pair of models, one with the circuit and one without, so trust them less.
 #
-# \* The shipped models were selected for the attention in C1, C2 and C10, so those verdicts rest on
-# interventions.
+# \* The shipped models were selected for the attention in C1, C2 and C10. So for them only the
+# causal verdict is evidence.
 #
 # **All the verdicts depend on our recipe.** It grows the model a layer at a time, which favours a
-# circuit that goes back one edge in each layer. The tests also look for an edge on its own tokens,
-# and a model need not keep it there. "Does it recur?" shows what is learnt with another recipe.
+# circuit that goes back one edge in each layer. The tests of C6, C8a, C9 and C11 also look for an
+# edge on its own tokens, and a model need not keep it there. "Does it recur?" shows what is learnt
+# with another recipe.
 
 # %% [markdown]
 # `circuit.json` names the target that each layer attends to most, for sweeps to compare.
@@ -910,8 +929,8 @@ files.write_record(Path(out, "circuit.json"), **circuit)
 #
 # ## Versions, seeds and checkpoints
 #
-# Evaluation graphs have seed 0. The heads for C1, C2, C10 and C11 are chosen on graphs with seed 1;
-# elsewhere a best head or layer is chosen on the test graphs.
+# Evaluation graphs have seed 0. The backtracking heads, and the heads for C11, are chosen on graphs
+# with seed 1; elsewhere a best head, layer or MLP is chosen on the test graphs.
 
 
 # %% tags=["report-201"]
@@ -919,7 +938,8 @@ def provenance(planner):
     recipe = planner.info["recipe"]  # None for weights that were imported or edited
     preset = recipe["preset"] if recipe else "not recorded"
     run = {key: planner.info[key] for key in ("seed", "step", "machine", "commit")}
-    return {"preset": preset, "sha256": files.sha256(planner.path), **run}
+    sha256 = files.sha256(planner.path) if planner.path else "no file"  # a hand-built model
+    return {"preset": preset, "sha256": sha256, **run}
 
 
 libraries = ("planning-circuits", "torch", "transformer-lens", "numpy", "networkx", "scikit-learn")

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from helpers.analysis.verdicts import versions
 from helpers.drawing.canvas import (
     BLUE,
     COLOURS,
@@ -58,38 +59,73 @@ def learning_curves(log: Sequence[Entry]) -> Figure:
     return fig
 
 
-def checks(measured: Sequence[Check], name: str) -> Figure:
+def checks(measured: Sequence[Check], name: str, *, headings: Sequence[str] = ()) -> Figure:
     """Each of a claim's checks beside its control, over the range that would pass.
+
+    `headings` has one for each check. Neighbours with the same heading are grouped under it.
 
     >>> from helpers.stats import proportion
     >>> fig = checks([Check("paths right", proportion(99, 100), threshold=0.95)], "It finds paths")
     """
-    fig, ax = figure(size=(9, 1.05 + 0.32 * max(1, len(measured))))
-    for row, check in enumerate(measured):
+    rows: list[Check | str] = []
+    for index, check in enumerate(measured):
+        if headings and (not index or headings[index] != headings[index - 1]):
+            rows.append(headings[index])
+        rows.append(check)
+    fig, ax = figure(size=(10, 1.05 + 0.28 * max(1, len(rows))))
+    for row, check in ((row, item) for row, item in enumerate(rows) if isinstance(item, Check)):
+        first = check is measured[0]
         passing = (-9, check.threshold) if check.upper else (check.threshold, 9)
         band = ax.fill_betweenx([row - 0.4, row + 0.4], *passing, color=GREEN, alpha=0.15, lw=0)
-        band.set_label(None if row else "passing range")
+        band.set_label("passing range" if first else None)
         for (value, low, high, _), colour, marker, label in (
             (check.control, "#777777", "x", "control"),
             (check.measured, BLUE, "o", "measured"),
         ):
             ax.hlines(row, low, high, colour)
-            ax.plot(value, row, marker, color=colour, label=None if row else label)
+            ax.plot(value, row, marker, color=colour, label=label if first else None)
     ends = [x for check in measured for x in (*check.measured[:3], check.control.value) if x == x]
     ax.set(xlim=(min([0, *ends]) - 0.03, max([1, *ends]) + 0.03))
     ax.set_xlabel("value, with its 95% interval", fontsize=8)
-    ax.set_yticks(range(len(measured)), [check.name for check in measured], fontsize=8)
-    ax.invert_yaxis()
+    names = [item if isinstance(item, str) else item.name for item in rows]
+    ax.set_yticks(range(len(rows)), names, fontsize=8)
+    for item, text in zip(rows, ax.get_yticklabels(), strict=True):
+        text.set_fontweight("bold" if isinstance(item, str) else "normal")
+    ax.tick_params(axis="y", length=0)
+    ax.set_ylim(max(1, len(rows)) - 0.4, -0.6)
     if measured:
         fig.legend(loc="outside right center", fontsize=8, frameon=False)
     title(ax, name)
     return fig
 
 
+def _verdict_marks(ax: Axes, verdicts: pd.DataFrame, name: str) -> None:
+    marks = {
+        "supported": (BLUE, "s"),
+        "partly": (ORANGE, "D"),
+        "refuted": (RED, "x"),
+        "inconclusive": ("black", "$?$"),
+        "not applicable": (GREY, "_"),
+    }
+    for verdict, (colour, marker) in marks.items():
+        y, x = np.nonzero(verdicts.to_numpy(str) == verdict)
+        ax.plot(x, y, marker=marker, linestyle="", color=colour, label=verdict)
+    claims = [column.removeprefix("causal ") for column in verdicts.columns]
+    ax.set_xticks(range(len(claims)), claims, fontsize=7.5)
+    ax.set(xlabel=name)
+
+
 def sweep_summary(table: pd.DataFrame) -> Figure:
-    """A row for each finished run: its accuracy on shuffled graphs, and its verdicts."""
+    """A row for each finished run: its accuracy on shuffled graphs, and its verdicts.
+
+    >>> from helpers import files
+    >>> fig = sweep_summary(pd.read_csv(files.ROOT / "data" / "recurrence.csv"))
+    """
     table = table[table["status"] == "done"]
-    fig, (left, right) = figure(1, 2, (12, 1.8 + 0.3 * len(table)), sharey=True)
+    causal = table.filter(regex=r"^causal C\d")  # version 1 of the tests has none
+    panels = 3 if len(causal.columns) else 2
+    fig, axes = figure(1, panels, (4 + 4 * panels, 1.8 + 0.3 * len(table)), sharey=True)
+    left, right = axes[:2]
     for (name, scores), colour, marker in zip(
         table.filter(regex=r"^accuracy \w+ shuffled$").items(), cycle(COLOURS), cycle("os^D")
     ):
@@ -97,18 +133,18 @@ def sweep_summary(table: pd.DataFrame) -> Figure:
         left.plot(scores.astype(float), range(len(table)), marker, color=colour, label=label)
     parts = [name.split("_") for name in table["run"]]
     names = [" ".join(p for p in own if not all(p in other for other in parts)) for own in parts]
+    used = sorted(set(versions(table)))
+    if len(used) > 1:
+        names = [f"{n} (version {v})" for n, v in zip(names, versions(table), strict=True)]
     left.set_yticks(range(len(table)), names, fontsize=8)
     left.set(xlabel="whole path right (%)", ylim=(len(table) - 0.5, -0.5))
     left.grid(alpha=0.3)
-    verdicts = table.filter(regex=r"^C\d")
-    marks = {"supported": (BLUE, "s"), "partly": (ORANGE, "D"), "refuted": (RED, "x")}
-    for verdict, (colour, marker) in (marks | {"not applicable": (GREY, "_")}).items():
-        y, x = np.nonzero(verdicts.to_numpy(str) == verdict)
-        right.plot(x, y, marker, color=colour, label=verdict)
-    right.set_xticks(range(verdicts.shape[1]), verdicts.columns, fontsize=7.5)
-    right.set(xlabel="claim")
+    tests = f"by version {' or '.join(map(str, used))} of the tests"
+    _verdict_marks(right, table.filter(regex=r"^C\d"), f"verdict, {tests}")
+    if len(causal.columns):
+        _verdict_marks(axes[2], causal, "causal verdict")
     for ax in (left, right):
-        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=8, frameon=False)
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=8, frameon=False)
     return fig
 
 

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from helpers import files
 from helpers.analysis.evaluation import accuracy, reach, stored_evaluation
+from helpers.analysis.verdicts import sweep_columns
 from helpers.models import checkpoints
 from helpers.models.loading import load
 from helpers.running import grids, parameters, runner
@@ -62,7 +63,7 @@ def _row(run: grids.Run, folder: Path) -> dict[str, object]:
     row |= {key: run[key] for key in grids.SAMPLE_SIZES}
     row |= {f"accuracy {name} {order}": value for (name, order), value in scores.items()}
     row |= {"reach": reach(counts)} if task == "trees" else {}
-    row |= {claim["id"]: claim["verdict"] for claim in claims}
+    row |= sweep_columns(claims)
     row |= files.read_record(folder / "circuit.json")[task]
     return row | {"machine": planner.info["machine"], "commit": planner.info["commit"]}
 

@@ -89,10 +89,18 @@ def _store_outputs(root: Path, names: Sequence[str], out: Path) -> None:
 
 
 def _store_verdicts(root: Path, out: Path) -> None:
-    claims = json.loads((out / "claims.json").read_text(encoding="utf-8"))
-    rows = [f"| {c['id']} | {c['claim']} | {c['verdict']} |" for c in claims]
-    table = ["| | the paper says | on our models |", "| --- | --- | --- |", *rows]
-    _readme_section(root, "verdicts", "\n".join(table))
+    lines = [
+        "| | the paper says | on our models | do they use it? | known-answer control |",
+        "| --- | --- | --- | --- | --- |",
+    ]
+    notes = []
+    for claim in json.loads((out / "claims.json").read_text(encoding="utf-8")):
+        control = " and ".join(claim["calibrated"]) or "none"
+        cells = claim["id"], claim["claim"], claim["verdict"], claim["causal"], control
+        lines.append(f"| {' | '.join(cells)} |")
+        if claim["note"]:
+            notes.append(f"- {claim['id']}: {claim['note']}")
+    _readme_section(root, "verdicts", "\n".join([*lines, "", *notes]))
 
 
 def notebooks(root: Path, *names: str) -> None:
