@@ -50,6 +50,7 @@ from IPython.display import display
 import helpers
 from helpers import drawing, files
 from helpers.analysis import search
+from helpers.analysis.verdicts import versions
 
 # %% [markdown]
 # The sweep's table has a row for each run. The [glossary](../docs/glossary.md) explains the
@@ -82,7 +83,9 @@ print(f"Claims on {runs['n'].min()} graphs a run, accuracy on {runs['evaluation_
 drawing.sweep_summary(runs).save(out, "recurrence")
 
 # %% [markdown] tags=["report-172"]
-# How often each claim holds, over seeds:
+# How often each claim holds, over seeds. The figure and the table say which version of the tests
+# gave the verdicts. The stored sweep's are version 1, whose faults "The paper's claims, tested"
+# lists, so do not compare them with that part's. A sweep that you run now uses version 2.
 
 
 # %% tags=["report-173"]
@@ -93,8 +96,13 @@ def tally(verdicts):
 
 
 def verdicts_by_group(groups):
-    verdicts = {name: group.filter(regex=r"^C\d") for name, group in groups.items()}
-    return pd.DataFrame({name: by_claim.apply(tally) for name, by_claim in verdicts.items()})
+    return pd.DataFrame(
+        {
+            f"{name} (tests' version {version})": judged.filter(regex=r"^C\d").apply(tally)
+            for name, group in groups.items()
+            for version, judged in group.groupby(versions(group))
+        }
+    )
 
 
 verdicts_by_group(groups)
