@@ -657,7 +657,8 @@ pd.concat(calibration, names=["hand-built model", "hypothesis"])
 # | 5 | the fork, its children, and the first 3 edges of the path |
 #
 # Some of these clauses hold the answer: layer 5's always, layer 4's on paths of up to 8 edges, and
-# layer 2's up to 5. So the paths of 9 edges or more are the harder test, and are also shown apart.
+# layer 2's up to 5. So the paths of 9 edges or more are also shown apart. They have a weakness of
+# their own: the goal's branch is always the larger, so a confused model can still beat a coin toss.
 # Beside ours stand a looser form, whose donors for layer 3 have the right answer too, and the
 # paper's picture carried on, in which layer k depends on the edge k back alone.
 
@@ -722,6 +723,23 @@ def misses(scrubbed, name):
 
 
 misses(scrubbed, "ours")
+
+# %% [markdown] tags=["report-145"]
+# Which clauses does the test bear on? We drop one at a time, and take that layer's output from an
+# unrelated tree. If the rest is still accepted, scrubbing is no evidence for the clause dropped.
+# This check was added after the tree model was run, and has no part in the verdict above.
+
+
+# %% tags=["report-146"]
+def without_each_clause(planner, clauses, count):
+    shorter = {
+        f"without layer {k}'s": [*clauses[:k], scrubbing.NOTHING, *clauses[k + 1 :]] for k in LAYERS
+    }
+    problems = planner.sample("deep", count, lengths=DISTANCES)
+    return scrubbing.scrub(planner, problems, shorter).verdicts().drop(scrubbing.COIN)
+
+
+without_each_clause(planner, HYPOTHESES["ours"], max(8, n // 5))
 
 # %% [markdown] tags=["report-150"]
 # ### Steering
@@ -894,6 +912,8 @@ def route_finding(order, needed):
 
 # %%
 def scrubbing_finding(paths, result):
+    if result.verdict("ours") == "not applicable":
+        return f"Scrubbing cannot judge ({paths}): too few trees, or the goal changes too little."
     depth = result.worst_depth("ours")
     score = result.scores()[depth]
     return (
