@@ -35,6 +35,12 @@ Reader = Reference | fast.Fast
 SMALLER = "Run fewer rows at a time, as `for rows, part in batch.chunks()` does."
 
 
+def _has_global_hook() -> bool:
+    """torch has a function for this, but 2.6 does not."""
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return any(getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
+
+
 class Planner:
     """`model` is the only truth: however it is changed, every method and measurement follows it.
 
@@ -122,7 +128,7 @@ class Planner:
             unchanged = bridge.is_as_built(self._model)
             if not (unchanged and bridge.share_weights(self._model, self._net)):
                 return False
-        elif torch.nn.modules.module._has_any_global_hook():
+        elif _has_global_hook():
             return False
         return all(w.is_cpu and w.dtype == torch.float32 for w in self._net.parameters())
 
