@@ -40,6 +40,7 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
+import networkx as nx
 import pandas as pd
 
 import helpers
@@ -171,6 +172,28 @@ pd.DataFrame({"deep": search_strength(tree_attention), "scc": search_strength(sc
 # ## Attention in the strongly connected model
 
 
+# %% [markdown]
+# Unlike a tree, such a graph can offer the search several routes. A **rival** is the shortest route
+# that shares no node with the path but its two ends. We pick the example by its graph alone,
+# without running the model: of 100 graphs whose path has five edges, the first whose rival is
+# closest in length without being tied.
+
+
+# %% tags=["figures"]
+def rival_route(problem):
+    """Empty if there is none."""
+    others = nx.restricted_view(problem.graph, problem.path[1:-1], [])
+    return nx.single_source_shortest_path(others, problem.start).get(problem.goal, [])
+
+
+def example_with_rival(problems):
+    with_rival = [problem for problem in problems if len(rival_route(problem)) > len(problem.path)]
+    return min(with_rival, key=lambda problem: len(rival_route(problem)), default=problems[0])
+
+
+scc_example = example_with_rival(scc_model.sample("scc", 100, lengths=[5]))
+
+
 # %% tags=["figures"]
 def head_patterns(planner, batch, heads):
     """The pattern on the batch's first graph, for the head that `heads` names in each layer."""
@@ -181,16 +204,18 @@ def head_patterns(planner, batch, heads):
     }
 
 
-scc_example = scc_model.sample("scc", 1, lengths=[5])[0]
 scc_batch = scc_model.encode(scc_example)
 scc_patterns = head_patterns(scc_model, scc_batch, search_heads(scc_attention))
 
 # %% tags=["report-61", "figures"]
+print(f"The path is {scc_example.path}, and its rival is {rival_route(scc_example) or 'missing'}.")
 drawing.attention_grid(scc_patterns, scc_batch.labels(), problem=scc_example).save(out, "figure-5")
 
 # %% [markdown] tags=["report-62"]
 # **Figure 5.** For each of layers 0, 1 and 2, the head that scores highest in the population above,
-# on the graph of Figure 1. A node may have several edges into it, so there may be several lines.
+# on a graph with a rival route, which shares only its ends with the path. It is the first of 100
+# graphs with a path of five edges whose rival is closest in length without being tied; the model
+# had no part in the choice. A search that follows both routes would draw a line for each.
 
 # %% [markdown]
 # ## Two similar graphs
