@@ -654,7 +654,8 @@ draw(c6a)
 # What does a target token then *hold*? Pick one node on each path. A linear probe tries to name its
 # grandparent from the stream at its token, after layer 2. The probe is fitted on n graphs, and
 # marked on n others. A knockout then stops layers 0 to 2 from attending to the ancestors' edges.
-# The causal test is that of C6a.
+# With n under about a hundred, the probe has too little to learn from and reads too low. The causal
+# test is that of C6a.
 
 # %%
 c6b = judge(
@@ -873,8 +874,11 @@ with pd.option_context("display.max_colwidth", None):
     display(verdict_table(records), weakest_checks(judged).astype(object).fillna(""))
 
 # %% [markdown] tags=["report-72"]
-# The second table has each verdict's weakest check. `claims.json` has them all, with those on
-# record. "Known-answer control" names the verdicts whose tests were calibrated above. For the
+# The second table has each verdict's weakest check, and `claims.json` has every check. The tests of
+# both verdicts of C1, C2, C3 and C10, and the causal ones of C5a, C6 and C11, use at most 250
+# graphs, whatever n is.
+#
+# "Known-answer control" names the verdicts whose tests were calibrated above. For the
 # others we have no pair of models, one with the circuit and one without, so trust them less.
 #
 # \* The shipped models were selected for the attention in C1, C2 and C10. So for them only the

@@ -53,7 +53,7 @@ def verdict(checks: Sequence[Check]) -> str:
     """The verdict on which the two ends of the intervals agree, or else "inconclusive".
 
     It is "supported" if every check passes, "partly" if all come half way or most pass, and
-    otherwise "refuted". So fewer graphs can make a verdict inconclusive, and never reverse it.
+    otherwise "refuted". So a wider interval can make a verdict inconclusive, but not reverse it.
 
     >>> from helpers.stats import proportion
     >>> [verdict([Check("right", proportion(0.9 * n, n), 0.8)]) for n in (10, 100)]
