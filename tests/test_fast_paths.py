@@ -120,5 +120,5 @@ def test_no_more_is_kept_than_allowed(both, monkeypatch, rows):
     for seed in range(3):
         batch = both[0].encode_prompts(both[0].sample("scc", rows, seed=seed))
         agree(both, lambda planner, batch=batch: planner.last_logits(batch))
-    assert sum(tensor.nbytes for past in fast._kept.values() for tensor in past) <= 300_000
+    assert sum(past.nbytes for past in fast._kept.values()) <= 300_000
     assert bool(fast._kept) == (rows == 4)

@@ -130,7 +130,7 @@ def probe(
 
     With several labels a graph, the probe's top guesses must be exactly that set.
     """
-    from sklearn.linear_model import RidgeClassifier
+    from sklearn.linear_model import Ridge
 
     if features.ndim != 2 or len(labels) != len(features) or not 0 < test < len(features):
         raise ValueError(
@@ -139,9 +139,9 @@ def probe(
         )
     labels = labels.reshape(len(labels), -1)
     x = F.layer_norm(features, features.shape[1:]).double().numpy()
-    wanted = torch.zeros(len(labels), int(labels.max()) + 3).scatter(1, labels, 1)
+    wanted = torch.zeros(len(labels), int(labels.max()) + 2).scatter(1, labels, 1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a constant feature, as before layer 0, is no fault
-        scores = RidgeClassifier().fit(x[:-test], wanted[:-test]).decision_function(x[-test:])
+        scores = Ridge().fit(x[:-test], 2 * wanted[:-test].numpy() - 1).predict(x[-test:])
     guesses = torch.from_numpy(scores).topk(labels.shape[1]).indices
     return (guesses.sort().values == labels[-test:].sort().values).all(1)

@@ -92,8 +92,6 @@ class GatedModel:
         offsets = (0.5 + GOLDEN * torch.arange(len(self.pairs))) % 1
         gap, total = self.pairs.gap, torch.zeros(self.shape)
         for chunk, corrupted in zip(self.chunks, self.corrupted, strict=True):
-            with torch.no_grad():  # whatever the reader keeps of the edge lists must hold no graph
-                self.reader.read(chunk, [Site("resid_pre", 0).hook])
             for step in range(steps):
                 heights = (step + offsets[chunk.rows]) / steps
                 gates = heights.view(-1, 1, 1, 1, 1).repeat(1, *self.shape).requires_grad_()

@@ -112,9 +112,9 @@ class Batch:
         vars(part).pop("hops", None)
         return part
 
-    def chunks(self) -> Iterator[tuple[slice, "Batch"]]:
-        for first in range(0, len(self), CHUNK):
-            yield slice(first, first + CHUNK), self[first : first + CHUNK]
+    def chunks(self, rows: int = CHUNK) -> Iterator[tuple[slice, "Batch"]]:
+        for first in range(0, len(self), rows):
+            yield slice(first, first + rows), self[first : first + rows]
 
     def extended(self, tokens: Int[Tensor, " batch"]) -> "Batch":
         """With one generated token more, for rows that are all of one length."""

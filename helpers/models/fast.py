@@ -5,6 +5,7 @@ and an edit to the query reruns a few tokens instead of the whole prompt. `Plann
 one switch, and chooses this only while the model is the plain one.
 """
 
+import math
 import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -21,7 +22,7 @@ from helpers.models.reference import LAST, LOGITS, Chunk, Hook, best_tokens
 from helpers.models.transformer import Resid, Transformer, as_bias, causal
 
 KEPT_BYTES = 500e6  # of edge lists' keys and values, between calls and over all models
-TOKENS, ROWS = 2400, 96  # at most so many are run at once, to stay in the CPU's cache
+TOKENS, ROWS = 2400, 64  # at most so many are run at once, to stay in the CPU's cache
 BAND = 8  # rows whose first wanted positions are this close are run together
 KEYS_AND_VALUES = ("attn.hook_k", "attn.hook_v")
 TAPS = re.compile(
@@ -29,7 +30,7 @@ TAPS = re.compile(
     r"|attn\.hook_([qkvz]|pattern)|ln[12]\.hook_in)"
 )
 FINAL_NORM = "ln_final.hook_in"
-Past = tuple[Float[Tensor, "*batch head pos d_head"], ...]  # each layer's keys, then its values
+Past = Float[Tensor, "layers_times_2 *batch head pos d_head"]  # each layer's keys, then its values
 
 _kept: OrderedDict[tuple[str, bytes], Past] = OrderedDict()  # the least recently used come first
 
@@ -45,16 +46,13 @@ def forget() -> None:
     _kept.clear()
 
 
-def _bytes(past: Past) -> int:
-    return len(past) * past[0].nbytes
-
-
 class Fast:
     """It serves one call, on about `rows` rows, during which the weights do not change."""
 
     def __init__(self, net: Transformer, rows: int) -> None:
         self.net, self.rows, self.layers = net, rows, net.config.layers
         keep_freed_memory()
+        self.scratch = torch.empty(0)
         self.own: OrderedDict[tuple[str, bytes], Past] = OrderedDict()
 
     @cached_property
@@ -85,19 +83,19 @@ class Fast:
         resume: tuple[int, Resid] | None = None,
     ) -> dict[str, Tensor]:
         """The activations at some hook names. `resume` gives the stream that enters a layer."""
-        past = self._edge_lists(chunk.batch, chunk.begin) if chunk.begin else ()
-        return self._run(chunk.batch, chunk.window, past, names, hooks, resume)[0]
+        past = self._edge_lists(chunk.batch, resume[0] if resume else 0) if chunk.begin else None
+        return self._run(chunk.batch, chunk.window, past, names, hooks, resume)
 
     def _run(
         self,
         batch: Batch,
         window: slice,
-        past: Past,
+        past: Past | None,
         names: Collection[str],
         hooks: Sequence[Hook] = (),
         resume: tuple[int, Resid] | None = None,
-    ) -> tuple[dict[str, Tensor], Past]:
-        """Run the positions in `window`, given the keys and values before it, and add its own."""
+    ) -> dict[str, Tensor]:
+        """Run the positions in `window`. `past` has earlier keys and values, and takes theirs."""
         first, x = resume or (
             0,
             self.net.read_in(batch.tokens[:, window], batch.position_ids[:, window]),
@@ -105,7 +103,6 @@ class Fast:
         readable = batch.readable[:, : window.stop]
         bias, padded = as_bias(causal(readable, window.start)), not readable[:, window].all()
         seen: dict[str, Tensor] = {}
-        present: list[Tensor] = []
         changes = defaultdict(list)
         for name, change in hooks:
             changes[name].append(change)
@@ -124,13 +121,15 @@ class Fast:
                     activation * readable[:, None, window.stop - activation.shape[2] :, None]
                 )
             activation = visit(f"blocks.{layer}.{name}", activation)
-            if name not in KEYS_AND_VALUES:
+            if past is None or name not in KEYS_AND_VALUES:
                 return activation
-            heads = activation.transpose(1, 2)
-            if past:
-                heads = torch.cat([past[2 * layer + KEYS_AND_VALUES.index(name)], heads], 2)
-            present.append(heads)
-            return heads.transpose(1, 2)
+            known = past[2 * layer + KEYS_AND_VALUES.index(name), :, :, : window.stop].transpose(
+                1, 2
+            )
+            if torch.is_grad_enabled():  # autograd must not see a later layer write to `past`
+                return torch.cat([known[:, : window.start], activation], 1)
+            known[:, window] = activation
+            return known
 
         skip = self._unread(batch, window, [*names, *changes])
         depth = max(int(m[1]) + 1 if (m := TAPS.fullmatch(n)) else self.layers for n in names)
@@ -143,7 +142,7 @@ class Fast:
             if LAST in names:
                 last = batch.last - window.start - skip
                 seen[LAST] = self.net.read_out(x[torch.arange(len(x)), last])
-        return seen, tuple(present)
+        return seen
 
     def _unread(self, batch: Batch, window: slice, names: Collection[str]) -> int:
         """How many of the window's positions the last layer's output can leave out."""
@@ -153,12 +152,20 @@ class Fast:
             return 0
         return min(int(batch.last.min()), window.stop) - window.start
 
-    def _edge_lists(self, batch: Batch, end: int) -> Past:
-        """Keys and values up to `end`. Each different edge list is run once, and then kept."""
-        listed, config = slice(0, batch.goal), self.net.config
+    def _room(self, rows: int, positions: int) -> Past:
+        """Each use overwrites the last. Fresh memory of this size would cost more than the run."""
+        config = self.net.config
+        shape = 2 * self.layers, rows, config.heads, positions, config.d_head
+        if len(self.scratch) < math.prod(shape):
+            self.scratch = torch.empty(2 * math.prod(shape))  # pages cost nothing until used
+        return self.scratch[: math.prod(shape)].view(shape)
+
+    def _edge_lists(self, batch: Batch, first_layer: int) -> Past:
+        """The lists' keys and values, with room for the query's. Each list is run only once."""
+        listed = slice(0, batch.goal)
         described = torch.stack([batch.tokens, batch.position_ids, batch.real], 1)[..., listed]
         keys = [(self.weights, row.tobytes()) for row in described.int().numpy()]
-        each = 8 * config.layers * batch.goal * config.heads * config.d_head
+        each = self._room(1, batch.goal).nbytes
         # A batch too large to keep would only push others out, so it gets a small store.
         fits = self.rows * each <= self.allowance
         store, room = (_kept, self.allowance) if fits else (self.own, 2 * ROWS * each)
@@ -167,32 +174,34 @@ class Fast:
         top_values, at_once = f"blocks.{self.layers - 1}.attn.hook_v", TOKENS // batch.goal + 1
         for first in range(0, len(missing), at_once):
             rows = missing[first : first + at_once]
-            _, past = self._run(batch[rows], listed, (), [top_values])
-            for index, row in enumerate(rows):
-                store[keys[row]] = torch.stack([layer[index] for layer in past]).unbind()
+            new = self._room(len(rows), batch.goal)
+            with torch.no_grad():
+                self._run(batch[rows], listed, new, [top_values])
+            store.update({keys[row]: new[:, index].clone() for index, row in enumerate(rows)})
 
-        found = [store[key] for key in keys]
-        for key in keys:
+        past, needed = self._room(len(batch), len(batch.index)), slice(2 * first_layer, None)
+        for key, place in zip(keys, past[needed, :, :, listed].unbind(1), strict=True):
+            place.copy_(store[key][needed])
             store.move_to_end(key)
-        excess = sum(map(_bytes, store.values())) - room if missing else 0
+        excess = sum(kept.nbytes for kept in store.values()) - room if missing else 0
         while excess > 0:
-            excess -= _bytes(store.popitem(last=False)[1])
-        return tuple(torch.stack(layer)[:, :, :end] for layer in zip(*found, strict=True))
+            excess -= store.popitem(last=False)[1].nbytes
+        return past
 
     def generate(self, batch: Batch, most: int) -> Int[Tensor, "row step"]:
         """Greedy answers of up to `most` tokens."""
-        return torch.cat([self._generate(part, most) for _, part in batch.chunks()])
+        return torch.cat([self._generate(part, most) for _, part in batch.chunks(ROWS)])
 
     def _generate(self, batch: Batch, most: int) -> Int[Tensor, "row step"]:
         answers = torch.zeros(len(batch), most, dtype=torch.long)
         rows, window = torch.arange(len(batch)), slice(0, len(batch.index))
-        past: Past = ()
+        past, going = self._room(len(batch), window.stop + most), torch.ones_like(rows).bool()
         for step in range(most):
-            seen, past = self._run(batch, window, past, [LAST])
-            answers[rows, step] = tokens = best_tokens(seen[LAST])
-            if not (going := batch.encoder.goes_on(tokens)).any():
+            answers[rows, step] = tokens = best_tokens(self._run(batch, window, past, [LAST])[LAST])
+            going &= batch.encoder.goes_on(tokens)
+            if not going.any():
                 break
             batch, window = batch.extended(tokens), slice(window.stop, window.stop + 1)
-            if not going.all():  # finished rows are dropped
-                batch, rows, past = batch[going], rows[going], tuple(part[going] for part in past)
+            if going.sum() <= len(going) // 2:  # dropping finished rows takes a copy, so it waits
+                batch, rows, past, going = batch[going], rows[going], past[:, going], going[going]
         return answers

@@ -50,7 +50,9 @@ def change_goal(clean: Problem, rng: Random) -> Problem:
     reachable = list(distances(clean.children, clean.start))
     goals = [node for node in reachable if not clean.children[node]] or reachable
     rng.shuffle(goals)
-    return _first_that_flips(clean, (Problem(clean.edges, clean.start, goal) for goal in goals))
+    return _first_that_flips(
+        clean, (Problem.unchecked(clean.edges, clean.start, goal) for goal in goals)
+    )
 
 
 def change_edge(clean: Problem, rng: Random, hops: int | None = None) -> Problem:
@@ -74,7 +76,7 @@ def change_edge(clean: Problem, rng: Random, hops: int | None = None) -> Problem
                 children = children_of(edges)
                 origins = (clean.start, old[0]) if cyclic else (clean.start,)
                 if all(len(distances(children, origin)) == reach for origin in origins):
-                    yield Problem(edges, clean.start, clean.goal)
+                    yield Problem.unchecked(edges, clean.start, clean.goal)
 
     return _first_that_flips(clean, candidates())
 

@@ -21,13 +21,17 @@ LARGER = "Use a smaller graph, or train a larger model with the `nodes` and `edg
 def children_of(edges: Iterable[Edge]) -> dict[Node, list[Node]]:
     children: dict[Node, list[Node]] = {}
     for source, target in edges:
-        children.setdefault(source, []).append(target)
-        children.setdefault(target, [])
+        if source in children:
+            children[source].append(target)
+        else:
+            children[source] = [target]
+        if target not in children:
+            children[target] = []
     return children
 
 
 def parents_of(edges: Iterable[Edge]) -> dict[Node, list[Node]]:
-    return children_of((target, source) for source, target in edges)
+    return children_of([(target, source) for source, target in edges])
 
 
 def distances(neighbours: dict[Node, list[Node]], origin: Node) -> dict[Node, int]:
@@ -68,6 +72,13 @@ class Problem:
                 f"The goal {goal!r} is unreachable from the start {start!r}. "
                 "Edges are directed: choose another start or goal, or add an edge."
             )
+
+    @classmethod
+    def unchecked(cls, edges: Iterable[Edge], start: Node, goal: Node) -> "Problem":
+        """For problems that are sound by construction, since the checks take time."""
+        problem = object.__new__(cls)
+        vars(problem).update(edges=tuple(edges), start=start, goal=goal)
+        return problem
 
     @cached_property
     def graph(self) -> nx.DiGraph:

@@ -34,9 +34,15 @@ def relabel(rng: Random, shapes: Sequence[Shape], labels: int, held_out: bool) -
     """Rename nodes at random, alike in every shape, until all lie on one side of the split."""
     complete = len(shapes[0][0]) == labels * (labels - 1)  # then every labelling is the same graph
     for _ in range(1 if complete else 5000):
-        name = sorted(range(labels), key=lambda _: rng.random())
-        named = [([(name[a], name[b]) for a, b in e], name[s], name[g]) for e, s, g in shapes]
-        if all(is_held_out(edges) == held_out for edges, _, _ in named):
+        keys = [rng.random() for _ in range(labels)]
+        name = sorted(range(labels), key=keys.__getitem__)
+        named = []
+        for edges, start, goal in shapes:
+            renamed = [(name[a], name[b]) for a, b in edges]
+            if is_held_out(renamed) != held_out:
+                break
+            named.append((renamed, name[start], name[goal]))
+        else:
             return named
     return []  # a tiny graph may have no such labelling
 
@@ -105,7 +111,7 @@ def stream(
             continue
         unlabelled += 1
         for graph, start, goal in relabel(rng, [shape], labels, held_out=True):
-            yield Problem(arrange(order_rng, graph, order, start), start, goal)
+            yield Problem.unchecked(arrange(order_rng, graph, order, start), start, goal)
             wrong_length = unlabelled = 0
     if wrong_length == patience:
         raise NoSuchProblem(
