@@ -72,7 +72,6 @@ def test_a_used_folder_never_looks_whole_until_it_is(checkout, monkeypatch):
     checkout.notebook("claims", CLAIMS.format(2) + "raise KeyError('oh')")
     with pytest.raises(runner.NotebookError, match="claims.ipynb failed in cell"):
         reproduction.reproduce(out)
-    assert (out / "events").read_text().splitlines()[3] == "figure None"  # before anything failed
     assert (out / "claims.json").read_text() == "2" and not (out / "paper.html").exists()
     assert (out / "UNFINISHED.txt").exists()
     assert (out / "last-whole-run" / "claims.json").read_text() == "1"

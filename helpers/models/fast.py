@@ -22,7 +22,7 @@ from helpers.models.reference import LAST, LOGITS, Chunk, Hook, best_tokens
 from helpers.models.transformer import Resid, Transformer, as_bias, causal
 
 KEPT_BYTES = 500e6  # of edge lists' keys and values, between calls and over all models
-TOKENS, ROWS = 2400, 64  # at most so many are run at once, to stay in the CPU's cache
+TOKENS, ROWS = 4800, 128  # at most so many are run at once, to stay in the CPU's cache
 BAND = 8  # rows whose first wanted positions are this close are run together
 KEYS_AND_VALUES = ("attn.hook_k", "attn.hook_v")
 TAPS = re.compile(

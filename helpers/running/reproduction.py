@@ -9,6 +9,7 @@ import nbformat
 
 from helpers import files
 from helpers.running import report, runner
+from helpers.running.workers import cores
 
 WITH_FIGURES = ("patching", "attention-viz", "train-trees")  # they have cells tagged `figures`
 EARLIER, NOTICE = "last-whole-run", "UNFINISHED.txt"
@@ -63,8 +64,9 @@ def _marked_unfinished(out: Path) -> Iterator[None]:
 
 
 def _on_shipped_models(out: Path) -> None:
-    _draw(WITH_FIGURES, out, {})
-    runner.execute_all(dict.fromkeys(runner.NOTEBOOKS, {}), out)
+    # The notebooks with the paper's figures all start at once, and draw them in their first cells.
+    in_order: dict[str, runner.Parameters] = dict.fromkeys([*WITH_FIGURES, *runner.NOTEBOOKS], {})
+    runner.execute_all(in_order, out, workers=max(cores(), len(WITH_FIGURES)))
 
 
 def _on_new_models(out: Path, preset: str) -> None:

@@ -60,7 +60,7 @@ def query_edit(name: str) -> Figures:
     site = Site("z", 1, found.clean.path, head=0)
     ours = partial(intervene, planner, found.corrupted, [Edit(site, found.clean)])
     peer = partial(_plain_patches, planner, found, [site])
-    theirs, cold, warm = best_times(peer, _cold(ours), ours, rounds=3, repeats=1)
+    theirs, cold, warm = best_times(peer, _cold(ours), ours, rounds=3)
     return {
         "plain hooks (ms)": 1e3 * theirs,
         "ours (ms)": 1e3 * warm,
@@ -83,7 +83,7 @@ def head_map(name: str, change: pairs.Change) -> Figures:
         return (recovered * found.gap.sign()[:, None]).sum(0) / found.gap.abs().sum()
 
     ours = _cold(lambda: patching.patch_heads(planner, found).effect.flatten())
-    theirs, seconds = best_times(peer, ours, rounds=2, repeats=1)
+    theirs, seconds = best_times(peer, ours, rounds=2)
     return {
         "plain hooks (ms)": 1e3 * theirs,
         "ours (ms)": 1e3 * seconds,

@@ -1,13 +1,18 @@
 """Timing rivals fairly on a machine whose speed drifts."""
 
+import time
 from collections.abc import Callable
-
-from helpers.training.acceleration import best_time
 
 Figures = dict[str, float]
 
 
-def best_times(*works: Callable[[], object], rounds: int = 6, repeats: int = 2) -> list[float]:
+def _seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def best_times(*works: Callable[[], object], rounds: int) -> list[float]:
     """Each one's fastest call. They take turns, so that all meet the same drifts in speed."""
-    timed = [[best_time(work, repeats) for work in works] for _ in range(rounds)]
+    timed = [[_seconds(work) for work in works] for _ in range(rounds)]
     return [min(times) for times in zip(*timed, strict=True)]

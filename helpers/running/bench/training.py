@@ -81,9 +81,7 @@ def training(task: str, bf16: bool) -> Figures:
     plain_step, plain_queries, plain_forks = _plain_step(recipe, reach)
     squares = [torch.rand(n, n).to(torch.bfloat16 if bf16 else torch.float32) for n in (1024, 2048)]
     matmuls = [partial(torch.matmul, square, square) for square in squares]
-    ours, theirs, sampling, *times = best_times(
-        steps, plain_step, batches, *matmuls, rounds=4, repeats=1
-    )
+    ours, theirs, sampling, *times = best_times(steps, plain_step, batches, *matmuls, rounds=4)
     peak = max(2 * len(square) ** 3 / t for square, t in zip(squares, times, strict=True))
     queries = sum(group.queries for groups in example for group in groups)
     forks = sum(_decisions(groups) for groups in example)
