@@ -20,9 +20,6 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 #
 #     make sweep GRID=data/sweeps/recurrence.yaml
 #     cp results/sweeps/recurrence/results.csv data/recurrence.csv
-#     papermill notebooks/recurrence.ipynb results/recurrence.ipynb \
-#         -p table results/sweeps/recurrence/results.csv
-#     cp results/search.json data/search.json
 #
 # Our recipe uses *growth*: the model starts with two layers and gains the others one at a time. Its
 # position embeddings start as *sinusoids*. Some of the runs do without both.
@@ -33,7 +30,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% tags=["parameters"]
 trees = "trees"  # the model to set beside the sweep's, and whose training log to plot
 table = "shipped"  # or the path of a sweep's results.csv
-n = 1000  # graphs on which a model's search is located
+n = 1000  # pairs on which a model's search is located
 out = "results"
 
 # %%
@@ -49,7 +46,7 @@ from IPython.display import display
 
 import helpers
 from helpers import drawing, files
-from helpers.analysis import search
+from helpers.analysis import chains
 from helpers.analysis.verdicts import versions
 
 # %% [markdown]
@@ -150,181 +147,100 @@ overview(scc_runs, ["seed"], {"accuracy scc shuffled": "right %"})
 
 # %% [markdown] tags=["report-178"]
 # **What is learnt without growth or sinusoids.** Those tables and the claims make two assumptions:
-# that an edge is kept on its own tokens, and that each step is taken in the paper's layer. A model
-# is free to do otherwise, so here we assume neither. These measures were designed after looking at
-# those models, on other graphs.
+# that an edge is kept on its own tokens, and that each step is taken in the paper's layer. The
+# circuit finder assumes neither. We run it as "Finding circuits" does, with the goal changed, on
+# the longest pairs of bare chains that each model solves.
 #
-# The trees are two bare chains from the root, with shuffled edges. So each edge of the path has a
-# *twin*: the edge at the same depth in the other chain.
-#
-# - *On its own tokens* is the start's attention to the edge so many steps back from the goal.
-# - *Wherever kept* first learns, on half the graphs, which positions stand for each place in the
-#   edge list. It then scores the other half. Chance is one edge's share, 0.07 in a list of 14. With
-#   fewer than some hundreds of graphs it reads too low.
-# - *Its twin* is the control. A search from the goal prefers the path's edge. A look ahead from the
-#   start reads both alike.
-# - *Carried* is the causal test. Swapping the sources of an edge and its twin flips the answer.
-#   This is the share of that flip which the goal, colon and start tokens hold after a layer. It
-#   uses the longest chains that the model gets 90% right. Grey cells are not tested: edges beyond
-#   those, the edges out of the start, and the last layer, which holds the answer itself.
-
-# %% [markdown]
-# `search.measure` gives all four for one model. Those of the shipped sweep are stored. For a sweep
-# of your own, they are measured now, from the weights beside its table.
+# The stored sweep's weights are not kept. So its place is taken here by other runs without growth,
+# whose results are stored in `data/no-growth.json`; the `circuits` notebook remakes them. For a
+# sweep of your own, every tree model whose weights lie beside the table is measured now.
 
 
 # %%
 def measure_sweep(folder, names, n):
-    """The search of each run whose weights are at hand, by the run's name."""
+    """The circuit of each run whose weights are at hand, by the run's name."""
     weights = {name: folder / name / "model.safetensors" for name in names}
     return {
-        name: search.measure(helpers.load(path), n)
+        name: chains.measure(helpers.load(path), n)
         for name, path in weights.items()
         if path.exists()
     }
 
 
 if table == "shipped":
-    searches = files.read_record(files.ROOT / "data" / "search.json")["runs"]
+    stored = files.read_record(files.ROOT / "data" / "no-growth.json")["runs"]
+    records = {f"no growth, {name}": record for name, record in stored.items()}
 else:
-    searches = measure_sweep(table_path.parent, tree_runs.sort_index()["run"], n)
-    print(f"Found the weights of {len(searches)} of the {len(tree_runs)} tree runs.")
-    if searches:
-        files.write_record(Path(out, "search.json"), runs=searches)
-measured_runs = tree_runs[tree_runs["run"].isin(searches)]
+    records = measure_sweep(table_path.parent, tree_runs["run"], n)
+    print(f"Found the weights of {len(records)} of the {len(tree_runs)} tree runs.")
+    if records:
+        files.write_record(Path(out, "sweep-circuits.json"), runs=records)
 
 # %% [markdown]
-# The figure sets the model named by `trees` beside three runs without growth. If `trees` names no
-# tree model, the shipped one takes its place.
+# The model named by `trees` is set beside them. If `trees` names no tree model, the shipped one
+# takes its place.
 
 # %%
 planner = helpers.load(trees or "trees")
 tree_model = planner if planner.task.name == "trees" else helpers.load("trees")
-without_growth = measured_runs.query("not grow").head(3)
-compared = [
-    (tree_model.path.stem, search.measure(tree_model, n)),
-    *((f"no growth, seed {run.seed}", searches[run.run]) for run in without_growth.itertuples()),
-]
+tree_name = tree_model.path.stem if tree_model.path else trees  # a hand-built model has no file
+compared = {tree_name: chains.measure(tree_model, n), **records}
+searching = {name: record for name, record in compared.items() if record["messages"]}
 
 
 # %%
-def draw_searches(compared):
-    """A row of heat maps for each name and its search."""
-    titles = {
-        "own tokens": "on its own tokens",
-        "path": "wherever kept",
-        "other chain": "its twin, wherever kept",
-        "carried": "carried",
-    }
-    fig, axes = drawing.figure(len(compared), 4, (12, 0.4 + 2 * len(compared)), squeeze=False)
-    for row, (name, record) in zip(axes, compared, strict=True):
-        full_grid = pd.DataFrame(record["path"])
-        for ax, (measure, title) in zip(row, titles.items(), strict=True):
-            grid = pd.DataFrame(record[measure]).reindex_like(full_grid)
-            image = drawing.heatmap(ax, grid, grid.columns + 1, name=title)
-            ax.set_facecolor("#DDDDDD")  # it shows through the cells that are not tested
-        row[0].set(ylabel=f"{drawing.plain(name, 24)}\nlayer")
-    fig.supxlabel("steps back from the goal", fontsize=10)
-    fig.colorbar(image, ax=axes, shrink=1 / len(compared), pad=0.01, label="share")
+def draw_searches(records):
+    """A heat map for each model: the scores of the messages that read each edge, by layer."""
+    grids = {name: chains.edge_scores(record) for name, record in records.items()}
+    limit = max(0.01, *(grid.abs().max(axis=None) for grid in grids.values()))
+    columns = min(2, len(grids))
+    rows = -(-len(grids) // columns)
+    fig, axes = drawing.figure(rows, columns, (5.5 * columns, 2.7 * rows), squeeze=False)
+    for ax, (name, grid) in zip(axes.flat, grids.items(), strict=False):
+        steps = ["out", *range(1, grid.shape[1])]
+        title = f"{drawing.plain(name, 36)}, chains of {records[name]['length']}"
+        image = drawing.heatmap(ax, grid, steps, name=title, signed=True, limit=limit)
+        ax.set(xlabel="edge read: out of the fork, or steps back from the goal", ylabel="layer")
+    for ax in axes.flat[len(grids) :]:
+        ax.set_axis_off()
+    fig.colorbar(image, ax=axes, shrink=1 / rows, pad=0.01, label="score")
     return fig
 
 
 # %% tags=["report-179"]
-graphs = min(record["n"] for _, record in compared)
-margin = max(record["margin"] for _, record in compared)
-print(f"{graphs:,} graphs a model: half are scored in the middle panels, and an eighth patched.")
-print(f"Every 95% interval is within ±{margin:.2f}.")
-draw_searches(compared).save(out, "search")
+if searching:
+    display(draw_searches(searching).save(out, "search"))
+else:
+    print("None of these models solves any chains, so there is no search to draw.")
 
-# %% [markdown] tags=["report-180"]
-# The same for every tree run, in words:
-#
-# - `back k` is the edge k steps from the goal, if it gets 0.1 more attention than its twin.
-# - `ahead k` is the edge k steps from the start, if it and its twin both get over twice the chance
-#   share.
-# - `carried` lists the steps back that are at least half carried before the last layer.
-# - `kept at` is the token read most for the edge into the goal, averaged over its places in the
-#   list. "Next" means next in the list, and the goal's token follows the last edge.
-
+# %% [markdown]
+# The same in words, with each circuit's checks. The [circuits notebook](circuits.ipynb) explains
+# the rows.
 
 # %%
-def moves_by_layer(record):
-    """For each layer, the steps `back` from the goal and `ahead` of the start that it reads."""
-    moves = {}
-    for layer, (path, twins) in enumerate(zip(record["path"], record["other chain"], strict=True)):
-        from_goal = list(zip(path, twins, strict=True))
-        from_start = from_goal[::-1]
-        twice_chance = 1 / len(path)  # the list has twice as many edges as the path
-        moves[layer] = {
-            "back": [k for k, (edge, twin) in enumerate(from_goal, 1) if edge >= twin + 0.1],
-            "ahead": [k for k, both in enumerate(from_start, 1) if min(both) > twice_chance],
-        }
-    return moves
-
-
-def steps_read(record):
-    """The steps back that any layer reads."""
-    return {k for moves in moves_by_layer(record).values() for k in moves["back"]}
-
-
-def steps_carried(record):
-    before_last_layer = record["carried"][-1] if record["carried"] else []
-    return {k for k, share in enumerate(before_last_layer, 1) if share >= 0.5}
-
-
-# %% tags=["report-181"]
-def spell(steps):
-    return ",".join(map(str, sorted(steps)))
-
-
-def in_words(record):
-    edges_later, part, share = record["kept"]
-    whose = {0: "its own", 1: "the next edge's"}.get(edges_later, "a later edge's")
-    words = {
-        "kept at": f"{whose} {part} {share:.2f}" if 1 in steps_read(record) else "",
-        "carried": spell(steps_carried(record)),
-    }
-    for layer, moves in moves_by_layer(record).items():
-        phrases = [f"{way} {spell(steps)}" for way, steps in moves.items() if steps]
-        words[f"layer {layer}"] = "; ".join(phrases)
-    return words
-
-
-pd.DataFrame(
-    [in_words(searches[name]) for name in measured_runs["run"]],
-    index=pd.MultiIndex.from_frame(measured_runs[TREE_SETTINGS]),
-).fillna("")
+chains.summary(compared)
 
 # %% [markdown] tags=["report-182"]
-# How often each part of the paper's search recurs, over seeds. Growth and sinusoids are dropped
-# together, so this does not say which of them matters.
+# Which parts of the paper's search each model has. An edge counts as read if a layer's messages
+# from it score 0.02 or more. Growth and sinusoids are dropped together, so this does not say which
+# of them matters.
 
 
 # %% tags=["report-183"]
 def parts_of_the_search(record):
     """Whether one model has each part."""
-    read_and_carried = steps_read(record) & steps_carried(record)
-    moves = moves_by_layer(record)
-    one_step_a_layer = all(moves.get(k) == {"back": [k], "ahead": []} for k in (1, 2))
-    edges_later, _, _ = record["kept"]
+    steps = chains.steps_back(record)
+    read = {k for in_layer in steps.values() for k in in_layer}
     return {
-        "reads the edge into the goal, which is carried": 1 in read_and_carried,
-        "the same for the edge before it too": {1, 2} <= read_and_carried,
-        "takes just those steps in layers 1 and 2": one_step_a_layer,
-        "reads the first mainly on its own tokens": 1 in steps_read(record) and edges_later == 0,
+        "reads the edge into the goal": 1 in read,
+        "reads the edge before it too": {1, 2} <= read,
+        "takes just those steps in layers 1 and 2": (steps.get(1), steps.get(2)) == ([1], [2]),
+        "finds edges mainly on their own tokens": bool(read) and chains.share_shifted(record) < 0.5,
     }
 
 
-def parts_by_group(groups, searches):
-    counts = {}
-    for name, group in groups.items():
-        parts = [parts_of_the_search(searches[run]) for run in group["run"] if run in searches]
-        if parts:
-            counts[name] = pd.DataFrame(parts).sum().astype(str) + f" of {len(parts)}"
-    return pd.DataFrame(counts)
-
-
-parts_by_group(groups, searches)
+parts = pd.DataFrame({name: parts_of_the_search(record) for name, record in compared.items()})
+parts.map(lambda present: "yes" if present else "no")
 
 # %% [markdown] tags=["report-185"]
 # **When the heads form.** These curves come from the tree model's training log. A *fork* is a node

@@ -110,7 +110,7 @@ def test_a_sweep_runs_the_real_notebooks_and_recurrence_reads_its_table(tmp_path
 
     given = {"table": str(out / "results.csv"), "trees": str(good / "model.safetensors"), "n": 8}
     runner.execute("recurrence", tmp_path, given)
-    assert list(files.read_record(tmp_path / "search.json")["runs"]) == [good.name]
+    assert list(files.read_record(tmp_path / "sweep-circuits.json")["runs"]) == [good.name]
 
 
 def test_help_does_not_import_torch():

@@ -1,6 +1,9 @@
 """Finding a tree model's search without assuming its layers, or the tokens that hold an edge.
 
 The trees are two bare chains from the root, so each edge of the path has a twin off it.
+
+The notebooks use `helpers.analysis.chains` instead. This module and data/search.json stay because
+released copies of the `recurrence` notebook use them.
 """
 
 from collections.abc import Callable

@@ -21,6 +21,7 @@ class Study(Declared):
     trees: MaybeText = "trees"
     scc: MaybeText = "scc"
     table: Text = "shipped"
+    no_growth: Text = "shipped"
     n: Population = 1000
     evaluation_size: Size = 10_000
     sample_size: Size = 300
@@ -29,7 +30,7 @@ class Study(Declared):
 
 SETTINGS = tuple(Settings.model_fields)
 DECLARED_IN = {name: kind for kind in (Settings, Options, Study) for name in kind.model_fields}
-PATHS = ("out", "table", "checkpoint", "trees", "scc")
+PATHS = ("out", "table", "no_growth", "checkpoint", "trees", "scc")
 FROM_PAPERMILL = ("PAPERMILL_INPUT_PATH", "PAPERMILL_OUTPUT_PATH")  # added by --inject-paths
 
 

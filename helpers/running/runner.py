@@ -19,7 +19,16 @@ from helpers import files
 from helpers.running.workers import pool
 
 TRAINING = ("train-trees", "train-scc")
-ANALYSIS = ("claims", "mechanism", "patching", "attention-viz", "recurrence")  # longest first
+# Longest first.
+ANALYSIS = (
+    "claims",
+    "mechanism",
+    "circuits",
+    "patching",
+    "attention-viz",
+    "recurrence",
+    "handbuilt",
+)
 NOTEBOOKS = (*ANALYSIS, *TRAINING)
 SMOKE_SIZES = {"n": 8, "sample_size": 8, "evaluation_size": 8}
 LONGEST_SOCKET_FOLDER = 70  # bytes; a socket's whole path may have about 100

@@ -1,0 +1,130 @@
+"""A tree model's circuit on two bare chains, as plain data that can be stored and compared.
+
+Nothing but a search tells such chains apart, and each edge of the path has a role of its own.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from helpers.analysis.circuits import COLUMNS, find_circuit
+from helpers.analysis.pairs import change_goal, population
+from helpers.analysis.roles import EDGE_ROLES
+from helpers.arguments import Size, checked
+from helpers.models.planner import Planner
+from helpers.stats import Estimate, estimate
+from helpers.tasks import forks
+from helpers.tasks.curriculum import Draw
+
+SOLVED = 0.9  # the share of first steps that must be right
+EFFECTS = ("faithfulness", "random", "without")
+CLEAR = 0.02  # the least score that counts as a step taken
+Record = dict[str, Any]  # as JSON holds it; docs/formats.md gives the fields
+
+
+@checked
+def measure(planner: Planner, n: Size) -> Record:
+    """Run the finder, with the goal changed, on chains that the model solves.
+
+    A guess has no circuit worth finding. So the chains are the longest up to which the first step
+    is 90% right at every length. Of `n` other such pairs, those with both steps right are used.
+
+    >>> record = measure(helpers.load("handbuilt"), 100)
+    >>> record["length"], len(record["messages"])
+    (4, 5)
+    """
+    lengths = range(1, min(planner.config.nodes - 1, planner.config.edges) // 2 + 1)
+    accuracy = [_first_step(planner, length, max(8, n // 4)) for length in lengths]
+    length = next((k for k, right in enumerate(accuracy) if right.value < SOLVED), len(accuracy))
+    record = {"n": n, "accuracy": [*map(_rounded, accuracy)], "length": length, "messages": []}
+    if not length:
+        return record
+
+    pairs = population(planner, change_goal, _chains(length), n, seed="circuit")
+    solved = pairs.turned(pairs.logits[:, 0]).nonzero()[:, 0]
+    if len(solved) < 2:
+        return record
+    circuit = find_circuit(planner, pairs[solved])
+    return record | {
+        "pairs": len(solved),
+        "messages": circuit.messages.round(4).to_dict("records"),
+        "candidates": len(circuit.ranking),
+        "shifts": circuit.shifts.to_numpy().tolist(),
+        **{name: _rounded(getattr(circuit, name)) for name in EFFECTS},
+    }
+
+
+def edge_scores(record: Record) -> pd.DataFrame:
+    """The summed scores of the kept messages that read edges, by layer and the role read.
+
+    >>> scores = edge_scores(measure(helpers.load("handbuilt"), 100))
+    >>> int(scores["edge 2 back"].idxmax())
+    2
+    """
+    messages = pd.DataFrame(record["messages"], columns=[*COLUMNS, "score"])
+    scores = messages.groupby(["layer", "key"])["score"].sum().unstack()
+    layers = range(len(record.get("shifts", ())))
+    return scores.reindex(index=layers, columns=list(EDGE_ROLES)).astype(float).fillna(0)
+
+
+def steps_back(record: Record) -> dict[int, list[int]]:
+    """For each layer, the edges that it reads with a score of 0.02 or more, counted from the goal.
+
+    >>> steps_back(measure(helpers.handbuilt(back=(2, 4)), 100))
+    {0: [], 1: [], 2: [1], 3: [], 4: [2], 5: []}
+    """
+    back = edge_scores(record).drop(columns="edges out of fork")
+    return {
+        layer: [k for k, score in enumerate(scores, 1) if score >= CLEAR]
+        for layer, scores in enumerate(back.to_numpy())
+    }
+
+
+def share_shifted(record: Record) -> float:
+    """Of the scores for reading edges, the share of heads that find an edge after its own tokens.
+
+    >>> share_shifted(measure(helpers.handbuilt(edges_on="next source"), 100))
+    1.0
+    """
+    reads = [message for message in record["messages"] if message["key"] in EDGE_ROLES]
+    shifted = [read for read in reads if record["shifts"][read["layer"]][read["head"]]]
+    part, whole = (sum(abs(read["score"]) for read in group) for group in (shifted, reads))
+    return part / whole if whole else 0.0
+
+
+def summary(records: Mapping[str, Record]) -> pd.DataFrame:
+    """A column for each model: its circuit's size and checks, and the steps back of each layer.
+
+    >>> summary({"plain": measure(helpers.load("handbuilt"), 100)}).loc["layer 3", "plain"]
+    'back 3'
+    """
+    return pd.DataFrame([*map(_in_words, records.values())], index=list(records)).fillna("").T
+
+
+def _in_words(record: Record) -> dict[str, str]:
+    words = {"chain length": str(record["length"])}
+    if not record["messages"]:
+        return words | {"messages": "none: it solves no chains"}
+    words["pairs solved"] = f"{record['pairs']:,} of {record['n']:,}"
+    words["messages"] = f"{len(record['messages'])} of {record['candidates']:,}"
+    words |= {name: str(Estimate(*record[name])) for name in EFFECTS}
+    words["shifted"] = f"{share_shifted(record):.0%}"
+    for layer, steps in steps_back(record).items():
+        words[f"layer {layer}"] = "back " + ", ".join(map(str, steps)) if steps else ""
+    return words
+
+
+def _chains(length: int) -> Draw:
+    return partial(forks.star, arms=2, length=length)
+
+
+def _first_step(planner: Planner, length: int, n: int) -> Estimate:
+    batch = planner.encode_prompts(planner.sample(_chains(length), n, seed="accuracy"))
+    steps = batch.step_ids([problem.path[1] for problem in batch.problems])
+    return estimate(planner.last_logits(batch).argmax(-1) == steps)
+
+
+def _rounded(measured: Estimate) -> list[float]:
+    return [round(number, 4) + 0 for number in measured]  # adding 0 turns -0.0 into 0.0
