@@ -98,7 +98,7 @@ def test_the_head_map_is_one_plain_hook_a_head(scc):
 
             logits = plain(scc, found.corrupted, (f"blocks.{layer}.attn.hook_z", patch))
             expected[layer, head] = found.recovered(logits).sum() / found.gap.sum()
-    result = helpers.patch_heads(scc, found)
+    result = helpers.patch_heads(scc, found.scored_by(scc.untrained()))  # it scores them afresh
     torch.testing.assert_close(result.effect, expected, **CLOSE)
     assert (result.table["low"] <= result.table["high"]).all() and expected.max() > 0.3
     assert result._repr_png_().startswith(b"\x89PNG")

@@ -88,8 +88,12 @@ class Pairs:
 
     def recovered(self, logits: FinalLogits) -> Float[Tensor, "batch *cells"]:
         """The logit difference above the corrupted run's. Divided by `gap`, it is the effect."""
-        floor = self.difference(self.logits[:, 1])
-        return self.difference(logits) - floor.view(-1, *[1] * (logits.ndim - 2))
+        return self.difference(logits) - self.floor.view(-1, *[1] * (logits.ndim - 2))
+
+    @property
+    def floor(self) -> Float[Tensor, " batch"]:
+        """The corrupted run's logit difference."""
+        return self.difference(self.logits[:, 1])
 
     @property
     def gap(self) -> Float[Tensor, " batch"]:

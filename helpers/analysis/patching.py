@@ -102,9 +102,12 @@ def patch_heads(
     torch.Size([6, 4])
     """
     choose("site", site, HEAD_SITES)
-    pairs, heads = pairs.scored_by(planner), range(planner.config.heads)
+    heads = range(planner.config.heads)
     cell = _read_cells(pairs, [pairs.clean.real if where is None else where])
-    recovered = _sweep(planner, pairs, cell.expand(-1, len(heads), -1), site, heads, reverse)
+    differences, pairs = _sweep(
+        planner, pairs, cell.expand(-1, len(heads), -1), site, heads, reverse
+    )
+    recovered = differences - pairs.floor[:, None, None]
     index = pd.MultiIndex.from_product(
         [range(planner.config.layers), heads], names=["layer", "head"]
     )
@@ -145,7 +148,8 @@ def sweep(
     torch.Size([1, 6, 8])
     """
     cells = _read_cells(pairs, cells)
-    return _sweep(planner, pairs, cells, site, [head] * cells.shape[1], reverse)
+    differences, _ = _sweep(planner, pairs, cells, site, [head] * cells.shape[1], reverse)
+    return differences - pairs.floor[:, None, None]
 
 
 def _read_cells(pairs: Pairs, cells: Cells | Mapping[str, Mask] | Sequence[Mask]) -> Cells:
@@ -170,15 +174,19 @@ def _sweep(
     name: str,
     heads: Sequence[int | None],
     reverse: bool,
-) -> Float[Tensor, "batch layer cell"]:
-    """Each cell has its own head, or `None` for all of them."""
+) -> tuple[Float[Tensor, "batch layer cell"], Pairs]:
+    """The patched logit differences, and the pairs as this model scores them.
+
+    Each cell has its own head, or `None` for all of them.
+    """
     for head in heads:
         Site(name, 0, head=head).check(planner)
     planner.check_batch(pairs.clean)
     source, base = (pairs.corrupted, pairs.clean) if reverse else (pairs.clean, pairs.corrupted)
     shape = len(pairs), planner.config.layers, cells.shape[1]
     require_memory(4 * cells[..., 0].numel() * shape[1], "This map", "Patch fewer pairs at a time.")
-    recovered, reader = torch.empty(shape), planner.reader(len(pairs))
+    differences, unpatched = torch.empty(shape), torch.empty_like(pairs.logits)
+    reader = planner.reader(len(pairs))
     all_heads = torch.ones(planner.config.heads, dtype=torch.bool)
     chosen = torch.stack(
         [all_heads if h is None else torch.arange(len(all_heads)) == h for h in heads]
@@ -186,9 +194,12 @@ def _sweep(
     first = torch.maximum(first_difference(source, base), first_true(cells.any(1)))
     for chunk in plan(reader, base, first):
         own_cells = cells[chunk.rows, :, : chunk.window.stop]
-        logits = _patched(planner, reader, chunk, same_rows(source, chunk), name, own_cells, chosen)
-        recovered[chunk.rows] = pairs[chunk.rows].recovered(logits)
-    return recovered
+        logits, plain = _patched(
+            planner, reader, chunk, same_rows(source, chunk), name, own_cells, chosen
+        )
+        differences[chunk.rows] = pairs[chunk.rows].difference(logits)
+        unpatched[chunk.rows] = plain.flip(1) if reverse else plain
+    return differences, replace(pairs, logits=unpatched)
 
 
 def _patched(
@@ -199,15 +210,15 @@ def _patched(
     name: str,
     cells: Cells,
     heads: Bool[Tensor, "cell head"],
-) -> Swept:
-    """The last logits of one chunk, under each layer's patch of each cell.
+) -> tuple[Swept, Float[Tensor, "batch source_and_base vocab"]]:
+    """The last logits of one chunk, under each layer's patch of each cell, and unpatched.
 
     Only what a patch can change is run again: not the layers below it, nor the positions before
     it, nor any cell in which the two runs already agree.
     """
     sites = [Site(name, layer) for layer in range(planner.config.layers)]
     streams = [Site("resid_pre", site.layer).hook for site in sites]
-    donor = reader.read(source, [site.hook for site in sites])
+    donor = reader.read(source, [*(site.hook for site in sites), LAST])
     own = reader.read(base, [*(site.hook for site in sites), *streams, LAST])
     logits = own[LAST].float().cpu()[:, None, None].repeat(1, len(sites), cells.shape[1], 1)
     pos_axis = 2 if name == "pattern" else 1
@@ -232,4 +243,4 @@ def _patched(
             hooks = [(site.hook, writer(site, mask, value))]
             seen = reader.read(job, [LAST], hooks, resume=(site.layer, own[stream][rows, window]))
             logits[rows, site.layer, its_cell] = seen[LAST].float().cpu()
-    return logits
+    return logits, torch.stack([donor[LAST], own[LAST]], 1).float().cpu()

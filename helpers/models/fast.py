@@ -23,6 +23,7 @@ from helpers.models.transformer import Resid, Transformer, as_bias, causal
 
 KEPT_BYTES = 500e6  # of edge lists' keys and values, between calls and over all models
 TOKENS, ROWS = 4800, 128  # at most so many are run at once, to stay in the CPU's cache
+OVERHEAD = 200  # one more chunk costs about as much as so many tokens of padding
 BAND = 8  # rows whose first wanted positions are this close are run together
 KEYS_AND_VALUES = ("attn.hook_k", "attn.hook_v")
 TAPS = re.compile(
@@ -44,6 +45,19 @@ def knows(name: str, layers: int) -> bool:
 def forget() -> None:
     """Free the keys and values that are kept between calls."""
     _kept.clear()
+
+
+def _sizes(lengths: list[int]) -> list[int]:
+    """How to cut rows of rising length into chunks, each of which is padded to its longest."""
+    sizes, tokens = [0], 0
+    for length in lengths:
+        padded = (sizes[-1] + 1) * length
+        if sizes[-1] and (sizes[-1] == ROWS or padded > min(TOKENS, tokens + length + OVERHEAD)):
+            sizes.append(0)
+            tokens = 0
+        sizes[-1] += 1
+        tokens += length
+    return sizes
 
 
 class Fast:
@@ -71,8 +85,7 @@ class Fast:
             rows = (bands == band).nonzero()[:, 0]
             rows = rows[batch.last[rows].argsort(stable=True)]
             begin = int(first[rows].min())
-            typical = int(batch.last[rows].median()) + 1 - begin
-            for part in rows.split(max(1, min(ROWS, TOKENS // typical))):
+            for part in rows.split(_sizes((batch.last[rows] + 1 - begin).tolist())):
                 yield Chunk(part, batch[part].trimmed(), begin)
 
     def read(
