@@ -39,6 +39,7 @@ from helpers.running import parameters
 parameters.check(globals())
 
 # %%
+import textwrap
 from pathlib import Path
 
 import pandas as pd
@@ -198,7 +199,7 @@ def draw_searches(records):
     fig, axes = drawing.figure(rows, columns, (5.5 * columns, 2.7 * rows), squeeze=False)
     for ax, (name, grid) in zip(axes.flat, grids.items(), strict=False):
         steps = ["out", *range(1, grid.shape[1])]
-        title = f"{drawing.plain(name, 36)}, chains of {records[name]['length']}"
+        title = textwrap.fill(f"{name}, chains of {records[name]['length']}", 50)
         image = drawing.heatmap(ax, grid, steps, name=title, signed=True, limit=limit)
         ax.set(xlabel="edge read: out of the fork, or steps back from the goal", ylabel="layer")
     for ax in axes.flat[len(grids) :]:
