@@ -8,7 +8,7 @@ import nbformat
 import pytest
 from stubs import Checkout, all_end, finish, hanging_kernel
 
-from helpers.running import reproduction, runner
+from helpers.running import reproduction, runner, upkeep
 
 FIGURES = """\
 # %% tags=["figures"]
@@ -114,3 +114,13 @@ def test_make_notebooks_rebuilds_only_those_named_and_keeps_an_edit_made_meanwhi
     assert not nbformat.read(folder / "recurrence.ipynb", 4).cells[-1].outputs
     assert (folder / "recurrence.py").read_text().endswith("# a new thought")
     assert (folder / "claims.ipynb").read_bytes() == untouched
+
+
+def test_make_colab_does_not_put_old_outputs_under_new_cells(checkout):
+    project = checkout.root / "pyproject.toml"
+    project.write_text('repository = ""')
+    with (checkout.root / "notebooks" / "claims.py").open("a") as script:
+        script.write("\n# %%\nnew = 1")
+    with pytest.raises(ValueError, match='make notebooks NAMES="claims"'):
+        upkeep.colab(checkout.root, "https://example.org/name")
+    assert project.read_text() == 'repository = ""'

@@ -56,14 +56,21 @@ def _store(root: Path, name: str, executed: nbformat.NotebookNode | None = None)
     (root / "notebooks" / f"{name}.py").touch()  # jupytext takes the newer file for the source
 
 
+def _are_in_step(script: Path) -> bool:
+    pair = (script, script.with_suffix(".ipynb"))
+    if not pair[1].exists():
+        return False
+    ours, theirs = ([cell.source for cell in jupytext.read(path).cells] for path in pair)
+    return ours == theirs
+
+
 def _check_no_edits_are_lost(root: Path, names: Sequence[str]) -> None:
     for name in names:
         script = root / "notebooks" / f"{name}.py"
         notebook = script.with_suffix(".ipynb")
         if not notebook.exists() or notebook.stat().st_mtime <= script.stat().st_mtime:
             continue
-        ours, theirs = ([c.source for c in jupytext.read(p).cells] for p in (script, notebook))
-        if ours != theirs:
+        if not _are_in_step(script):
             raise ValueError(
                 f"{notebook} has edits that its .py lacks. Keep them with "
                 f"`jupytext --sync {notebook}`, or drop them with `touch {script}`."
@@ -135,6 +142,11 @@ def colab(root: Path, url: str = "") -> None:
     if not re.fullmatch(r"(https|ssh|file)://[\w.~:/@+%-]+", url):
         raise ValueError("Give the repository's git URL: make colab URL=https://HOST/OWNER/NAME")
     _check_no_edits_are_lost(root, runner.NOTEBOOKS)
+    stale = [n for n in runner.NOTEBOOKS if not _are_in_step(root / "notebooks" / f"{n}.py")]
+    if stale:  # their outputs would end up under other cells
+        raise ValueError(
+            f'Some outputs are old. First run: make notebooks NAMES="{" ".join(stale)}"'
+        )
     _replace(project, r'^repository = "[^"]*"', f'repository = "{url}"')
     for name in runner.NOTEBOOKS:
         script = root / "notebooks" / f"{name}.py"
