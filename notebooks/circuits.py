@@ -551,8 +551,9 @@ wins_table(conditions, [MIDDLE, LONGEST])
 #     papermill notebooks/circuits.ipynb results/circuits.ipynb -p no_growth results/no-growth
 #     cp results/no-growth.json data/no-growth.json
 #
-# The graphs are two equal chains from the root. Here is the share of right first steps, by the
-# chains' length. A guess gets half.
+# The graphs are two equal chains from one fork. Shorter chains hang from a stem that fills the edge
+# list: without it, the finder missed where one of these models keeps its edges. Here is the share
+# of right steps at the fork, by the chains' length. A guess gets half.
 
 
 # %%

@@ -1,10 +1,14 @@
 """A tree model's circuit on two bare chains, as plain data that can be stored and compared.
 
 Nothing but a search tells such chains apart, and each edge of the path has a role of its own.
+Shorter chains hang from a stem, so that the edge list is always full: in a list of a few edges,
+the finder cannot tell on which tokens a model keeps them.
 """
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import pairwise
+from random import Random
 from typing import Any
 
 import pandas as pd
@@ -17,8 +21,9 @@ from helpers.models.planner import Planner
 from helpers.stats import Estimate, estimate
 from helpers.tasks import forks
 from helpers.tasks.curriculum import Draw
+from helpers.tasks.problems import Shape
 
-SOLVED = 0.9  # the share of first steps that must be right
+SOLVED = 0.9  # the share of steps at the fork that must be right
 EFFECTS = ("faithfulness", "random", "without")
 CLEAR = 0.02  # the least score that counts as a step taken
 Record = dict[str, Any]  # as JSON holds it; docs/formats.md gives the fields
@@ -28,21 +33,21 @@ Record = dict[str, Any]  # as JSON holds it; docs/formats.md gives the fields
 def measure(planner: Planner, n: Size) -> Record:
     """Run the finder, with the goal changed, on chains that the model solves.
 
-    A guess has no circuit worth finding. So the chains are the longest up to which the first step
-    is 90% right at every length. Of `n` other such pairs, those with both steps right are used.
+    A guess has no circuit worth finding. So the chains are the longest up to which the fork is 90%
+    right at every length. Of `n` other such pairs, those with both steps right are used.
 
     >>> record = measure(helpers.load("handbuilt"), 100)
     >>> record["length"], len(record["messages"])
     (4, 5)
     """
-    lengths = range(1, min(planner.config.nodes - 1, planner.config.edges) // 2 + 1)
-    accuracy = [_first_step(planner, length, max(8, n // 4)) for length in lengths]
+    lengths = range(1, _longest(planner) + 1)
+    accuracy = [_right_at_fork(planner, length, max(8, n // 4)) for length in lengths]
     length = next((k for k, right in enumerate(accuracy) if right.value < SOLVED), len(accuracy))
     record = {"n": n, "accuracy": [*map(_rounded, accuracy)], "length": length, "messages": []}
     if not length:
         return record
 
-    pairs = population(planner, change_goal, _chains(length), n, seed="circuit")
+    pairs = population(planner, change_goal, _chains(planner, length), n, seed="circuit")
     solved = pairs.turned(pairs.logits[:, 0]).nonzero()[:, 0]
     if len(solved) < 2:
         return record
@@ -116,13 +121,24 @@ def _in_words(record: Record) -> dict[str, str]:
     return words
 
 
-def _chains(length: int) -> Draw:
-    return partial(forks.star, arms=2, length=length)
+def _longest(planner: Planner) -> int:
+    return min(planner.config.nodes - 1, planner.config.edges) // 2
 
 
-def _first_step(planner: Planner, length: int, n: int) -> Estimate:
-    batch = planner.encode_prompts(planner.sample(_chains(length), n, seed="accuracy"))
-    steps = batch.step_ids([problem.path[1] for problem in batch.problems])
+def _on_a_stem(rng: Random, length: int, stem: int) -> Shape:
+    edges, fork, goal = forks.star(rng, arms=2, length=length)
+    above = [*range(len(edges) + 1, len(edges) + 1 + stem), fork]
+    return [*pairwise(above), *edges], above[0], goal
+
+
+def _chains(planner: Planner, length: int) -> Draw:
+    return partial(_on_a_stem, length=length, stem=2 * (_longest(planner) - length))
+
+
+def _right_at_fork(planner: Planner, length: int, n: int) -> Estimate:
+    problems = planner.sample(_chains(planner, length), n, seed="accuracy")
+    batch = planner.encode(problems, [problem.path[:-length] for problem in problems])
+    steps = batch.step_ids([problem.path[-length] for problem in problems])
     return estimate(planner.last_logits(batch).argmax(-1) == steps)
 
 
