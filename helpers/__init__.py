@@ -49,7 +49,7 @@ old_names.install()
 
 
 def __getattr__(name: str) -> object:
-    if name in old_names.MODULES:  # as in `helpers.pairs`, once any other module had imported it
+    if name in (*old_names.MODULES, "files", "stats"):  # as in `helpers.pairs`, with no import
         return import_module(f"helpers.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'helpers' has no attribute {name!r}")

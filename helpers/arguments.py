@@ -17,8 +17,9 @@ Result = TypeVar("Result")
 def _plain(value: Any) -> Any:
     """Unwrap a NumPy or torch scalar, and strip text."""
     if getattr(value, "ndim", None) == 0:
-        # Going through text reads np.float32(0.01) as 0.01, and not as 0.00999999977.
-        return float(str(value)) if isinstance(value.item(), float) else value.item()
+        number = value.item()
+        # Rounding reads a 32-bit 0.01 as 0.01, and not as 0.00999999977.
+        return float(f"{number:.7g}") if "float32" in str(value.dtype) else number
     return value.strip() if isinstance(value, str) else value
 
 

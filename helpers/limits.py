@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,18 @@ from pathlib import Path
 import psutil
 
 SMALL = 50e6  # bytes; less is not worth asking about
+
+
+def _container_caps() -> Iterator[int]:
+    """Of this process's control group and those above it, in version 2 or version 1."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
+            group = Path(own.lstrip("/"))
+            for folder in (group, *group.parents) if name else ():
+                with suppress(OSError, ValueError):  # the file says "max" if there is no cap
+                    yield int(Path("/sys/fs/cgroup", controllers, folder, name or "").read_text())
 
 
 def free_memory() -> float:
@@ -20,12 +33,7 @@ def free_memory() -> float:
         cap, _ = process.rlimit(psutil.RLIMIT_AS)
         if cap != psutil.RLIM_INFINITY:
             free.append(cap - used.vms)
-        with suppress(OSError, IndexError):
-            own = Path("/proc/self/cgroup").read_text().split("0::/")[1].strip()
-            for group in (Path(own), *Path(own).parents):
-                with suppress(OSError, ValueError):  # the file says "max" if there is no cap
-                    cap = int(Path("/sys/fs/cgroup", group, "memory.max").read_text())
-                    free.append(cap - used.rss)
+        free += [cap - used.rss for cap in _container_caps()]
     return max(0, min(free))
 
 
@@ -38,8 +46,12 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
 
 
-def require_memory(size: float, what: str, remedy: str) -> None:
-    if size > SMALL and size > (free := free_memory()):
+def require_memory(size: float, what: str, remedy: str, free: float | None = None) -> None:
+    """`free` is a GPU's, if the work is not for the main memory."""
+    if size <= SMALL:
+        return
+    free = free_memory() if free is None else free
+    if size > free:
         raise ValueError(
             f"{what} would take about {size / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is "
             f"free. {remedy}"

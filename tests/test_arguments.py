@@ -47,6 +47,13 @@ def test_cells_are_taken_as_roles_gives_them(trees, found):
             patching.sweep(trees, found, wrong)
 
 
+def test_the_wrong_axis_is_noticed_with_as_many_pairs_as_roles(trees, found):
+    roles = list(patching.roles(found, depth=1).values())
+    assert patching.sweep(trees, found, torch.stack(roles, 1)).shape == (5, 6, 5)
+    with pytest.raises(ValueError, match="axis 1"):
+        patching.sweep(trees, found, torch.stack(roles))
+
+
 def test_other_shapes_are_refused(trees, found):
     batch = found.clean
     pairs_of_keys = batch.path[:, :, None] & batch.path[:, None]
@@ -81,7 +88,10 @@ def test_flags_and_numbers_mean_what_they_say(trees, found):
     assert torch.equal(*(intervene(trees, found.clean, edit) for edit in edits))
     expected = helpers.sample("deep", 3, seed=1, lengths=[5])
     for lengths in (5, "5", iter([5]), np.array([5]), torch.tensor([5])):
-        assert helpers.sample("deep", np.int8(3), seed=1.0, nodes="16", lengths=lengths) == expected
+        assert (
+            helpers.sample("deep", np.int8(3), seed=torch.tensor(1.0), nodes="16", lengths=lengths)
+            == expected
+        )
 
 
 def test_a_misspelt_keyword_gets_a_suggestion(trees):

@@ -122,3 +122,16 @@ def test_no_more_is_kept_than_allowed(both, monkeypatch, rows):
         agree(both, lambda planner, batch=batch: planner.last_logits(batch))
     assert sum(past.nbytes for past in fast._kept.values()) <= 300_000
     assert bool(fast._kept) == (rows == 4)
+
+
+def test_a_donor_whose_edge_list_ends_elsewhere(both):
+    batch, donor = both[0].encode_prompts("0>1,0>2,2>3,1>4|4:0"), both[0].encode("5>6,6>7,7>8|8:5")
+    edit = Edit(Site("resid_post", 1, batch.at(batch.last)), donor)
+    agree(both, lambda planner: intervene(planner, batch, edit))
+
+
+def test_autocast_leaves_nothing_behind(both):
+    batch = both[0].encode_prompts(both[0].sample("scc", 2, seed=1234))
+    with torch.autocast("cpu", torch.bfloat16):
+        intervene(both[0], batch)
+    agree(both, lambda planner: intervene(planner, batch))

@@ -175,3 +175,14 @@ def test_an_exported_model_comes_back_as_a_bridge(trees, tmp_path):
     found = pairs.population(trees, pairs.change_goal, "deep", 4)
     maps = (helpers.patch_heads(planner, found).effect for planner in (trees, imported))
     torch.testing.assert_close(*maps, atol=1e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_bare_tokens_of_mixed_sizes_in_any_vocabulary(trees):
+    weights = dict(trees.model.state_dict())
+    for name in ("embed.weight", "unembed.weight", "unembed.bias"):
+        weights[name] = weights[name].flip(0)
+    planner = helpers.load(weights, vocab=trees.vocab[::-1], heads=1)
+    batch = planner.encode_prompts([Q, "0>1,0>2|2:0"])
+    bare, expected = planner.model(batch.tokens)[:, -1], planner.run(batch)[:, -1]
+    torch.testing.assert_close(bare, expected, atol=1e-3, rtol=0)

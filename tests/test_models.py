@@ -8,7 +8,7 @@ import torch
 from transformer_lens.patching import get_act_patch_resid_pre
 
 import helpers
-from helpers.analysis import evaluation, measurements, pairs
+from helpers.analysis import evaluation, measurements, pairs, patching
 from helpers.analysis.interventions import Edit, Site, intervene
 
 Q, OTHER = "0>1,1>2,2>3,0>4,4>5,5>6|3:0", "0>1,1>2,2>3,0>4,4>5,5>6|6:0"
@@ -139,6 +139,8 @@ def test_another_model_can_be_put_in(own, scc):
     assert right(own) == 16
     with pytest.raises(ValueError, match="helpers.load"):
         helpers.load("scc").model = own.model
+    with pytest.raises(ValueError, match="helpers.load"):
+        own.model = scc.model  # it is large enough, but its goal stands elsewhere
     with pytest.raises(ValueError, match="TransformerBridge"):
         own.model = own.net
 
@@ -232,6 +234,28 @@ def test_a_nan_weight_gives_no_answer(own, fast):
     own.model.blocks[0].attn.W_O.data[0, 0, 0] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
         own.solve(Q)
+
+
+def test_a_stored_evaluation_is_not_filed_under_a_replaced_file(own, tmp_path):
+    own.save(tmp_path / "m")
+    earlier = helpers.load(tmp_path / "m")
+    own.untrained().save(tmp_path / "m")
+    evaluation.stored_evaluation(earlier, 2)
+    assert evaluation.stored_evaluation(helpers.load(tmp_path / "m"), 2)["right"].sum() == 0
+
+
+def test_patching_nothing_recovers_nothing_after_a_change(own):
+    found = pairs.population(own, pairs.change_goal, "twin", 4)
+    zero_in_place(own.model)
+    assert patching.sweep(own, found, [found.clean.real & False]).abs().max() < 1e-4
+
+
+def test_padding_is_no_part_of_a_loss(trees):
+    batch = trees.encode([trees.sample("deep", 1, lengths=[k])[0] for k in (2, 12)])
+    loss, _ = trees.run_with_cache(batch, return_type="loss")
+    logits, targets = trees.run(batch)[:, :-1], batch.real[:, 1:]
+    expected = torch.nn.functional.cross_entropy(logits[targets], batch.tokens[:, 1:][targets])
+    assert float(loss) == pytest.approx(float(expected), abs=1e-3)
 
 
 def test_a_batch_of_another_model_is_refused(trees, scc):

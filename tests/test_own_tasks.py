@@ -1,5 +1,6 @@
 """A user's own problems, with no edit to the package."""
 
+import functools
 import itertools
 import random
 
@@ -88,3 +89,28 @@ def test_a_changed_generator_is_not_taken_for_the_old_one(tmp_path):
 def test_a_faulty_generator_is_refused_by_name(tmp_path, family, message):
     with pytest.raises(ValueError, match=message):
         helpers.train("trees", "smoke", checkpoint=tmp_path / "m", family=family, **SMALL)
+
+
+def chains(rng):
+    for length in range(2, 6):
+        yield list(itertools.pairwise(range(length + 1))), 0, length
+
+
+def test_a_generator_that_yields_is_run_through():
+    assert [len(p.edges) for p in helpers.sample(chains, 6)] == [2, 3, 4, 5, 2, 3]
+    with pytest.raises(ValueError, match="Give a list"):  # each step would see only the first few
+        make_recipe("trees", family=chains)
+
+
+def test_sizes_reach_a_generator_by_name():
+    def chain(rng, *, edges):
+        return list(itertools.pairwise(range(edges + 1))), 0, edges
+
+    assert len(helpers.sample(chain, 1, edges=10)[0].edges) == 10
+    assert len(helpers.sample(functools.partial(chain, edges=3), 1)[0].edges) == 3
+
+
+def test_any_change_to_a_list_changes_its_checksum():
+    prompts = ["0>1,0>2|1:0"] * 1000
+    one, other = (make_recipe("trees", family=[*prompts, last]) for last in ("0>1|1:0", "0>1|0:0"))
+    assert one.families != other.families

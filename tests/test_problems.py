@@ -53,6 +53,7 @@ def test_answers_come_in_the_graphs_own_labels(trees, names):
         (lambda: nx.DiGraph([(0, 1)]), "helpers.Problem"),
         (lambda: helpers.Problem(nx.DiGraph(), 0, 1), "no edges"),
         (lambda: helpers.Problem(nx.path_graph(3), 0, 2), "undirected"),
+        (lambda: helpers.Problem(nx.cycle_graph(5).edges, 1, 4), "undirected"),
         (lambda: helpers.Problem(nx.DiGraph([(0, 1, {"weight": 2})]), 0, 1), "weighted"),
         (lambda: helpers.Problem(nx.path_graph(17, nx.DiGraph), 0, 2), "limit is 16.*`nodes`"),
         (lambda: helpers.Problem(((i, i + 1) for i in range(10**12)), 0, 2), "16.*`nodes`"),

@@ -319,3 +319,11 @@ def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch):
     fail_at(monkeypatch, 0, interrupt)
     resumed = helpers.train("graphs", "smoke", checkpoint=tmp_path / "cut", **settings)
     torch.testing.assert_close(resumed.net.state_dict(), whole.net.state_dict(), atol=0, rtol=0)
+
+
+def test_a_snapshot_or_a_namesake_is_not_taken_for_the_run(tmp_path):
+    tiny(tmp_path / "a.safetensors", snapshot_every=4)
+    helpers.load(tmp_path / "a-step-000004.safetensors").save(tmp_path / "b")
+    for name, message in (("b", "step 4 of 12"), ("a", "would share its snapshots")):
+        with pytest.raises(ValueError, match=message):
+            tiny(tmp_path / name)

@@ -202,6 +202,8 @@ def _hooks(
 def _first_change(batch: Batch, edit: Edit) -> Int[Tensor, " batch"]:
     """The first position of each row that an edit can change, if it is the only one."""
     first = first_true(edit.site.positions(batch))
+    if isinstance(edit.value, Batch) and edit.value.goal != batch.goal:
+        return torch.zeros_like(first)  # the donor's edge list ends elsewhere, so it is run whole
     if isinstance(edit.value, Batch) and not edit.add:
         return torch.maximum(first, first_difference(batch, edit.value))
     return first

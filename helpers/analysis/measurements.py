@@ -137,7 +137,7 @@ def probe(
             f"Got features of shape {tuple(features.shape)}, {len(labels)} labels and test={test}. "
             "Give one vector and one label a graph, and leave some graphs to fit on."
         )
-    labels = labels.reshape(len(labels), -1)
+    features, labels = features.detach().float().cpu(), labels.cpu().reshape(len(labels), -1)
     x = F.layer_norm(features, features.shape[1:]).double().numpy()
     wanted = torch.zeros(len(labels), int(labels.max()) + 2).scatter(1, labels, 1)
     with warnings.catch_warnings():

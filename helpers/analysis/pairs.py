@@ -153,7 +153,7 @@ def population(
     labels: MaybeWhole = None,
     lengths: Lengths = None,
 ) -> Pairs:
-    """`n` usable pairs. Problems that give none are counted, by reason, in `excluded`.
+    """Up to `n` usable pairs. Problems that give none are counted, by reason, in `excluded`.
 
     Args:
         change: From a clean problem and a `random.Random` to the corrupted problem.

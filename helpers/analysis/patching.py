@@ -148,17 +148,22 @@ def sweep(
     torch.Size([1, 6, 8])
     """
     cells = _read_cells(pairs, cells)
-    differences, _ = _sweep(planner, pairs, cells, site, [head] * cells.shape[1], reverse)
+    differences, pairs = _sweep(planner, pairs, cells, site, [head] * cells.shape[1], reverse)
     return differences - pairs.floor[:, None, None]
 
 
 def _read_cells(pairs: Pairs, cells: Cells | Mapping[str, Mask] | Sequence[Mask]) -> Cells:
     rows, length = pairs.clean.real.shape
+    named = isinstance(cells, Mapping | Sequence)
     if isinstance(cells, Mapping | Sequence):
         masks = cells.values() if isinstance(cells, Mapping) else cells
         cells = torch.stack([as_mask("A cell", mask) for mask in masks], 1)
     cells = as_mask("cells", cells)
-    if cells.ndim != 3 or (len(cells), cells.shape[2]) != (rows, length):
+    fits = cells.ndim == 3 and (len(cells), cells.shape[2]) == (rows, length)
+    if fits and not named and cells.shape[1] == rows:  # roles show their axis by tiling each row
+        tiles = [torch.equal(cells.sum(axis), pairs.clean.real.long()) for axis in (0, 1)]
+        fits = tiles != [True, False]
+    if not fits:
         raise ValueError(
             f"The cells have shape {tuple(cells.shape)}, and these pairs need ({rows}, cells, "
             f"{length}). Give the dict from `roles(pairs)`, or stack the masks on axis 1."

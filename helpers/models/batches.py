@@ -41,6 +41,10 @@ class Encoder(Protocol):
     def goal_position(self) -> int:
         """The position id of the goal. Shorter edge lists begin later, so that it never moves."""
 
+    @property
+    def padding(self) -> int:
+        """The token that fills out a short row."""
+
     def write(self, problem: Problem, path: Path) -> Row: ...
 
     def names(self, problem: Problem) -> dict[int, str]:
@@ -77,7 +81,7 @@ class Batch:
         grid = np.full((3, len(rows), self.goal + max(ends)), NONE)
         for index, (row, before, end) in enumerate(zip(rows, listed, ends, strict=True)):
             grid[:, index, self.goal - before : self.goal + end] = row
-        self.tokens: Ids = torch.from_numpy(grid[0]).clamp(min=0)
+        self.tokens: Ids = torch.from_numpy(np.where(grid[2] == NONE, encoder.padding, grid[0]))
         self.edge_index: Ids = torch.from_numpy(grid[1])
         self.part_index: Ids = torch.from_numpy(grid[2])
         self.real: Mask = self.part_index != NONE

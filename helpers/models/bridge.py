@@ -27,7 +27,7 @@ class Bridge(TransformerBridge):
 
     @wraps(TransformerBridge.forward)
     def forward(self, input: object, *args: Any, **options: Any) -> Any:
-        layout = vars(self)["_layout"]
+        layout = layout_of(self)
         tokens = isinstance(input, Tensor) and not input.is_floating_point()
         if layout and tokens and options.get("position_ids") is None:
             options["position_ids"], readable = layout.locate(torch.atleast_2d(input))
@@ -37,6 +37,11 @@ class Bridge(TransformerBridge):
 
     def _accepts_derived_position_ids(self) -> bool:
         return False  # or `generate` would count a padded prompt's positions from 0
+
+
+def layout_of(model: TransformerBridge) -> Layout | None:
+    """The prompts that it was built for, if it is one of ours."""
+    return vars(model).get("_layout")
 
 
 def settings(config: Config) -> TransformerBridgeConfig:

@@ -51,6 +51,7 @@ class Layout:
         self.goal_position = self.list_length(edges)
         self.context = self.goal_position + nodes + 3
         self.comma, self.colon, self.bar = map(self.vocab.index, PUNCTUATION)
+        self.padding = self.comma  # no prompt begins with one, so `locate` can tell
         self._bare = [self.vocab.index(str(node)) for node in range(nodes)]
         self._step = [self.vocab.index(f">{node}") for node in range(nodes)]
 

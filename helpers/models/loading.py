@@ -156,6 +156,8 @@ def _from_bridge(
 ) -> Planner:
     from helpers.models import bridge
 
+    if built_for := bridge.layout_of(model):
+        vocab, edges = vocab or built_for.vocab, edges or built_for.edges
     layout = _size(model.cfg.d_vocab, model.cfg.n_ctx, vocab, task, edges)
     config = bridge.resized(Config(task, 1, 1, 1, layout.nodes, layout.edges), model)
     planner = Planner(Transformer.outline(config), encoder=layout)

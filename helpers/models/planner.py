@@ -58,7 +58,7 @@ class Planner:
         self.encoder = encoder or Layout(net.config.nodes, net.config.edges, self.info.get("vocab"))
         self._net = net.eval()
         self._model: TransformerBridge | None = None
-        self._stored_weights = checkpoints.digest(net.state_dict()) if path else None
+        self._as_loaded = self._digests()
 
     def __repr__(self) -> str:
         return repr(self.config).replace("Config", "Planner")
@@ -95,11 +95,15 @@ class Planner:
         if not isinstance(model, bridge.TransformerBridge):
             raise ValueError(f"Give a TransformerBridge, not a {type(model).__name__}.")
         needed = min(self.config.positions, self.config.layout.context)
-        if model.cfg.d_vocab != len(self.vocab) or model.cfg.n_ctx < needed:
+        theirs = bridge.layout_of(model) or self.encoder
+        if (
+            model.cfg.d_vocab != len(self.vocab)
+            or model.cfg.n_ctx < needed
+            or not self._writes_like(theirs)
+        ):
             raise ValueError(
-                f"That model has {model.cfg.d_vocab} tokens and {model.cfg.n_ctx} positions, and "
-                f"this planner's prompts need {len(self.vocab)} and {needed}. Make a planner of "
-                "its own, with `helpers.load(model, vocab=..., task=...)`."
+                "That model has other tokens or positions than this planner's prompts. Make a "
+                "planner of its own, with `helpers.load(model, vocab=..., task=...)`."
             )
         if model is not self._model:
             self.config, self._model = bridge.resized(self.config, model), model
@@ -135,7 +139,13 @@ class Planner:
     @property
     def is_as_stored(self) -> bool:
         """Whether this is still the model in the file at `path`."""
-        return self.is_plain and self._stored_weights == checkpoints.digest(self._net.state_dict())
+        return self.is_plain and self._as_loaded is not None and self._as_loaded == self._digests()
+
+    def _digests(self) -> tuple[str, str] | None:
+        """Of the weights and of their file, either of which can change."""
+        if self.path is None or not self.path.is_file():
+            return None
+        return checkpoints.digest(self._net.state_dict()), files.sha256(self.path)
 
     def reader(self, rows: int, names: Iterable[str] = ()) -> Reader:
         """What one call reads the model through, given its size and the hooks that it needs.
@@ -143,12 +153,13 @@ class Planner:
         With gradients on it is the reference, so that they reach the model's own weights.
         """
         known = all(fast.knows(name, self.config.layers) for name in names)
-        if self.fast and known and not torch.is_grad_enabled() and self.is_plain:
+        usual_mode = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        if self.fast and known and usual_mode and self.is_plain:
             return fast.Fast(self._net, rows)
         return Reference(self.model)
 
     def untrained(self, seed: int = 0) -> "Planner":
-        """The same architecture with random weights: a control."""
+        """Our architecture at this model's sizes, with random weights: a control."""
         return Planner(Transformer.random(self.config, int(seed)), encoder=self.encoder)
 
     # Problems.
@@ -222,11 +233,13 @@ class Planner:
         problems = check_problems(self.config, posed)
         return self.encode(problems, [[problem.start] for problem in problems])
 
+    def _writes_like(self, other: Encoder) -> bool:
+        return (other.vocab, other.goal_position) == (self.vocab, self.encoder.goal_position)
+
     def check_batch(self, batch: Batch) -> None:
         if not isinstance(batch, Batch):
             raise ValueError(f"Give a batch from `planner.encode`, not a {type(batch).__name__}.")
-        theirs, ours = batch.encoder, self.encoder
-        if (theirs.vocab, theirs.goal_position) != (ours.vocab, ours.goal_position):
+        if not self._writes_like(batch.encoder):
             raise ValueError(
                 "The batch was encoded for a model with other tokens or positions. Make it again "
                 "with this planner: `planner.encode(batch.problems, batch.paths)`."
@@ -270,7 +283,9 @@ class Planner:
         config, length = self.config, len(batch.index)
         per_token = 10 * config.width + 3 * config.d_mlp + 3 * config.heads * length
         size = 4 * len(batch) * length * per_token * layers + more
-        require_memory(size, f"{what} on {len(batch):,} rows", SMALLER)
+        device = Reference(self.model).device
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+        require_memory(size, f"{what} on {len(batch):,} rows", SMALLER, free)
 
     @checked
     def run(self, batch: Batch, hooks: Sequence[Hook] = (), *, grad: Flag = False) -> Logits:
@@ -312,6 +327,8 @@ class Planner:
 
         def run(rows: Batch) -> tuple[Logits, "ActivationCache"]:
             inputs = reference.inputs(rows)
+            if options.get("return_type") in ("loss", "both"):  # padding is no target
+                inputs["attention_mask"] = rows.real.to(inputs["input"])
             with torch.set_grad_enabled(incl_bwd):
                 return self.model.run_with_cache(
                     inputs.pop("input"),

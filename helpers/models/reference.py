@@ -51,12 +51,15 @@ class Reference:
         """A user's hook may change any position, so none is left out."""
         return in_order(batch)
 
+    @property
+    def device(self) -> torch.device:
+        return next(torch.nn.Module.parameters(self.model)).device
+
     def inputs(self, batch: Batch) -> dict[str, Tensor]:
-        device = next(torch.nn.Module.parameters(self.model)).device
         inputs = {"input": batch.tokens, "position_ids": batch.position_ids}
         if not batch.readable.all():
             inputs["attention_mask"] = batch.readable.long()
-        return {name: tensor.to(device) for name, tensor in inputs.items()}
+        return {name: tensor.to(self.device) for name, tensor in inputs.items()}
 
     def logits(self, batch: Batch, hooks: Sequence[Hook] = ()) -> Logits:
         with self.model.hooks(fwd_hooks=list(hooks)):

@@ -3,7 +3,7 @@
 import inspect
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from random import Random
 
@@ -17,7 +17,9 @@ from helpers.tasks.problems import (
     children_of,
     distances,
 )
+from helpers.tasks.prompts import parse
 
+NO_MORE = object()
 # A user's own: a function of (rng) or (rng, nodes, edges) that returns or yields problems.
 Generator = Callable[..., Problem | Shape | Iterator[Problem]]
 
@@ -114,6 +116,7 @@ class Family:
     name: str
     draw: Callable[..., Shape]  # of `rng`, `nodes` and `edges`
     edge_range: Callable[[int], tuple[int, int]]  # the fewest and the most edges on so many nodes
+    listed: str = field(default="", repr=False)  # all of a user's list, for its checksum
 
     def edge_count(self, nodes: int, edges: int | None = None) -> int:
         """The number of edges, checked; by default the paper's density."""
@@ -160,46 +163,67 @@ def find_family(source: Source) -> Family:
         choose("family", source, FAMILIES)
         return FAMILIES[source]
     if callable(source):
-        generate = source
-    elif isinstance(source, Iterator):
-        generate = lambda rng: source  # noqa: E731
-    elif isinstance(source, Iterable) and (problems := list(source)):
-        generate = lambda rng: rng.choice(problems)  # noqa: E731
-    else:
-        raise ValueError(
-            f"family is {source!r}. Give a name ({', '.join(FAMILIES)}), a function from a "
-            "random.Random to a Problem, or a list of problems."
-        )
-    offered = inspect.signature(generate).parameters
-    needed = sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in offered.values())
-    if not offered or needed > 3:
+        name = getattr(getattr(source, "func", source), "__name__", "own")
+        return Family(name, _drawing_from(source), _any_edges)
+    if isinstance(source, Iterator):
+        return Family("own", lambda rng, nodes, edges: _as_shape(next(source, NO_MORE)), _any_edges)
+    if isinstance(source, Iterable) and (shapes := [_as_shape(problem) for problem in source]):
+        return Family("own", lambda rng, nodes, edges: rng.choice(shapes), _any_edges, repr(shapes))
+    raise ValueError(
+        f"family is {source!r}. Give a name ({', '.join(FAMILIES)}), a function from a "
+        "random.Random to a Problem, or a list of problems."
+    )
+
+
+def _any_edges(nodes: int) -> tuple[int, int]:
+    return 1, nodes * (nodes - 1)
+
+
+def _size_names(generate: Generator) -> dict[str, str]:
+    """Which of a generator's parameters take `nodes` and `edges`: by name, or else by place."""
+    parameters = list(inspect.signature(generate).parameters.values())
+    bound = getattr(generate, "keywords", {})  # by functools.partial
+    others = [p for p in parameters[1:] if p.name not in bound and p.kind is not p.VAR_KEYWORD]
+    names = {p.name: p.name for p in others if p.name in ("nodes", "edges")}
+    unnamed = [p.name for p in others if p.default is p.empty and p.name not in names]
+    left = [size for size in ("nodes", "edges") if size not in names]
+    if not parameters or len(unnamed) > len(left):
         raise ValueError(
             "A generator takes (rng) or (rng, nodes, edges), and draws only from that "
             "random.Random, so that a seed fixes what it gives."
         )
+    return names | dict(zip(unnamed, left, strict=False))
+
+
+def _drawing_from(generate: Generator) -> Callable[..., Shape]:
+    names = _size_names(generate)
+    running: dict[Random, Iterator[Problem]] = {}  # a generator that yields is not started again
 
     def draw(rng: Random, nodes: int, edges: int) -> Shape:
+        if rng in running and (problem := next(running[rng], None)) is not None:
+            return _as_shape(problem)
         sizes = {"nodes": nodes, "edges": edges}
-        by_place = list(sizes.values())[: max(0, needed - 1)]
-        by_name = {
-            name: sizes[name] for name in list(offered)[1 + len(by_place) :] if name in sizes
-        }
-        return _as_shape(generate(rng, *by_place, **by_name))
+        drawn = generate(rng, **{name: sizes[size] for name, size in names.items()})
+        if not isinstance(drawn, Iterator):
+            return _as_shape(drawn)
+        running.clear()
+        running[rng] = drawn
+        return _as_shape(next(drawn, NO_MORE))
 
-    name = getattr(getattr(source, "func", source), "__name__", "own")
-    return Family(name, draw, lambda nodes: (1, nodes * (nodes - 1)))
+    return draw
 
 
 def _as_shape(drawn: object) -> Shape:
     """What a user's generator gave, checked, with its nodes numbered from 0."""
-    if isinstance(drawn, Iterator):
-        drawn = next(drawn, "no more problems")
-    if isinstance(drawn, tuple) and len(drawn) == 3:
+    if isinstance(drawn, str):
+        drawn = parse(drawn)
+    elif isinstance(drawn, tuple) and len(drawn) == 3:
         drawn = Problem(*drawn)
     if not isinstance(drawn, Problem):
+        gave = "no more problems" if drawn is NO_MORE else str(drawn)[:60]
         raise ValueError(
-            f"The generator gave {str(drawn)[:60]}. Have it give a Problem, or (edges, start, "
-            "goal), each time that it is asked."
+            f"The generator gave {gave}. Have it give a Problem, or (edges, start, goal), each "
+            "time that it is asked."
         )
     number = {node: index for index, node in enumerate(drawn.children)}
     edges = [(number[a], number[b]) for a, b in drawn.edges]
@@ -211,13 +235,15 @@ def fingerprint(family: Family, nodes: int, edges: int) -> str:
     if family is FAMILIES.get(family.name):
         return family.name
 
-    def checksum() -> int:
-        rng = Random(0)
-        return zlib.crc32(repr([family.draw(rng, nodes, edges) for _ in range(64)]).encode())
+    def first_draws(seed: int) -> list[str]:
+        rng = Random(seed)
+        return [repr(family.draw(rng, nodes, edges)) for _ in range(64)]
 
-    if (first := checksum()) != checksum():
+    # Each step of training starts the generator afresh, with a seed of that step's own.
+    draws = first_draws(0)
+    if draws != first_draws(0) or (len(set(draws)) > 1 and draws == first_draws(1)):
         raise ValueError(
-            f"family {family.name} gives other problems each time, so its run could not be "
-            "resumed. Give a list, or a function that draws only from the `rng` that it is handed."
+            f"family {family.name} does not depend on its seed alone, which training needs. Give "
+            "a list, or a function that draws only from the `rng` that it is handed."
         )
-    return f"{family.name}#{first:08x}"
+    return f"{family.name}#{zlib.crc32(repr([draws, family.listed]).encode()):08x}"

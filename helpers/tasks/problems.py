@@ -7,6 +7,7 @@ from itertools import islice, pairwise
 from typing import Any
 
 import networkx as nx
+from networkx.classes.reportviews import EdgeView, MultiEdgeView
 
 Node = Any  # any hashable label
 Edge = tuple[Node, Node]
@@ -118,12 +119,13 @@ class Problem:
 
 
 def _read_edges(graph: nx.DiGraph | Iterable[Edge]) -> tuple[Edge, ...]:
+    undirected_view = isinstance(graph, EdgeView | MultiEdgeView)
+    if undirected_view or (isinstance(graph, nx.Graph) and not graph.is_directed()):
+        raise ValueError(
+            "The graph is undirected. Build a networkx.DiGraph, with `graph.to_directed()` "
+            "for both directions or `networkx.bfs_tree(graph, start)` for a tree."
+        )
     if isinstance(graph, nx.Graph):
-        if not graph.is_directed():
-            raise ValueError(
-                "The graph is undirected. Build a networkx.DiGraph, with `graph.to_directed()` "
-                "for both directions or `networkx.bfs_tree(graph, start)` for a tree."
-            )
         _check_unweighted(graph)
         graph = graph.edges()
     try:

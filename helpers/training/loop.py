@@ -33,9 +33,10 @@ def run(recipe: Recipe, path: Path, options: Options, show: Show | None = None) 
     if path.is_dir():
         raise ValueError(f"checkpoint is the folder {path}. Name a file, such as {path}/model.")
     if path.exists() and not options.overwrite:
-        stored.check(path, checkpoints.read(path).info)
+        stored.check_finished()
         return
     files.protect_shipped(path)
+    stored.check_name()
     device = pick_device(options.device)
     _check_memory(recipe, device)
     # Notebooks that follow TransformerLens's demos begin by switching gradients off.

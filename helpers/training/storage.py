@@ -61,6 +61,24 @@ class RunFiles:
                 f"Restore them, give another checkpoint path, or {remedy} to start again."
             )
 
+    def check_finished(self) -> None:
+        info = checkpoints.read(self.checkpoint).info
+        self.check(self.checkpoint, info)
+        if info["step"] != self.recipe.steps:
+            raise ValueError(
+                f"{self.checkpoint} is a snapshot of step {info['step']} of {self.recipe.steps}. "
+                "Move it, give another checkpoint path, or pass overwrite=True."
+            )
+
+    def check_name(self) -> None:
+        """`m` and `m.safetensors` would share their state and snapshots."""
+        for other in (files.beside(self.checkpoint, end) for end in ("", files.SUFFIX)):
+            if other != self.checkpoint and other.is_file():
+                raise ValueError(
+                    f"{other} exists, and would share its snapshots with {self.checkpoint}. "
+                    "Give that path, or another name."
+                )
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.checkpoint.parent.mkdir(parents=True, exist_ok=True)

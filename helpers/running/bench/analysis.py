@@ -20,10 +20,10 @@ from helpers.models.planner import Planner
 from helpers.running.bench.timing import Figures, best_times
 
 
-def _cold(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def _cold(work: Callable[[], object]) -> Callable[[], object]:
     """The same work, with nothing kept from earlier calls."""
 
-    def forgetful() -> Tensor:
+    def forgetful() -> object:
         fast.forget()
         return work()
 
