@@ -124,13 +124,18 @@ def line_up(planner: Planner, posed: Sequence[tuple[Posed, Posed]]) -> Pairs:
     >>> pair.clean.paths
     [[0, 1]]
     """
+    return unscored(planner, posed).scored_by(planner)
+
+
+def unscored(planner: Planner, posed: Sequence[tuple[Posed, Posed]]) -> Pairs:
+    """`line_up`, with zeros for logits, for a caller that is about to run the pairs anyway."""
     problems = [(planner.check(clean), planner.check(corrupted)) for clean, corrupted in posed]
     for pair in problems:
         _check_numbering(planner, *pair)
     paths, *steps = zip(*(fork(*pair) for pair in problems), strict=True)
     clean, corrupted = (planner.encode(side, paths) for side in zip(*problems, strict=True))
     ids = torch.stack([clean.step_ids(steps[0]), corrupted.step_ids(steps[1])], 1)
-    return Pairs(clean, corrupted, ids, torch.empty(0)).scored_by(planner)
+    return Pairs(clean, corrupted, ids, torch.zeros(len(ids), 2, len(planner.vocab)))
 
 
 def _check_numbering(planner: Planner, clean: Problem, corrupted: Problem) -> None:

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from helpers.analysis.interventions import first_difference, first_true, plan, same_rows, writer
-from helpers.analysis.pairs import MIN_GAP, NoGap, Pairs, line_up
+from helpers.analysis.pairs import MIN_GAP, NoGap, Pairs, unscored
 from helpers.analysis.sites import HEAD_SITES, Site, as_mask
 from helpers.arguments import Flag, MaybeWhole, checked, choose
 from helpers.display import DrawsItself
@@ -68,11 +68,12 @@ def patch(
     >>> result.labels[-3], round(float(result.effect[0, -3]), 2)
     ('2 / 3', 1.0)
     """
-    pair = line_up(planner, [(clean, corrupted)])
+    pair = unscored(planner, [(clean, corrupted)])
+    cells = torch.eye(len(pair.clean.index), dtype=torch.bool)[None]
+    differences, pair = _sweep(planner, pair, cells, site, [head] * cells.shape[1], reverse)
     if pair.gap.abs() < MIN_GAP:
         raise NoGap("The model answers both alike: try another pair.")
-    cells = torch.eye(len(pair.clean.index), dtype=torch.bool)[None]
-    effect = sweep(planner, pair, cells, site, head, reverse)[0] / pair.gap
+    effect = (differences[0] - pair.floor) / pair.gap
     both = zip(pair.clean.labels(), pair.corrupted.labels(), strict=True)
     labels = [ours if ours == theirs else f"{ours} / {theirs}" for ours, theirs in both]
     problems = pair.clean.problems[0], pair.corrupted.problems[0]
@@ -118,6 +119,7 @@ def patch_heads(
 def roles(pairs: Pairs, depth: int = 4) -> dict[str, Mask]:
     """Every position's role in the clean problem, with edges up to `depth` back from the goal.
 
+    >>> from helpers.analysis.pairs import line_up
     >>> pair = line_up(helpers.load("trees"), [("0>1,0>2|1:0", "0>1,0>2|2:0")])
     >>> list(roles(pair, depth=1))
     ['rest', 'edge 1 back', 'goal', 'colon', 'fork']
@@ -142,6 +144,7 @@ def sweep(
     A cell is a mask of positions that are patched together. Give a dict of them, as `roles` does,
     or a list, or a tensor in which they are stacked on axis 1.
 
+    >>> from helpers.analysis.pairs import line_up
     >>> planner = helpers.load("trees")
     >>> pair = line_up(planner, [("0>1,0>2|1:0", "0>1,0>2|2:0")])
     >>> sweep(planner, pair, roles(pair)).shape
