@@ -62,7 +62,7 @@ def _row(run: grids.Run, folder: Path) -> dict[str, object]:
     row = {key: recipe[key] for key in grids.KEYS if key in recipe}
     row |= {key: run[key] for key in grids.SAMPLE_SIZES}
     row |= {f"accuracy {name} {order}": value for (name, order), value in scores.items()}
-    row |= {"reach": reach(counts)} if task == "trees" else {}
+    row |= {"reach": reach(counts)} if "two bare chains" in planner.task.extra_sets else {}
     row |= sweep_columns(claims)
     row |= files.read_record(folder / "circuit.json")[task]
     return row | {"machine": planner.info["machine"], "commit": planner.info["commit"]}
