@@ -48,6 +48,7 @@ from helpers import drawing, files
 from helpers.analysis.measurements import TARGETS, patterns, start_attention
 from helpers.analysis.pairs import change_edge, line_up, pattern_distance, population, swap_edges
 from helpers.drawing.views import View
+from helpers.running.findings import described
 from helpers.stats import estimate
 
 # %% tags=["figures"]
@@ -76,13 +77,17 @@ tree_batch = tree_model.encode(tree_example)
 tree_patterns = layer_patterns(tree_model, tree_batch)
 
 # %% tags=["report-41", "figures"]
-drawing.attention_grid(tree_patterns, tree_batch.labels()).save(out, "figure-3")
+described(
+    drawing.attention_grid(tree_patterns, tree_batch.labels()).save(out, "figure-3"),
+    "An attention pattern for each layer. A row is a token that reads, a column is a token that "
+    "is read, and a darker cell is more attention.",
+)
 
-# %% [markdown] tags=["report-42"]
+# %% [markdown] tags=["report-41"]
 # **Figure 3.** Every layer of the tree model on the running example (a reconstruction), whose path
 # is 8>5>6>1>3>0>4. The bottom rows are the path. A vertical line there means that every step reads
 # the same token. The paper's lines are on the goal 4, then on 0>4, then on 3>0. Commas are
-# unlabelled. Below is the same attention from the start node, painted on the tree.
+# unlabelled.
 
 
 # %% tags=["report-43"]
@@ -98,7 +103,11 @@ def draw_on_graph(views):
     return fig
 
 
-draw_on_graph([View(tree_model, tree_example, layer) for layer in range(tree_model.config.layers)])
+views = [View(tree_model, tree_example, layer) for layer in range(tree_model.config.layers)]
+described(
+    draw_on_graph(views),
+    "The same attention from the start node, painted on the tree, with a panel for each layer.",
+)
 
 # %% [markdown]
 # The next cell writes those panels as an animation.
@@ -106,7 +115,7 @@ draw_on_graph([View(tree_model, tree_example, layer) for layer in range(tree_mod
 # %%
 View(tree_model, tree_example).animate(Path(out, "figures", "backtracking.gif"))
 
-# %% [markdown] tags=["report-44"]
+# %% [markdown] tags=["report-44", "folded"]
 # ### The population
 #
 # One example could be luck. So we average the start node's attention over many graphs, with
@@ -142,7 +151,12 @@ strongest = {
     f"{len(attention):,} {family} graphs": strongest_attention(attention)
     for family, attention in attention_by_family.items()
 }
-drawing.heatmaps(strongest, "attention from the start")
+described(
+    drawing.heatmaps(strongest, "attention from the start"),
+    "Mean attention from the start node, for the tree model (left) and the strongly connected "
+    "model (right). Rows are layers, and columns are what is read. A backward search is a "
+    "diagonal.",
+)
 
 # %% [markdown]
 # The paper describes the first three steps of the search. For each step we pick the head that does
@@ -209,7 +223,11 @@ scc_patterns = head_patterns(scc_model, scc_batch, search_heads(scc_attention))
 
 # %% tags=["report-61", "figures"]
 print(f"The path is {scc_example.path}, and its rival is {rival_route(scc_example) or 'missing'}.")
-drawing.attention_grid(scc_patterns, scc_batch.labels(), problem=scc_example).save(out, "figure-5")
+fig = drawing.attention_grid(scc_patterns, scc_batch.labels(), problem=scc_example)
+described(
+    fig.save(out, "figure-5"),
+    "Three attention patterns, drawn as in Figure 3, and the graph that the model is reading.",
+)
 
 # %% [markdown] tags=["report-62"]
 # **Figure 5.** For each of layers 0, 1 and 2, the head that scores highest in the population above,

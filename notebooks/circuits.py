@@ -18,7 +18,8 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # The other notebooks look for the circuit that the paper describes. Here a tool searches for one,
 # and assumes no layer or head. A **message** is what one attention head carries from the tokens of
 # one role, such as "the edge 2 back from the goal", to those of another, such as the fork.
-#
+
+# %% [markdown] tags=["report-164", "folded"]
 # The **finder** takes pairs of problems with different answers, and keeps the fewest messages that
 # carry the difference. Their **faithfulness** is the effect that they keep alone, on fresh pairs: 0
 # is the corrupted run and 1 the clean run. The controls are as many messages at `random`, and the
@@ -53,6 +54,7 @@ from helpers import drawing, files
 from helpers.analysis import chains, circuits, measurements, pairs
 from helpers.analysis.interventions import Edit, Site, intervene
 from helpers.models.handbuilt import VARIANTS
+from helpers.running.findings import described, finding
 from helpers.stats import Estimate, estimate
 from helpers.tasks import forks
 
@@ -78,7 +80,7 @@ def checkpoints_in(folder):
 
 no_growth_paths = {} if no_growth == "shipped" else checkpoints_in(no_growth)
 
-# %% [markdown] tags=["report-164"]
+# %% [markdown] tags=["report-164", "folded"]
 # **Calibration.** First we try it where the answer is known: on models whose weights were written
 # down by hand. The variants take their steps in other layers, keep an edge on other tokens, or
 # search twice. A perfect result finds every true message, keeps no false one, and scores the
@@ -113,7 +115,7 @@ def calibrate(planner, count):
     }
 
 
-# %% tags=["report-164"]
+# %% tags=["report-164", "folded"]
 calibration = pd.DataFrame(
     [calibrate(helpers.handbuilt(**options), test_size) for options in VARIANTS.values()],
     index=list(VARIANTS),
@@ -128,7 +130,20 @@ calibration.drop(columns="exact")
 # %% tags=["report-165"]
 tree_circuit = helpers.find_circuit(tree_model, goal_pairs(tree_model, n))
 print(repr(tree_circuit))
-tree_circuit.figure().save(out, "circuit-trees")
+described(
+    tree_circuit.figure().save(out, "circuit-trees"),
+    "The tree model's circuit. Each arrow is a message that the finder kept, from the tokens read "
+    "to the tokens that read them, with the layers from the bottom up. Below it are the effects "
+    "of the circuit and of its controls.",
+)
+
+# %% tags=["report-165"]
+finding(
+    "A search for circuits that assumes no layer or head finds exactly the known one in "
+    f"{calibration['exact'].sum()} of {len(VARIANTS)} hand-built models. In the tree model, "
+    f"{len(tree_circuit.messages)} of {len(tree_circuit.ranking):,} links between tokens carry "
+    f"{tree_circuit.faithfulness.value:.0%} of the effect of changing the goal."
+)
 
 # %% [markdown] tags=["report-166"]
 # ### The strongly connected model
@@ -140,9 +155,13 @@ tree_circuit.figure().save(out, "circuit-trees")
 # %% tags=["report-166"]
 scc_circuit = helpers.find_circuit(scc_model, goal_pairs(scc_model, n))
 print(repr(scc_circuit))
-scc_circuit.figure().save(out, "circuit-scc")
+described(
+    scc_circuit.figure().save(out, "circuit-scc"),
+    "The strongly connected model's circuit, drawn in the same way: the messages that were kept, "
+    "by layer, and the effects of the circuit and of its controls.",
+)
 
-# %% [markdown] tags=["report-166"]
+# %% [markdown] tags=["report-166", "folded"]
 # **Which heads take which step.** The table lists each head (layer.head) whose messages score 0.02
 # or more in all, and what it mainly reads. Scores are only estimates. So on new pairs we give each
 # head its output from the corrupted run, and measure the effect `lost`. The control does that to
@@ -179,12 +198,12 @@ def heads_table(planner, circuit, posed):
     return pd.DataFrame(rows, index=["messages", "score", "lost"]).T
 
 
-# %% tags=["report-166"]
+# %% tags=["report-166", "folded"]
 pd.set_option("display.max_colwidth", None)
 print(f"{test_size:,} pairs.")
 heads_table(scc_model, scc_circuit, goal_pairs(scc_model, test_size, seed=SEED))
 
-# %% [markdown] tags=["report-167"]
+# %% [markdown] tags=["report-167", "folded"]
 # **How two routes are compared.** A *race* is a graph with two routes from the start to the goal,
 # and nothing else. Its *length* is that of the shorter, and the other has one edge more unless we
 # say otherwise. To *flip* a race, we swap the sources of two edges at the same depth. The routes
@@ -219,21 +238,25 @@ def flip(race, rng=None, back=1):
     return helpers.Problem([swapped.get(edge, edge) for edge in race.edges], race.start, race.goal)
 
 
-# %% tags=["report-167"]
+# %% tags=["report-167", "folded"]
 example = races(MIDDLE, 1)[0]
-drawing.graph_row([example, flip(example)], ["a race", "the same race, flipped"], (9, 2.6))
+described(
+    drawing.graph_row([example, flip(example)], ["a race", "the same race, flipped"], (9, 2.6)),
+    "Two graphs, each with two routes from the start to the goal. They differ in two edges, so "
+    "that the shorter route begins at the other child.",
+)
 
-# %% [markdown] tags=["report-167"]
+# %% [markdown] tags=["report-167", "folded"]
 # On such pairs, the finder shows the heads that carry a difference in length. The changed tokens
 # are in the edge list, so the edges' own reading now shows too.
 
-# %% tags=["report-167"]
+# %% tags=["report-167", "folded"]
 flips = pairs.population(scc_model, flip, races(MIDDLE, 2 * test_size))
 race_circuit = helpers.find_circuit(scc_model, flips)
 print(f"Races of {MIDDLE} against {MIDDLE + 1} edges. {race_circuit!r}")
 heads_table(scc_model, race_circuit, flips[1::2])
 
-# %% [markdown] tags=["report-167"]
+# %% [markdown] tags=["report-167", "folded"]
 # That says where, but not how. The *margin* is the logit of the right first step, less that of the
 # wrong one. Three ways to compare routes predict different margins for 3 edges against 5:
 #
@@ -281,20 +304,24 @@ def predictions(by_one, by_two):
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def describe_errors(table):
+def mean_errors(table):
     values = table.map(lambda margin: margin.value)
-    errors = values.drop(columns="measured").sub(values["measured"], axis=0).abs().mean()
+    return values.drop(columns="measured").sub(values["measured"], axis=0).abs().mean()
+
+
+def describe_errors(table):
+    errors = mean_errors(table)
     listed = ", ".join(f"{error:.2f} for '{name}'" for name, error in errors.items())
     return f"The mean error in logits is {listed}. '{errors.idxmin()}' fits best."
 
 
-# %% tags=["report-167"]
+# %% tags=["report-167", "folded"]
 predicted = predictions(race_margins, wide_margins)
 if len(predicted):
     print(f"{test_size:,} races a cell. {describe_errors(predicted)}")
 predicted.map(str)
 
-# %% [markdown] tags=["report-167"]
+# %% [markdown] tags=["report-167", "folded"]
 # If there are scores, we should be able to forge one. A regression on other races gives each node
 # a *mark*: what the fork's stream gains, before the last layer, when that node is one to three
 # edges from the goal. We add a multiple of the losing child's mark. The control adds the mark of
@@ -329,7 +356,7 @@ def forge(planner, batch, marks, place):
     return {name: str(estimate(margins(planner, batch, edit) > 0)) for name, edit in edits.items()}
 
 
-# %% tags=["report-167"]
+# %% tags=["report-167", "folded"]
 marks = fit_marks(scc_model, [race for k in LENGTHS for race in races(k, seed="marks")])
 print(f"{test_size:,} races of {MIDDLE} against {MIDDLE + 1} edges.")
 pd.DataFrame(
@@ -339,7 +366,7 @@ pd.DataFrame(
     }
 ).T
 
-# %% [markdown] tags=["report-168"]
+# %% [markdown] tags=["report-168", "folded"]
 # **What the colon is for.** The colon comes after the goal and before the start. So it can search
 # back from the goal, but cannot know where the path begins. Two tests ask what it adds.
 #
@@ -421,13 +448,17 @@ def describe_loss(without_colon, length):
         print(f"{name.capitalize()} of {length}, without it: {kept} of the margin, {wins} right.")
 
 
-# %% tags=["report-168"]
+# %% tags=["report-168", "folded"]
 print(f"{test_size:,} graphs a point.")
 describe_colon(held, colon_gives)
 describe_loss(without_colon, MIDDLE)
-draw_colon(held, colon_gives).save(out, "colon")
+described(
+    draw_colon(held, colon_gives).save(out, "colon"),
+    "Left: the share of a flip's effect that the colon and the fork hold, by the flip's distance "
+    "from the goal. Right: the margin that is lost without the colon, by length.",
+)
 
-# %% [markdown] tags=["report-168"]
+# %% [markdown] tags=["report-168", "folded"]
 # **Why long races fail.** The longest race that fits in 16 nodes is 7 edges against 8. There are
 # three suspects.
 #
@@ -517,15 +548,35 @@ def wins_table(conditions, lengths):
     return pd.DataFrame(wins).T
 
 
-# %% tags=["report-168"]
+# %% tags=["report-168", "folded"]
 print(f"{test_size:,} graphs a point.")
 describe_races(conditions, LONGEST)
-draw_races(conditions).save(out, "races")
+described(
+    draw_races(conditions).save(out, "races"),
+    "The margin (above) and the share of right first steps (below) against length: on other "
+    "graphs, in other edge orders, and with the edges isolated.",
+)
 
-# %% tags=["report-168"]
+# %% tags=["report-168", "folded"]
 wins_table(conditions, [MIDDLE, LONGEST])
 
-# %% [markdown] tags=["report-168"]
+# %% tags=["report-168"]
+ACCOUNTS = {
+    "scores": "it scores each first step by its distance from the goal",
+    "first to arrive": "its search stops at the first route to arrive",
+    "counting": "it counts the difference in length",
+}
+wins = estimate(race_margins[LONGEST] > 0)
+said = (
+    f"Between routes of {LONGEST} and {LONGEST + 1} edges, the strongly connected model picks the "
+    f"shorter {wins.value:.0%} of the time."
+)
+if len(predicted):
+    best = ACCOUNTS[mean_errors(predicted).idxmin()]
+    said += f" Of three accounts of how it compares routes, the best fit is that {best}."
+finding(said)
+
+# %% [markdown] tags=["report-168", "folded"]
 # **What stays unexplained.**
 #
 # - We measure how the margin depends on distance, but not how the weights produce that. The finder
@@ -536,8 +587,8 @@ wins_table(conditions, [MIDDLE, LONGEST])
 # - Hiding the colon and isolating the edges put the model in states that it never met in training.
 # - These are bare races in one model. Its own graphs have many routes, which share nodes.
 
-# %% [markdown] tags=["report-169"]
-# ### Tree models trained without growth
+# %% [markdown] tags=["report-169", "folded"]
+# **Tree models trained without growth.**
 #
 # Our recipe adds layers one at a time (*growth*), and starts its position embeddings as sinusoids.
 # These `quick` models had neither. Their weights are not shipped, so by default their results are
@@ -565,7 +616,7 @@ def accuracy_table(records):
     return pd.DataFrame(columns).fillna("").rename_axis("length")
 
 
-# %% tags=["report-169"]
+# %% tags=["report-169", "folded"]
 if no_growth_paths:
     records = {name: chains.measure(helpers.load(p), n) for name, p in no_growth_paths.items()}
     files.write_record(Path(out, "no-growth.json"), runs=records)
@@ -575,12 +626,12 @@ graphs = min(Estimate(*record["accuracy"][0]).n for record in records.values())
 print(f"{'Measured now' if no_growth_paths else 'Stored results'}: {graphs:,} graphs a length.")
 accuracy_table(records)
 
-# %% [markdown] tags=["report-169"]
+# %% [markdown] tags=["report-169", "folded"]
 # A guess has no circuit worth finding. So each model gets the longest chains up to which it is 90%
 # right at every length. The finder changes the goal, on new pairs in which both steps are right.
 #
 # `back k` means that the layer's messages from the edge k back score 0.02 or more. `shifted` is the
 # share of the edges' scores that belongs to heads which find an edge on the tokens of a later one.
 
-# %% tags=["report-169"]
+# %% tags=["report-169", "folded"]
 chains.summary(records)

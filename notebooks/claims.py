@@ -18,7 +18,8 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # The paper argues from one or two examples. Here each claim gets two verdicts. The plain
 # **verdict** is on what the paper says or shows, as it words it. The **causal** one is on whether
 # the model uses it. Both are about these models, not the paper's.
-#
+
+# %% [markdown] tags=["report-70", "folded"]
 # A verdict rests on one or more *checks*. A check is a measurement on held-out graphs, with a 95%
 # interval, a control and a threshold. The control is an untrained model unless stated. A check that
 # asks for "at least" must also beat its control.
@@ -73,6 +74,8 @@ from helpers.analysis.measurements import TARGETS, edge_attention, edge_steps
 from helpers.analysis.pairs import pattern_distance, population
 from helpers.analysis.verdicts import BOTH, CAUSAL, NEITHER, VERDICT, Claim, Test
 from helpers.models.batches import EDGE_PARTS
+from helpers.running import agreement
+from helpers.running.agreement import Judged
 from helpers.stats import Check, estimate
 from helpers.tasks.changes import change_edge, change_goal, swap_edges
 from helpers.tasks.sampling import NoSuchProblem
@@ -82,7 +85,7 @@ tree_model = helpers.load(trees) if trees else None
 scc_model = helpers.load(scc) if scc else None
 models = [planner for planner in (tree_model, scc_model) if planner]
 
-# %% [markdown] tags=["report-71"]
+# %% [markdown] tags=["report-71", "folded"]
 # **Do the tests work?** First we try them where the answer is known. The weights of the
 # [hand-built models](handbuilt.ipynb) are written down, so we know what each one does. A test must
 # support its claim on a model that has the circuit by design. It must refute it on one that lacks
@@ -93,7 +96,7 @@ models = [planner for planner in (tree_model, scc_model) if planner]
 # each edge on the next one's tokens. C10 uses the tests of C1 and C2. The other tests have no such
 # control. That includes C7b, since no hand-built model minds the order of the edges.
 
-# %% tags=["report-71"]
+# %% tags=["report-71", "folded"]
 known_answers = calibration.calibrate()
 wrong = (known_answers["found"] != known_answers["expected"]).sum()
 print(f"{wrong} of these {len(known_answers)} verdicts differ from the known answer.")
@@ -291,14 +294,14 @@ c10 = judge(
 )
 draw(c10)
 
-# %% [markdown] tags=["report-73"]
+# %% [markdown] tags=["report-73", "folded"]
 # **The colon.** Why might the backtracking heads not be the only route? The `:` between goal and
 # start can see the goal too, so it can run a second copy of the search. That would weaken any patch
 # of the path positions alone. Here are the shares of pairs that those heads turn when patched at
 # the path positions, and at the colon as well. This decides no verdict.
 
 
-# %% tags=["report-74"]
+# %% tags=["report-74", "folded"]
 def colon_table(models, n):
     columns = {}
     for planner in models:
@@ -312,7 +315,7 @@ def colon_table(models, n):
 
 colon_table(models, n)
 
-# %% [markdown] tags=["report-75"]
+# %% [markdown] tags=["report-75", "folded"]
 # **Several routes at once?** The paper never patched its strongly connected model. Take two starts
 # whose shortest paths enter one goal by different edges. Give the first start the output that the
 # backtracking heads of layers 1 and 2 wrote at the second. The control gives it their output for
@@ -345,7 +348,7 @@ def first_step_is_right(planner, batch, edits):
     return right
 
 
-# %% tags=["report-76"]
+# %% tags=["report-76", "folded"]
 def routes_table(planner, n):
     triples = islice(with_other_route_and_goal(planner, n), n)
     batch, other_route, other_goal = map(planner.encode_prompts, zip(*triples, strict=True))
@@ -849,45 +852,84 @@ judged = [c1, c2, c3, c4, c5a, c5b, c6a, c6b, c7a, c7b, c8a, c8b, c9a, c9b, c10,
 records = [claim.record() for claim in judged]
 files.write(Path(out, "claims.json"), json.dumps(records, indent=1) + "\n")
 
+# %% [markdown] tags=["report-72"]
+# Open a claim to see its checks. The shipped models were selected for the attention in C1, C2 and
+# C10, so for those claims only the causal verdict is evidence.
 
 # %% tags=["report-72"]
-def verdict_table(records):
-    table = pd.DataFrame(records).set_index("id")
-    table = table.rename(index={id: f"{id}*" for id in ("C1", "C2", "C10")})
-    table["known-answer control"] = table["calibrated"].str.join(" and ").replace("", "none")
-    return table[["claim", "verdict", "causal", "known-answer control", "note"]]
+TREES, SCC = "tree model", "strongly connected model"
+by_id = {claim.id: Judged(claim, SCC if claim.id in ("C10", "C11") else TREES) for claim in judged}
+agreement.claim_list(list(by_id.values()))
 
-
-def weakest_checks(judged):
-    """For each verdict, the check that comes least far toward passing."""
-    rows = {
-        (claim.id, kind): claim.weakest(kind)
-        for claim in judged
-        for kind in BOTH
-        if claim.deciding(kind)
-    }
-    columns = ["value", "interval", "control", "criterion", "n"]
-    return pd.DataFrame.from_dict(rows, orient="index").reindex(columns=columns)
-
-
-with pd.option_context("display.max_colwidth", None):
-    display(verdict_table(records), weakest_checks(judged).astype(object).fillna(""))
-
-# %% [markdown] tags=["report-72"]
-# The second table has each verdict's weakest check, and `claims.json` has every check. The tests of
-# both verdicts of C1, C2, C3 and C10, and the causal ones of C5a, C6 and C11, use at most 250
-# graphs, whatever n is.
+# %% [markdown] tags=["report-72", "folded"]
+# **How far to trust them.** `claims.json` has every check. The tests of both verdicts of C1, C2, C3
+# and C10, and the causal ones of C5a, C6 and C11, use at most 250 graphs, whatever n is.
 #
 # "Known-answer control" names the verdicts whose tests were calibrated above. For the
 # others we have no pair of models, one with the circuit and one without, so trust them less.
-#
-# \* The shipped models were selected for the attention in C1, C2 and C10. So for them only the
-# causal verdict is evidence.
 #
 # **All the verdicts depend on our recipe.** It grows the model a layer at a time, which favours a
 # circuit that goes back one edge in each layer. The tests of C6, C8a, C9 and C11 also look for an
 # edge on its own tokens, and a model need not keep it there. "Does it recur?" shows what is learnt
 # with another recipe.
+
+# %% [markdown] tags=["report-77", "folded"]
+# **From verdicts to agreement.** Each of the paper's figures is judged by the plain verdicts on the
+# claims that the paper reads from it. This run *agrees* if all of them are supported, and
+# *disagrees* if all are refuted. It *agrees in part* if any is supported or partly so, and is
+# otherwise *undecided*. The main claim is C1, C2 and C10, by the same rule. Figure 1 shows only the
+# two tasks, so its test is that each model solves its own, on graphs of 16 nodes.
+
+
+# %% tags=["report-77", "folded"]
+def solves_its_task(planner, n):
+    if planner.config.nodes < 16:
+        return []
+    problems = planner.sample(planner.task.main_family, min(n, FEWER), nodes=16)
+    right = map(helpers.Problem.is_shortest, problems, planner.solve(problems))
+    return [Check("whole path right", estimate(list(right)), 0.95)]
+
+
+solves = Test("Is the path right?", VERDICT, solves_its_task)
+for id, graphs, planner, model in (
+    ("T1", "trees", tree_model, TREES),
+    ("T2", "strongly connected graphs", scc_model, SCC),
+):
+    text = f"A small transformer finds shortest paths in {graphs} of 16 nodes."
+    by_id[id] = Judged(judge(id, text, planner, solves, min_layers=1), model)
+agreement.claim_list([by_id["T1"], by_id["T2"]])
+
+# %%
+SHOWN_IN_FIGURE = {
+    1: ["T1", "T2"],
+    2: ["C4"],
+    3: ["C1", "C2", "C3", "C5a", "C6a", "C9a"],
+    4: ["C8a", "C8b"],
+    5: ["C10"],
+}
+shown = {number: [by_id[id] for id in ids] for number, ids in SHOWN_IN_FIGURE.items()}
+
+# %% tags=["report-13"]
+agreement.on_figure(1, shown[1])
+
+# %% tags=["report-33"]
+agreement.on_figure(2, shown[2])
+
+# %% tags=["report-42"]
+agreement.on_figure(3, shown[3])
+
+# %% tags=["report-51"]
+agreement.on_figure(4, shown[4])
+
+# %% tags=["report-63"]
+agreement.on_figure(5, shown[5])
+
+# %% tags=["report-77"]
+display(
+    agreement.main_claim([by_id[id] for id in ("C1", "C2", "C10")]),
+    agreement.differences([by_id[claim.id] for claim in judged]),
+    agreement.on_figures(shown),
+)
 
 # %% [markdown]
 # `circuit.json` names the target that each layer attends to most, for sweeps to compare.
@@ -909,11 +951,11 @@ def main_targets(planner):
 circuit = {planner.task.name: main_targets(planner) for planner in models}
 files.write_record(Path(out, "circuit.json"), **circuit)
 
-# %% [markdown] tags=["report-200"]
+# %% [markdown] tags=["report-200", "folded"]
 # ## How our set-up differs from the paper's
 #
-# This describes the shipped models and `quick`. `original` drops the first four points; the table
-# below names this run's preset.
+# **The differences.** This describes the shipped models and `quick`. `original` drops the first
+# four points; the table below names this run's preset.
 #
 # - **Growth.** Our models start with two layers on six nodes and gain a layer a stage. The tree
 #   model starts from layers 0 and 3, which settles where it looks up a node's children. Learned
@@ -930,14 +972,15 @@ files.write_record(Path(out, "circuit.json"), **circuit)
 # - **Strongly connected graphs.** The paper gives no generator or edge count. Ours are built by
 #   ears, with 24 edges, and training favours long paths.
 # - **The example** is a reconstruction from the edges that the paper's text names.
-#
-# ## Versions, seeds and checkpoints
+
+# %% [markdown] tags=["report-200", "folded"]
+# **Versions, seeds and checkpoints.**
 #
 # Evaluation graphs have seed 0. The backtracking heads, and the heads for C11, are chosen on graphs
 # with seed 1; elsewhere a best head, layer or MLP is chosen on the test graphs.
 
 
-# %% tags=["report-201"]
+# %% tags=["report-201", "folded"]
 def provenance(planner):
     recipe = planner.info["recipe"]  # None for weights that were imported or edited
     preset = recipe["preset"] if recipe else "not recorded"

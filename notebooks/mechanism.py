@@ -59,6 +59,7 @@ from helpers.analysis.measurements import (
 from helpers.analysis.scrubbing import Clause
 from helpers.models.batches import Batch
 from helpers.models.handbuilt import VARIANTS, handbuilt
+from helpers.running.findings import described, finding, listed
 from helpers.stats import estimate
 from helpers.tasks.problems import distances
 from helpers.tasks.sampling import ORDERS, arrange
@@ -105,8 +106,8 @@ def takes(planner, batch, steps, edits=()):
     return intervene(planner, batch, edits).argmax(-1) == steps
 
 
-# %% [markdown] tags=["report-110"]
-# ### What is stored
+# %% [markdown] tags=["report-110", "folded"]
+# **What is stored.**
 #
 # A linear probe tries to read a node from the residual stream at one token, on paths of 7 to 14
 # edges. Each is fitted on one set of graphs and marked on another. Chance is 1 in 16. The controls
@@ -217,7 +218,7 @@ def probes_and_controls(planner, probe_set, states, test):
 probes = probes_and_controls(planner, probe_set, states, test=n)
 
 
-# %% tags=["report-111"]
+# %% tags=["report-111", "folded"]
 def draw_probes(probes):
     fig, axes = drawing.figure(1, 3, (12, 5.2), sharey=True)
     for ax, (name, accuracy) in zip(axes, probes.items(), strict=True):
@@ -229,9 +230,13 @@ def draw_probes(probes):
 
 
 print(f"Accuracy on {n:,} graphs; every 95% interval is within ±{0.98 / n**0.5:.2f}.")
-draw_probes(probes)
+described(
+    draw_probes(probes),
+    "Heat maps of how often a probe reads a given node from a given token, after each layer: for "
+    "the model, and for two controls.",
+)
 
-# %% [markdown] tags=["report-112"]
+# %% [markdown] tags=["report-112", "folded"]
 # When does the answer appear? The *logit lens* reads the stream at the fork with the model's own
 # output layer.
 
@@ -250,7 +255,7 @@ def logit_lens(planner, distance, count):
 lens = {f"goal {d} away": logit_lens(planner, d, max(8, n // 4)) for d in (2, 4, 6, 8, 12)}
 
 
-# %% tags=["report-113"]
+# %% tags=["report-113", "folded"]
 def draw_lens(lens):
     count = next(iter(lens.values()))["input"].n
     fig, ax = drawing.figure(size=(7, 3))
@@ -259,10 +264,14 @@ def draw_lens(lens):
     return fig
 
 
-draw_lens(lens)
+described(
+    draw_lens(lens),
+    "How often the right step is already on top after each layer, with a line for each distance "
+    "to the goal.",
+)
 
-# %% [markdown] tags=["report-120"]
-# ### How a step is made
+# %% [markdown] tags=["report-120", "folded"]
+# **How a step is made.**
 #
 # A node's *direction* is the mean state of the tokens that hold it. In that basis a head is two
 # matrices of 16 by 16: its QK circuit says where it looks, and its OV circuit what it hands on.
@@ -355,7 +364,7 @@ def head_circuits(planner, probe_set, roles):
 circuits = head_circuits(planner, probe_set, ROLES)
 
 
-# %% tags=["report-121"]
+# %% tags=["report-121", "folded"]
 def draw_matrix(ax, matrix, layer, name, limit, **labels):
     hits = int((matrix.argmax(1) == torch.arange(NODES)).sum())
     title = f"layer {layer} ({hits}/{NODES})\n{name}"
@@ -378,10 +387,14 @@ def draw_circuits(circuits, roles):
     return fig
 
 
-draw_circuits(circuits, ROLES)
+described(
+    draw_circuits(circuits, ROLES),
+    "Twelve matrices of node by node, three for each of layers 1 to 4. A diagonal means that the "
+    "head matches, or hands on, the same node.",
+)
 
-# %% [markdown] tags=["report-130"]
-# ### How six layers cover more than six steps
+# %% [markdown] tags=["report-130", "folded"]
+# **How six layers cover more than six steps.**
 #
 # A *route* is one way in which the model might get what it needs. Each row takes one route away,
 # and shows the accuracy that is lost at the fork. A *register* is a token that the model might use
@@ -492,7 +505,7 @@ def accuracy_lost(right):
 routes = {order: right_without_routes(planner, order, max(2, n // 12)) for order in ORDERS}
 
 
-# %% tags=["report-131"]
+# %% tags=["report-131", "folded"]
 def draw_routes(routes):
     fig, axes = drawing.figure(len(routes), 1, (9, 8.5))
     for ax, (order, right) in zip(axes, routes.items(), strict=True):
@@ -506,14 +519,18 @@ def draw_routes(routes):
     return fig
 
 
-draw_routes(routes)
+described(
+    draw_routes(routes),
+    "A heat map for each edge order, of the accuracy that is lost when a route is taken away. "
+    "Rows are routes, and columns are distances from the fork to the goal.",
+)
 
-# %% [markdown] tags=["report-132"]
+# %% [markdown] tags=["report-132", "folded"]
 # The model *needs* a route at a distance if the whole 95% interval of the loss is above two points.
 # The table lists those distances. Routes can stand in for each other, so a dash means only that a
 # route was not shown to be needed.
 
-# %% tags=["report-133"]
+# %% tags=["report-133", "folded"]
 NO_ROUTE = "none of these alone"
 
 
@@ -530,7 +547,7 @@ def where_needed(right):
 needs = {order: where_needed(right) for order, right in routes.items()}
 pd.DataFrame(needs).map(lambda found: " ".join(map(str, found)) or "-")
 
-# %% [markdown] tags=["report-134"]
+# %% [markdown] tags=["report-134", "folded"]
 # **Does it count?** We name a goal that is not in the tree, so that only a rule that ignores the
 # goal is left. We use trees in which size and depth do not point the same way, and ask which branch
 # the model prefers. Chance is a half.
@@ -584,11 +601,11 @@ def branch_preferences(planner, count):
 
 preferences = branch_preferences(planner, n)
 
-# %% tags=["report-135"]
+# %% tags=["report-135", "folded"]
 pd.DataFrame({case: {"share preferred": str(e), "n": e.n} for case, e in preferences.items()}).T
 
-# %% [markdown] tags=["report-140"]
-# ### Causal scrubbing
+# %% [markdown] tags=["report-140", "folded"]
+# **Causal scrubbing.**
 #
 # If a layer's output depends on only a few nodes, we can take it from any other tree that agrees on
 # them, a *donor*, and lose nothing. Causal scrubbing tests a hypothesis in this way. Here a
@@ -641,10 +658,10 @@ def calibrate(variant, count):
 
 calibration = {variant: calibrate(variant, max(8, n // 16)) for variant in ("plain", "colon")}
 
-# %% tags=["report-141"]
+# %% tags=["report-141", "folded"]
 pd.concat(calibration, names=["hand-built model", "hypothesis"])
 
-# %% [markdown] tags=["report-142"]
+# %% [markdown] tags=["report-142", "folded"]
 # Our hypothesis about the tree model was formed on other graphs (seed 1), from the shipped model:
 #
 # | layer | its attention output depends only on |
@@ -693,7 +710,7 @@ def scrub_by_length(planner, hypotheses, count):
 scrubbed = scrub_by_length(planner, HYPOTHESES, max(8, n * 3 // 5))
 
 
-# %% tags=["report-143"]
+# %% tags=["report-143", "folded"]
 def draw_scrubbing(scrubbed):
     tables = {
         f"{paths} (n = {len(scrubbed[paths])})": scrubbed[paths].scores().map(lambda e: e.value)
@@ -702,9 +719,12 @@ def draw_scrubbing(scrubbed):
     return drawing.heatmaps(tables, "score: 0 is another goal, 1 is intact")
 
 
-draw_scrubbing(scrubbed)
+described(
+    draw_scrubbing(scrubbed),
+    "Each hypothesis's score at each depth, on shorter paths (left) and on longer ones (right).",
+)
 
-# %% tags=["report-144"]
+# %% tags=["report-144", "folded"]
 pd.concat({paths: result.verdicts() for paths, result in scrubbed.items()})
 
 # %% [markdown]
@@ -724,13 +744,13 @@ def misses(scrubbed, name):
 
 misses(scrubbed, "ours")
 
-# %% [markdown] tags=["report-145"]
+# %% [markdown] tags=["report-145", "folded"]
 # Which clauses does the test bear on? We drop one at a time, and take that layer's output from an
 # unrelated tree. If the rest is still accepted, scrubbing is no evidence for the clause dropped.
 # This check was added after the tree model was run, and has no part in the verdict above.
 
 
-# %% tags=["report-146"]
+# %% tags=["report-146", "folded"]
 def without_each_clause(planner, clauses, count):
     shorter = {
         f"without layer {k}'s": [*clauses[:k], scrubbing.NOTHING, *clauses[k + 1 :]] for k in LAYERS
@@ -741,8 +761,8 @@ def without_each_clause(planner, clauses, count):
 
 without_each_clause(planner, HYPOTHESES["ours"], max(8, n // 5))
 
-# %% [markdown] tags=["report-150"]
-# ### Steering
+# %% [markdown] tags=["report-150", "folded"]
+# **Steering.**
 #
 # If the state entering a layer is "the search has reached this node", writing another node there
 # should turn the model toward it. In `twin` trees, two equally long chains leave the root. At the
@@ -821,11 +841,11 @@ def steer(planner, probe_set, states, count):
 
 steered = steer(planner, probe_set, states, n)
 
-# %% tags=["report-151"]
+# %% tags=["report-151", "folded"]
 steered.map(str).rename_axis(f"share turned ({n:,} graphs)")
 
-# %% [markdown] tags=["report-160"]
-# ### The circuit
+# %% [markdown] tags=["report-160", "folded"]
+# **How the diagram below is drawn.**
 #
 # This is drawn from the run above. Each box lists what the token reads in that layer (mean
 # attention of 0.1 or more, where such an edge is in view) and what a probe can first read after it
@@ -889,19 +909,28 @@ def draw_circuit(reading, accuracy):
     return drawing.circuit({"an edge's target token": edge, "the fork": fork}, reading.across)
 
 
-draw_circuit(reading, probes["model"]).save(out, "circuit")
+described(
+    draw_circuit(reading, probes["model"]).save(out, "circuit"),
+    "The tree model, a row for each layer: what an edge's token (left) and the fork (right) read, "
+    "and what each then holds.",
+)
 
-# %% [markdown] tags=["report-162"]
-# ### What this run found
+# %% [markdown] tags=["report-162", "folded"]
+# **What this run found, in numbers.**
 
 
 # %%
-def route_finding(order, needed):
-    far = [
+def needed_far(needed):
+    """The routes that are needed at three or more of the distances above six."""
+    return [
         route
         for route, found in needed.items()
         if route != NO_ROUTE and sum(distance > 6 for distance in found) >= 3
     ]
+
+
+def route_finding(order, needed):
+    far = needed_far(needed)
     unexplained = ", ".join(map(str, needed[NO_ROUTE]))
     rest = f"None is needed at {unexplained}." if unexplained else "Each distance needs some route."
     return (
@@ -924,7 +953,7 @@ def scrubbing_finding(paths, result):
     )
 
 
-# %% tags=["report-163"]
+# %% tags=["report-163", "folded"]
 def findings(needs, preferences, scrubbed, steered):
     larger, deeper = preferences.values()
     least_turned = min(steered["node written"].iloc[:3])
@@ -937,3 +966,16 @@ def findings(needs, preferences, scrubbed, steered):
 
 
 Markdown("\n".join(f"- {line}" for line in findings(needs, preferences, scrubbed, steered)))
+
+# %% tags=["report-163"]
+PLAINLY = {
+    "search from the goal": "the search from the goal",
+    "edge backtracking": "each edge's reading of the edges before it",
+    "edge lookahead": "each edge's reading of the edges after it",
+    "lookahead": "a look ahead from the fork",
+}
+far_routes = [PLAINLY.get(route, route) for route in needed_far(needs["shuffled"])]
+finding(
+    "For a goal more than six edges away, the tree model needs "
+    f"{listed(far_routes) if far_routes else 'no single one of the routes that we tested'}."
+)

@@ -19,8 +19,11 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # hold, to find what their answers depend on. The [glossary](../docs/glossary.md) defines the terms.
 
 # %% [markdown] tags=["report-30"]
-# ## Activation patching
+# ## Patching the goal
 #
+# Patching copies part of one run of the model into another, to find what decides a choice.
+
+# %% [markdown] tags=["report-30", "folded"]
 # Take two problems whose paths part at a fork, and call them **clean** and **corrupted**. The
 # **residual stream** is the vector that each token carries from layer to layer. To **patch** it, we
 # run the corrupted problem, and overwrite that vector at one layer and token with the clean run's.
@@ -52,6 +55,7 @@ from helpers.analysis import patching
 from helpers.analysis.interventions import Edit, Site, intervene
 from helpers.analysis.pairs import Pairs, change_edge, change_goal, population
 from helpers.drawing.views import View
+from helpers.running.findings import described
 
 # %% tags=["figures"]
 tree_model = helpers.load(trees)
@@ -65,20 +69,32 @@ print(example)
 
 # %% tags=["report-31", "figures"]
 goal_patch = helpers.patch(tree_model, example, files.example("tree, other goal"))
-goal_patch.figure().save(out, "figure-2")
+described(
+    goal_patch.figure().save(out, "figure-2"),
+    "One tree with two different goals, and a map of the effect of patching each token (across) "
+    "at each layer (down). A strong cell holds what decides the fork.",
+)
 
 # %% [markdown] tags=["report-32"]
 # **Figure 2.** The goal is changed from 4 to 11 in the running example (a reconstruction), and the
 # fork is node 0. The paper found the effect on the goal's token at layer 0, and on the fork after.
 
+# %% [markdown] tags=["report-50"]
+# ## Patching one edge
+
 # %% tags=["report-50", "figures"]
 edge_patch = helpers.patch(tree_model, example, files.example("tree, one edge changed"))
-edge_patch.figure().save(out, "figure-4")
+described(
+    edge_patch.figure().save(out, "figure-4"),
+    "Two trees that differ in one edge, and a map of the effect of patching each token (across) "
+    "at each layer (down).",
+)
 
-# %% [markdown] tags=["report-51"]
+# %% [markdown] tags=["report-50"]
 # **Figure 4.** One edge is changed, which moves the goal under the root's other branch. The paper
 # found the effect on the changed edge, and on the path by layer 5.
-#
+
+# %% [markdown] tags=["report-52", "folded"]
 # Below are the same two experiments on many pairs of graphs, for both models. Positions differ from
 # graph to graph, so we group the tokens by their **role**, such as the goal or the edge 2 back from
 # it, and patch each group together. Tokens with no other role are the `rest`. The effect is the
@@ -131,7 +147,12 @@ def draw_experiments(experiments):
 
 all_effects = pd.concat(experiment.effects for experiment in experiments.values())
 print(f"No 95% interval is wider than {(all_effects['high'] - all_effects['low']).max():.2f}.")
-draw_experiments(experiments)
+described(
+    draw_experiments(experiments),
+    "The two experiments on many pairs of graphs, for the tree model (above) and the strongly "
+    "connected model (below). Each map gives the effect of patching one group of tokens (across) "
+    "at one layer (down).",
+)
 
 # %% [markdown]
 # Some graphs give no usable pair: a single chain, for one, has no fork. The table counts them, by

@@ -12,11 +12,11 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     pip = [sys.executable, "-m", "pip", "install", "--quiet"]
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
-# %% [markdown] tags=["report-170"]
+# %% [markdown] tags=["report-170", "folded"]
 # ## Does it recur?
 #
-# One model's circuit may be an accident of its seed, its depth or its recipe. This part loads a
-# stored sweep of `quick` models, each tested by the `claims` notebook. To remake it:
+# **Other seeds, depths and recipes.** One model's circuit may be an accident of any of these. This
+# part loads a stored sweep of `quick` models, each tested by the `claims` notebook. To remake it:
 #
 #     make sweep GRID=data/sweeps/recurrence.yaml
 #     cp results/sweeps/recurrence/results.csv data/recurrence.csv
@@ -49,6 +49,7 @@ import helpers
 from helpers import drawing, files
 from helpers.analysis import chains
 from helpers.analysis.verdicts import versions
+from helpers.running.findings import described, finding
 
 # %% [markdown]
 # The sweep's table has a row for each run. The [glossary](../docs/glossary.md) explains the
@@ -76,17 +77,21 @@ groups = {
     "strongly connected": scc_runs,
 }
 
-# %% tags=["report-171"]
+# %% tags=["report-171", "folded"]
 print(f"Claims on {runs['n'].min()} graphs a run, accuracy on {runs['evaluation_size'].min():,}.")
-drawing.sweep_summary(runs).save(out, "recurrence")
+described(
+    drawing.sweep_summary(runs).save(out, "recurrence"),
+    "A row for each trained model of the sweep. The left panel marks its accuracy on each family "
+    "of graphs, and the right its verdict on each claim.",
+)
 
-# %% [markdown] tags=["report-172"]
+# %% [markdown] tags=["report-172", "folded"]
 # How often each claim holds, over seeds. The figure and the table say which version of the tests
 # gave the verdicts. The stored sweep's are version 1, whose faults "The paper's claims, tested"
 # lists, so do not compare them with that part's. A sweep that you run now uses version 2.
 
 
-# %% tags=["report-173"]
+# %% tags=["report-173", "folded"]
 def tally(verdicts):
     """One claim's verdicts in words, such as "3 supported, 1 partly"."""
     counts = verdicts[verdicts != "not applicable"].value_counts().sort_index(ascending=False)
@@ -105,7 +110,7 @@ def verdicts_by_group(groups):
 
 verdicts_by_group(groups)
 
-# %% [markdown] tags=["report-174"]
+# %% [markdown] tags=["report-174", "folded"]
 # **Depth, and the recipe.** The table gives what the start node attends to most in each layer, and
 # the share of attention that it gets. `reach` is how far off a goal can be with 90% right, when the
 # model chooses between two bare chains that differ in nothing else. 16 nodes allow at most 7.
@@ -115,7 +120,7 @@ verdicts_by_group(groups)
 # With 8 layers, growing takes 1,000 more steps.
 
 
-# %% tags=["report-175"]
+# %% tags=["report-175", "folded"]
 def main_targets(runs):
     """A column for each layer, with entries such as "2 back 0.98"."""
     columns = {}
@@ -140,13 +145,13 @@ overview(
     {"reach": "reach", "accuracy deep shuffled": "deep %", "accuracy twin shuffled": "twin %"},
 )
 
-# %% [markdown] tags=["report-176"]
+# %% [markdown] tags=["report-176", "folded"]
 # The strongly connected models, by each layer's best head:
 
-# %% tags=["report-177"]
+# %% tags=["report-177", "folded"]
 overview(scc_runs, ["seed"], {"accuracy scc shuffled": "right %"})
 
-# %% [markdown] tags=["report-178"]
+# %% [markdown] tags=["report-178", "folded"]
 # **What is learnt without growth or sinusoids.** Those tables and the claims make two assumptions:
 # that an edge is kept on its own tokens, and that each step is taken in the paper's layer. The
 # circuit finder assumes neither. We run it as "Finding circuits" does, with the goal changed, on
@@ -210,7 +215,12 @@ def draw_searches(records):
 
 # %% tags=["report-179"]
 if searching:
-    display(draw_searches(searching).save(out, "search"))
+    description = (
+        "A heat map for each model, with a row for each layer and a column for each edge of the "
+        "path. A strong cell means that the answer depends on that layer's reading of that edge. "
+        "The paper's search is a diagonal from layer 1."
+    )
+    display(described(draw_searches(searching).save(out, "search"), description))
 else:
     print("None of these models solves any chains, so there is no search to draw.")
 
@@ -221,7 +231,7 @@ else:
 # %%
 chains.summary(compared)
 
-# %% [markdown] tags=["report-182"]
+# %% [markdown] tags=["report-182", "folded"]
 # Which parts of the paper's search each model has. An edge counts as read if a layer's messages
 # from it score 0.02 or more. Growth and sinusoids are dropped together, so this does not say which
 # of them matters.
@@ -243,14 +253,25 @@ def parts_of_the_search(record):
 parts = pd.DataFrame({name: parts_of_the_search(record) for name, record in compared.items()})
 parts.map(lambda present: "yes" if present else "no")
 
-# %% [markdown] tags=["report-185"]
+# %% tags=["report-183"]
+if records:
+    counts = parts[list(records)].sum(axis=1)
+    which = "trained without our recipe's layer-by-layer growth" if table == "shipped" else "swept"
+    said = (
+        f"Of {len(records)} tree models {which}, {counts['reads the edge into the goal']} read the "
+        f"edge into the goal, and {counts['takes just those steps in layers 1 and 2']} take the "
+        "paper's two steps back in the paper's layers."
+    )
+    display(finding(said, "differs"))
+
+# %% [markdown] tags=["report-185", "folded"]
 # **When the heads form.** These curves come from the tree model's training log. A *fork* is a node
 # at which the model has a choice of steps. Once layer k reads the edge k steps back, the model can
 # decide a fork k + 1 edges from the goal. Both are measured on held-out graphs of the size then
 # being trained on. A layer's line begins when it is switched on.
 
 
-# %% tags=["report-186"]
+# %% tags=["report-186", "folded"]
 def draw_heads_forming(log):
     attention, forks = drawing.from_log(log, "attention"), drawing.from_log(log, "forks")
     fig, axes = drawing.figure(2, 3, (11, 5), sharex=True, sharey=True)
@@ -265,6 +286,10 @@ def draw_heads_forming(log):
 
 
 if planner.info["log"]:
-    display(draw_heads_forming(planner.info["log"]))
+    description = (
+        "A panel for each layer k, over the steps of training: its attention to the edge k steps "
+        "back, and the share of right choices at forks k + 1 edges from the goal."
+    )
+    display(described(draw_heads_forming(planner.info["log"]), description))
 else:
     print("This checkpoint has no training log, so there are no curves to draw.")

@@ -56,6 +56,7 @@ import helpers
 from helpers import drawing
 from helpers.analysis import evaluation
 from helpers.running import trained
+from helpers.running.findings import described
 
 # %% [markdown]
 # ## The graphs
@@ -96,17 +97,22 @@ drawing.learning_curves(log) if log else None
 # 95% interval from `low` to `high`. The controls are three rules that never look at the goal, never
 # revisit a node, and are told when to stop.
 
-# %% [markdown] tags=["report-25"]
-# Now the strongly connected model. Long paths are rare in its graphs, so the set with
+# %% [markdown] tags=["report-25", "folded"]
+# Long paths are rare in the strongly connected model's graphs, so the set with
 # `even lengths` has equally many problems of each length from 1 to 10.
 
-# %% tags=["report-26"]
+# %% tags=["report-26", "folded"]
 counts = evaluation.stored_evaluation(planner, evaluation_size)
 evaluation.accuracy(counts).astype(object).fillna("")
 
 # %% tags=["report-27"]
 by_length = evaluation.accuracy(counts, by=("set", "order", "length"))
-drawing.accuracy_figure(by_length, ["scc", "scc, even lengths"])
+described(
+    drawing.accuracy_figure(by_length, ["scc", "scc, even lengths"]),
+    "The strongly connected model: the percentage of whole paths that are right, against path "
+    "length, beside three rules that ignore the goal. On the right, all lengths are equally "
+    "common.",
+)
 
 # %% [markdown]
 # Those counts are made once and stored beside the checkpoint. A stored number should not be taken

@@ -68,6 +68,7 @@ import helpers
 from helpers import drawing, files
 from helpers.analysis import evaluation
 from helpers.running import trained
+from helpers.running.findings import described
 from helpers.tasks.prompts import parse
 
 # %% tags=["figures"]
@@ -76,10 +77,12 @@ tree_example = parse(files.example("tree"))
 print(tree_example)
 
 # %% tags=["report-11", "figures"]
-drawing.graph_row(
-    [scc_example, tree_example],
-    ["a strongly connected graph", "a tree (reconstruction of the paper's)"],
-).save(out, "figure-1")
+titles = ["a strongly connected graph", "a tree (reconstruction of the paper's)"]
+described(
+    drawing.graph_row([scc_example, tree_example], titles).save(out, "figure-1"),
+    "Two directed graphs, each with its start, its goal and the shortest path between them marked. "
+    "The left has cycles, and the right is a tree.",
+)
 
 # %% [markdown] tags=["report-12"]
 # **Figure 1.** The two kinds of graph. The tree is our running example. It is a reconstruction,
@@ -121,7 +124,7 @@ print(trained.describe(planner))
 log = planner.info["log"]
 drawing.learning_curves(log) if log else None
 
-# %% [markdown] tags=["report-20"]
+# %% [markdown] tags=["report-20", "folded"]
 # ## Accuracy
 #
 # The model writes a path by taking its likeliest token each time. The path is right if it is a
@@ -131,15 +134,20 @@ drawing.learning_curves(log) if log else None
 # The tables give the percentage of paths that are right, with a 95% interval from `low` to `high`.
 # The charts split the same counts by path length, and show the interval as a band. The controls are
 # three rules that never look at the goal, and are told when to stop. At a fork they take a random
-# child, the deeper branch, or the larger subtree. First, the tree model:
+# child, the deeper branch, or the larger subtree. The table is the tree model's.
 
-# %% tags=["report-21"]
+# %% tags=["report-21", "folded"]
 counts = evaluation.stored_evaluation(planner, evaluation_size)
 evaluation.accuracy(counts).astype(object).fillna("")
 
 # %% tags=["report-22"]
 by_length = evaluation.accuracy(counts, by=("set", "order", "length"))
-drawing.accuracy_figure(by_length, FAMILIES)
+described(
+    drawing.accuracy_figure(by_length, FAMILIES),
+    "The tree model: the percentage of whole paths that are right, against path length, on three "
+    "families of tree. There is a line for each edge order, and for each of three rules that "
+    "ignore the goal.",
+)
 
 # %% [markdown]
 # Those counts are made once and stored beside the checkpoint. A stored number should not be taken
