@@ -1,8 +1,9 @@
 """Pictures and the explorer. Pictures take data, and never run a model."""
 
-from helpers.drawing.canvas import Figure, figure, plain, title
+from helpers.drawing.canvas import Figure, figure, title
 from helpers.drawing.charts import attention_grid, curves, heatmap, heatmaps
 from helpers.drawing.graphs import failures, graph, graph_key, graph_row
+from helpers.drawing.labels import plain
 from helpers.drawing.results import patch_figure
 from helpers.drawing.summaries import (
     accuracy_by_length,

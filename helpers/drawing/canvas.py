@@ -1,4 +1,4 @@
-"""Figures, colours and labels that all our pictures share."""
+"""Figures and colours that all our pictures share."""
 
 import io
 from pathlib import Path as FilePath
@@ -11,6 +11,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from PIL import Image
 
 from helpers import files
+from helpers.drawing.labels import fonts, plain
 
 # Okabe and Ito's colours, which are safe for colour-blind readers.
 BLUE, ORANGE, GREEN, RED, PINK, SKY = COLOURS = (
@@ -63,16 +64,7 @@ def figure(
     return fig, fig.subplots(rows, columns, **options)
 
 
-def plain(label: object, longest: int = 14) -> str:
-    """A user's label as text: never mathematics, and never wider than the plot.
-
-    >>> plain("Trafalgar Square", longest=10)
-    'Trafalgar…'
-    """
-    text = str(label)
-    return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")
-
-
 def title(ax: Axes, text: str) -> None:
     """Give a panel a title, as plain text."""
-    ax.set_title(plain(text, 200), fontsize=10, y=1)  # placing it by hand saves a layout pass
+    # Placing it by hand saves a layout pass.
+    ax.set_title(plain(text, 200), fontsize=10, family=fonts(text), y=1)

@@ -6,26 +6,20 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.image import AxesImage
 from numpy.typing import ArrayLike
 
-from helpers.drawing import canvas
-from helpers.drawing.canvas import COLOURS, HEAT, SIGNED, Figure, figure, plain
+from helpers.drawing import canvas, tokens
+from helpers.drawing.canvas import COLOURS, HEAT, SIGNED, Figure, figure
 from helpers.drawing.graphs import graph, graph_key
+from helpers.drawing.labels import fonts, plain, shorten
+from helpers.models.batches import Batch
 from helpers.stats import Estimate
 from helpers.tasks.problems import Problem
 
 X = TypeVar("X")  # what a curve runs over: layers, steps or names
 Point = Estimate | tuple[float, float, float] | float  # a value, perhaps with its low and high
-
-
-def _text_for_ticks(ax: Axes, below: bool, labels: Mapping[int, str]) -> None:
-    """Far quicker to draw than ticks, where no layout has to make room for them."""
-    transform = ax.get_xaxis_transform() if below else ax.get_yaxis_transform()
-    style = {"size": 6.5, "ha": "right", "va": "center", "rotation_mode": "anchor"}
-    for index, label in labels.items():
-        x, y = (index, -0.03) if below else (-0.006, index)
-        ax.text(x, y, label, style, rotation=90 * below, transform=transform)
 
 
 def heatmap(
@@ -37,10 +31,11 @@ def heatmap(
     *,
     signed: bool = False,
     limit: float = 1,
+    numbers: bool = True,
 ) -> AxesImage:
     """A grid of colours up to `limit`, from zero or, if `signed`, from `-limit`.
 
-    A small grid shows its numbers. Give the result to `fig.colorbar` for a key.
+    A small grid shows its `numbers`. Give the result to `fig.colorbar` for a key.
 
     >>> fig, ax = figure()
     >>> key = fig.colorbar(heatmap(ax, [[0.1, 0.9]], ["goal", "fork"]), label="effect")
@@ -51,18 +46,17 @@ def heatmap(
     for axis, labels in ((ax.xaxis, columns), (ax.yaxis, rows or range(len(grid)))):
         many = len(labels) > 20
         # Separators need no label, and the others are legible without them.
-        shown = {i: plain(x, 40) for i, x in enumerate(labels) if not (many and x == ",")}
-        if many and not ax.figure.get_layout_engine():
-            _text_for_ticks(ax, axis is ax.xaxis, shown)
-            shown = {}
-        axis.set_ticks(list(shown), list(shown.values()), fontsize=6.5 if many else 8)
+        texts = {i: str(x) for i, x in enumerate(labels) if not (many and x == ",")}
+        short = shorten(texts.values(), 45)
+        shown = [plain(short[text], 60) for text in texts.values()]
+        axis.set_ticks(list(texts), shown, size=6.5 if many else 8, family=fonts("".join(shown)))
         axis.set_tick_params(length=1.5, pad=1.5)
     if len(columns) > 20:
         ax.tick_params("x", rotation=90)
     elif any(len(str(label)) > 4 for label in columns):
         for label in ax.get_xticklabels():
             label.set(rotation=35, ha="right", rotation_mode="anchor")
-    for (y, x), value in np.ndenumerate(grid) if grid.shape[1] <= 14 else ():
+    for (y, x), value in np.ndenumerate(grid) if numbers and grid.shape[1] <= 14 else ():
         if abs(value) >= 0.05 * limit:
             ink = "white" if abs(value) > 0.6 * limit else "black"
             ax.text(x, y, f"{value:.2f}", ha="center", va="center", fontsize=7, color=ink)
@@ -100,22 +94,32 @@ def _panels(count: int, columns: int, width: float, height: float) -> tuple[Figu
 
 def attention_grid(
     panels: Mapping[str, ArrayLike],
-    labels: Sequence[str],
+    labels: Batch | Sequence[str],
     columns: int = 2,
     signed: bool = False,
     problem: Problem | None = None,
 ) -> Figure:
     """Whole attention patterns: each row is a token, and shows what that token reads.
 
-    `signed` is for differences between patterns. A `problem` is drawn if a panel is spare.
+    Give the batch as `labels`, to have its edge list, goal and path marked. `signed` is for
+    differences between patterns. A `problem` is drawn if a panel is spare.
 
     >>> fig = attention_grid({"layer 0": [[1, 0], [0.3, 0.7]]}, ["0", ">1"], columns=1)
     """
-    side = max(5, len(labels) / 11)
+    if isinstance(labels, Batch):
+        side = max(3.5, tokens.inches(labels)) + tokens.label_inches(labels) + 0.8
+    else:
+        side = max(5, len(labels) / 11)
     fig, axes = _panels(len(panels), columns, side, side)
+    image: ScalarMappable
     for ax, (name, pattern) in zip(axes, panels.items(), strict=False):
-        image = heatmap(ax, pattern, labels, labels, name, signed=signed)
-        ax.set(xlabel="key: the token read", ylabel="query: the token reading")
+        if isinstance(labels, Batch):
+            image = tokens.token_map(ax, pattern, labels, None, name, signed=signed)
+            ax.set(xlabel=tokens.READ)
+        else:
+            image = heatmap(ax, pattern, labels, labels, name, signed=signed)
+            ax.set(xlabel="key: the token read")
+        ax.set(ylabel="query: the token reading")
     if problem and len(panels) < len(axes):
         graph(axes[-1], problem)
         graph_key(fig, "right")

@@ -1,50 +1,55 @@
 """Problems drawn as graphs, and the key to their colours."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any, Literal
 
-import networkx as nx
-import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.lines import Line2D
-from matplotlib.patches import FancyArrowPatch
+from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon
+from matplotlib.path import Path as Curve
+from matplotlib.text import Text
 from matplotlib.typing import ColorType
 
-from helpers.drawing.canvas import BLUE, GREY, HEAT, PINK, RED, Figure, Size, figure, plain, title
+from helpers.drawing.canvas import BLUE, HEAT, PINK, RED, Figure, Size, figure, title
+from helpers.drawing.labels import fonts, plain
+from helpers.drawing.layout import FONT_SIZE, Box, Route, lay_out
 from helpers.tasks.problems import Edge, Node, Path, Problem
 
-Places = dict[Node, tuple[float, float]]
 START, GOAL, OUTLINE = "#7FD6B8", "#F7C560", "#444"
 # What `graph_key` calls each kind of mark. Matplotlib's own legends pass over a label with a `_`.
 KEY: dict[str, tuple[str, ColorType, float, Literal["-", "--"]]] = {  # name, colour, width, dashes
-    "_path": ("shortest path", BLUE, 2, "-"),
-    "_edge": ("other edge", GREY, 1, "-"),
-    "_changed": ("changed edge", PINK, 2, "-"),
+    "_path": ("shortest path", BLUE, 1.8, "-"),
+    "_edge": ("other edge", "#888888", 0.9, "-"),
+    "_changed": ("changed edge", PINK, 1.8, "-"),
     "_wrong": ("model's wrong step", RED, 1.5, "--"),
     "_attention": ("attention (wider is more)", colormaps[HEAT](0.55), 8, "-"),
 }
 
 
-@lru_cache(maxsize=64)
-def _places(edges: frozenset[Edge]) -> Places:
-    graph = nx.DiGraph(sorted(edges, key=repr))
-    if not nx.is_branching(graph):
-        flat = graph.to_undirected()
-        return nx.kamada_kawai_layout(flat) if nx.is_connected(flat) else nx.circular_layout(flat)
-    places: Places = {}
+class _Label(Text):
+    """Text that is sized with the graph, so that it fits its node in a panel of any size."""
 
-    def place(node: Node, depth: int) -> float:
-        below = [place(child, depth + 1) for child in graph[node]]
-        leaves = sum(not graph[other] for other in places)
-        places[node] = (depth, float(np.mean(below)) if below else -leaves)
-        return places[node][1]
+    def draw(self, renderer: RendererBase) -> None:
+        (left, _), (right, _) = self.get_transform().transform([(0, 0), (FONT_SIZE, 0)])
+        self.set_fontsize((right - left) / renderer.points_to_pixels(1.0))
+        super().draw(renderer)
 
-    for root in [node for node, parents in graph.in_degree if not parents]:
-        place(root, 0)
-    return places
+
+def edge_kinds(problem: Problem, path: Path | None, like: Problem | None = None) -> dict[Edge, str]:
+    """How to draw each edge, and each wrong step of `path`, which need not be an edge at all."""
+    true = set(pairwise(path if path and problem.is_shortest(path) else problem.path))
+    kinds = {edge: "path" if edge in true else "edge" for edge in problem.edges}
+    if like:
+        kinds |= {edge: "changed" for edge in problem.edges if edge not in like.edges}
+    for source, target in pairwise(path or ()):
+        if source != target and {source, target} <= problem.children.keys():
+            closer = source in problem.distance and target in problem.right_steps(source)
+            if not closer:
+                kinds[source, target] = "wrong"
+    return kinds
 
 
 def graph(
@@ -59,52 +64,50 @@ def graph(
 ) -> None:
     """The start is green, the goal orange and the path blue; a `path` that errs is dashed red.
 
-    `heat` paints edges and `rings` nodes, from 0 to 1. Edges that `like` lacks are pink.
+    `heat` paints edges and `rings` nodes, from 0 to 1. With `like`, the nodes stay where they are
+    in that problem's drawing, and the edges that it lacks are pink.
 
     >>> fig, ax = figure()
     >>> graph(ax, Problem([(0, 1), (0, 2)], start=0, goal=2), "a fork")
     """
-    places = _places(frozenset(problem.edges))
-    tree = len(problem.edges) < len(places)
-    if like and not tree and like.children.keys() == problem.children.keys():
-        places = _places(frozenset(like.edges))
-    true = path if path and problem.is_shortest(path) else problem.path
-
-    def arrow(edge: Edge, colour: ColorType, width: float, bend: float = 0, **style: Any) -> None:
-        style = {"arrowstyle": "-|>", "mutation_scale": 11, "shrinkA": 9, "shrinkB": 9, **style}
-        ends = places[edge[0]], places[edge[1]]
-        curve = f"arc3,rad={bend}"
-        ax.add_artist(
-            FancyArrowPatch(*ends, color=colour, lw=width, connectionstyle=curve, **style)
-        )
-
-    for edge in problem.edges:
-        new = like is not None and edge not in like.edges
-        bend = 0.15 * (not tree and edge[::-1] in problem.edges)
-        if heat and (mass := heat.get(edge, 0)) > 0.02:
-            glow = colormaps[HEAT](0.25 + 0.4 * mass)
-            band = {"arrowstyle": "-", "shrinkA": 0, "shrinkB": 0}
-            arrow(edge, glow, 4 + 14 * mass, bend, label="_attention", **band)
-        kind = "_changed" if new else "_path" if edge in pairwise(true) else "_edge"
-        _, colour, width, _ = KEY[kind]
-        arrow(edge, colour, width, bend, label=kind)
-    for edge in pairwise(path or ()):
-        if edge not in pairwise(true) and {*edge} <= places.keys() and edge[0] != edge[1]:
-            _, colour, width, dashes = KEY["_wrong"]
-            arrow(edge, colour, width, -0.35, linestyle=dashes, label="_wrong")
-    for node, mass in (rings or {}).items():
-        if mass > 0.02:
-            glow = colormaps[HEAT](0.25 + 0.4 * mass)
-            ax.scatter(*places[node], 400 + 900 * mass, [glow], label="_attention")
+    kinds = edge_kinds(problem, path, like)
+    layout = lay_out(problem, like, kinds)
+    for edge, kind in kinds.items():
+        route = layout.routes[edge]
+        if (share := (heat or {}).get(edge, 0)) > 0.02:
+            _curve(ax, route, ec=_glow(share), lw=4 + 12 * share, label="_attention", zorder=0)
+        _, colour, width, dashes = KEY[f"_{kind}"]
+        _curve(ax, route, ec=colour, lw=width, ls=dashes, label=f"_{kind}")
+        ax.add_artist(Polygon(route.arrow, color=colour, lw=0.5, clip_on=False))
     fills = {problem.start: START, problem.goal: GOAL}
-    x, y = np.array(list(places.values())).T
-    ax.scatter(x, y, 280, [fills.get(n, "white") for n in places], edgecolors=OUTLINE, zorder=3)
-    for node, place in places.items():
-        ax.text(*place, plain(node), ha="center", va="center_baseline", fontsize=8, zorder=4)
-    ax.margins(0.07, 0.13)
-    ax.autoscale_view()  # now, or the layout would measure the labels against stale limits
+    for node in problem.children:
+        box = layout.boxes[node]
+        if (share := (rings or {}).get(node, 0)) > 0.02:
+            _box(ax, box, color=_glow(share), lw=4 + 12 * share, label="_attention", zorder=0)
+        _box(ax, box, fc=fills.get(node, "white"), ec=OUTLINE, lw=0.8, zorder=3)
+        text = plain("\n".join(box.lines), 200)
+        label = _Label(box.x, box.y, text, family=fonts(text), ha="center", va="center", zorder=4)
+        ax.add_artist(label).set_in_layout(False)
+    left, top, width, height = layout.frame
+    ax.set(xlim=(left, left + width), ylim=(top + height, top), aspect="equal", anchor="N")
     ax.set_axis_off()
     title(ax, name)
+
+
+def _glow(share: float) -> ColorType:
+    return colormaps[HEAT](0.25 + 0.4 * share)
+
+
+def _curve(ax: Axes, route: Route, **style: Any) -> None:
+    curve = Curve(route.curve, [Curve.MOVETO] + [Curve.CURVE4] * (len(route.curve) - 1))
+    patch = PathPatch(curve, fill=False, capstyle="round", clip_on=False, in_layout=False, **style)
+    ax.add_artist(patch)
+
+
+def _box(ax: Axes, box: Box, **style: Any) -> None:
+    corner = box.x - box.width / 2, box.y - box.height / 2
+    shape = f"round,pad=0,rounding_size={box.radius}"
+    ax.add_artist(FancyBboxPatch(corner, box.width, box.height, shape, **style))
 
 
 def graph_key(fig: Figure, side: Literal["left", "center", "right"] = "center") -> None:

@@ -1,48 +1,23 @@
 """What the explorer shows, as a plain value that can be drawn without any widget."""
 
 import io
+import textwrap
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path as FilePath
+from typing import Any
 
-from jaxtyping import Float
 from matplotlib.axes import Axes
 from PIL import Image
-from torch import Tensor
 
-from helpers import drawing, files
-from helpers.analysis.interventions import Edit, Site, intervene, switch_off
-from helpers.analysis.measurements import patterns
-from helpers.analysis.patching import Patch, patch
-from helpers.drawing.canvas import ORANGE
+from helpers import files
+from helpers.drawing import canvas, charts, graphs, readings, tokens
+from helpers.drawing.canvas import ORANGE, Figure
+from helpers.drawing.labels import fonts, node_names, plain
+from helpers.drawing.readings import Comparison, Part, Reading
 from helpers.models.batches import Batch
 from helpers.models.planner import Planner
-from helpers.tasks.problems import Path, Problem
-
-Part = tuple[int, int | None]  # a layer and a head, or None for its MLP
-Attention = Float[Tensor, "layer head path_pos key"]
-
-
-def _run(
-    planner: Planner, problem: Problem, off: tuple[Part, ...]
-) -> tuple[Path, Batch, list[float], Attention]:
-    """The model's path, its tokens, each step's probability, and the attention along it."""
-    sites = [Site("mlp_out" if head is None else "z", layer, head=head) for layer, head in off]
-    hooks = switch_off(planner, sites)
-    (path,) = planner.solve(problem, hooks)
-    known = next((i for i, node in enumerate(path) if node not in problem.children), len(path))
-    batch = planner.encode(problem, [path[:known]])
-    edits = [Edit(site, "zero") for site in sites]
-    logits = intervene(planner, batch, edits, keep=lambda logits, rows: logits[:, batch.start :])
-    chances = logits[0].softmax(-1).amax(-1).tolist()
-    return path, batch, chances, patterns(planner, batch, slice(batch.start, None), edits)[0]
-
-
-def _compare(planner: Planner, problem: Problem, other: Problem) -> tuple[Patch, Attention]:
-    result = patch(planner, problem, other)
-    batch = planner.encode([problem, other], [result.path] * 2)
-    ours, theirs = patterns(planner, batch, slice(batch.start, None))
-    return result, ours - theirs
+from helpers.tasks.problems import Problem
 
 
 @dataclass(frozen=True)
@@ -56,13 +31,25 @@ class View:
     other: Problem | None = None  # the corrupted problem to compare with
 
     @cached_property
-    def _ran(self) -> tuple[Path, Batch, list[float], Attention]:
+    def reading(self) -> Reading:
         """Kept for this view alone, so that the next one sees any change to the model."""
-        return _run(self.planner, self.problem, self.off)
+        return readings.read(self.planner, self.problem, self.off)
+
+    @cached_property
+    def compared(self) -> Comparison:
+        if self.other is None:
+            raise ValueError("There is nothing to compare with. Give the view an `other` problem.")
+        return readings.compare(self.planner, self.problem, self.other)
+
+    def at(self, layer: int, head: int, position: int) -> "View":
+        """Another place in the same run of the model."""
+        moved = replace(self)
+        vars(moved).update(vars(self), layer=layer, head=head, position=position)
+        return moved
 
     @property
     def steps(self) -> int:
-        return len(self._ran[2])
+        return len(self.reading.steps)
 
     @property
     def prompt(self) -> str:
@@ -71,69 +58,115 @@ class View:
         edges = [(number[a], number[b]) for a, b in problem.edges]
         return str(Problem(edges, number[problem.start], number[problem.goal]))
 
+    @property
+    def _step(self) -> int:
+        return min(self.position, self.steps - 1)
+
+    def switched_off(self) -> str:
+        parts = (f"layer {n} {'MLP' if head is None else f'head {head}'}" for n, head in self.off)
+        return ", ".join(parts)
+
     def summary(self) -> str:
-        path, _, chances, _ = self._ran
-        names = ["?" if node is None else str(node) for node in path[1:]] + ["stop"]
-        steps = " ".join(f"→ {name} ({p:.0%})" for name, p in zip(names, chances, strict=False))
+        """The model's path, with the probability that it gave each step, and the true path."""
+        path, names = self.reading.path, node_names(self.problem.children) | {None: "?"}
+        said = [names.get(node, str(node)) for node in path] + ["stop"]
+        chosen = zip(said[1:], self.reading.chances, strict=False)
+        steps = " ".join(f"→ {name} ({chance:.0%})" for name, chance in chosen)
         mark = "right" if self.problem.is_shortest(path) else "wrong"
-        true = " → ".join(map(str, self.problem.path))
-        return f"Model's path ({mark}): {path[0]} {steps}\nTrue path: {true}"
+        true = " → ".join(names[node] for node in self.problem.path)
+        return f"Model's path ({mark}): {said[0]} {steps}\nTrue path: {true}"
 
     def paint(self, ax: Axes) -> None:
         """Attention on the graph: edges with their separators, and query tokens on their nodes."""
-        path, batch, _, seen = self._ran
-        position = min(self.position, self.steps - 1)
-        mass = seen[self.layer, self.head, position]
-        edges = enumerate(self.problem.edges)
-        heat = {edge: float(mass[batch.edge_index[0] == index].sum()) for index, edge in edges}
-        rings = dict(zip(path, mass[batch.start :].tolist(), strict=False))
-        rings[self.problem.goal] = rings.get(self.problem.goal, 0) + float(mass[batch.goal])
-        name = f"what layer {self.layer}, head {self.head} reads at node {path[position]}"
-        drawing.graph(ax, self.problem, name, path=path, heat=heat, rings=rings)
+        reading = self.reading
+        shares = reading.shares[self.layer, self.head, self._step].tolist()
+        heat = dict(zip(self.problem.edges, shares, strict=False))  # the edges come first
+        rings = dict.fromkeys(self.problem.children, 0.0)
+        for group, share in zip(reading.groups, shares, strict=True):
+            if group.node is not None:
+                rings[group.node] += share
+        node = reading.path[self._step]
+        name = f"what layer {self.layer}, head {self.head} reads at node {node}"
+        graphs.graph(ax, self.problem, name, path=reading.path, heat=heat, rings=rings)
 
-    def figure(self) -> drawing.Figure:
-        _, batch, _, seen = self._ran
-        labels, position = batch.labels(), min(self.position, self.steps - 1)
-        # Fixed margins: a constrained layout would draw everything twice.
-        fig = drawing.Figure((12, 5.2))
-        fig.text(0.01, 0.985, drawing.plain(self.summary(), 600), va="top", fontsize=8, wrap=True)
-        self.paint(fig.add_axes((0, 0.02, 0.41, 0.82)))
-        layers, heads = seen.shape[:2]
-        rows = [f"L{layer} H{head}" for layer in range(layers) for head in range(heads)]
-        top, bottom = fig.add_axes((0.46, 0.43, 0.53, 0.44)), fig.add_axes((0.46, 0.08, 0.53, 0.28))
-        overview = seen[:, :, position].flatten(0, 1)
-        drawing.heatmap(top, overview, [], rows, "all heads, at this position")
-        name = "this head, at every position of the path"
-        drawing.heatmap(bottom, seen[self.layer, self.head], labels, labels[batch.start :], name)
-        for ax, row in ((top, self.layer * heads + self.head), (bottom, position)):
-            ax.axhspan(row - 0.5, row + 0.5, fill=False, edgecolor=ORANGE)
+    def figure(self) -> Figure:
+        """The graph, every head's main target, and this head's attention along the whole path."""
+        reading = self.reading
+        off = f"Switched off: {self.switched_off()}." if self.off else "Nothing is switched off."
+        fig, axes = self._panels(f"{off}\n{self.summary()}", reading.batch, self.steps)
+        self.paint(axes["graph"])
+        self._overview(axes["beside"])
+
+        below = axes["below"]
+        name = f"layer {self.layer}, head {self.head}, at every node of the model's path"
+        rows = reading.path[: self.steps]
+        seen = reading.attention[self.layer, self.head]
+        image = tokens.token_map(below, seen, reading.batch, rows, name)
+        below.axhspan(self._step, self._step + 1, fill=False, edgecolor=ORANGE, lw=1.5)
+        below.set(xlabel=tokens.READ, ylabel="standing at")
+        fig.colorbar(image, ax=[axes["beside"], below], label="attention", pad=0.01, aspect=40)
+        graphs.graph_key(fig)
         return fig
 
-    def comparison(self) -> drawing.Figure:
+    def _overview(self, ax: Axes) -> None:
+        shares, targets = self.reading.shares[:, :, self._step].max(-1)
+        layers, heads = shares.shape
+        name = f"what each head reads most at node {self.reading.path[self._step]}"
+        charts.heatmap(ax, shares, range(heads), None, name, numbers=False)
+        for layer in range(layers):
+            for head in range(heads):
+                target = self.reading.groups[targets[layer, head]].name
+                text = "OFF" if (layer, head) in self.off else target if heads <= 6 else ""
+                ink = "white" if shares[layer, head] > 0.6 else "black"
+                style = {"ha": "center", "va": "center", "size": 8, "family": fonts(text)}
+                ax.text(head, layer, plain(text, 60 // heads), style, color=ink)
+        corners = (self.head - 0.5, self.head + 0.5), self.layer - 0.5, self.layer + 0.5
+        ax.fill_between(*corners, facecolor="none", edgecolor=ORANGE, lw=2, clip_on=False)
+        ax.set(xlabel="head (the one shown is outlined)", ylabel="layer")
+
+    def comparison(self) -> Figure:
         """The patching map and the attention difference, with every part switched on."""
-        if self.other is None:
-            raise ValueError("There is nothing to compare with. Give the view an `other` problem.")
-        result, difference = _compare(self.planner, self.problem, self.other)
-        fig = drawing.Figure((12, 4))
-        drawing.graph(
-            fig.add_axes((0, 0.02, 0.41, 0.9)), self.other, "corrupted", like=self.problem
+        patch, batch, difference = self.compared
+        note = "Nothing is switched off in a comparison."
+        fig, axes = self._panels(note, batch, len(patch.effect) + 1)
+        graphs.graph(axes["graph"], patch.clean, "clean")
+        graphs.graph(axes["beside"], patch.corrupted, "corrupted", like=patch.clean)
+
+        values = [*patch.effect.tolist(), difference[self.layer, self.head].tolist()]
+        rows = [*(f"layer {layer}" for layer in range(len(patch.effect))), "attention"]
+        name = (
+            f"the effect of patching each layer and token; last, the attention of layer "
+            f"{self.layer}, head {self.head} at the fork, clean minus corrupted"
         )
-        top, bottom = fig.add_axes((0.46, 0.52, 0.53, 0.41)), fig.add_axes((0.46, 0.14, 0.53, 0.3))
-        name = "patching each layer of the intact model (dark blue: as in the clean run)"
-        drawing.heatmap(top, result.effect, [], None, name, signed=True)
-        name = "this head's attention: clean (blue) minus corrupted (red)"
-        rows = result.labels[-len(result.path) :]
-        drawing.heatmap(
-            bottom, difference[self.layer, self.head], result.labels, rows, name, signed=True
-        )
+        below = axes["below"]
+        image = tokens.token_map(below, values, batch, rows, name, signed=True)
+        below.axhline(len(patch.effect), color="black", lw=1)
+        below.set(xlabel="token of the clean prompt (an edge's tokens share a label)")
+        fig.colorbar(image, ax=below, label="effect (0 corrupted, 1 clean)", pad=0.01)
+        graphs.graph_key(fig)
         return fig
+
+    def _panels(self, note: str, batch: Batch, rows: int) -> tuple[Figure, dict[str, Axes]]:
+        """Two panels over a wide one, under a heading that names the model."""
+        width = max(12, tokens.inches(batch) + 2)
+        lines = f"Model: {self.reading.model}. {note}".splitlines()
+        wrapped = [part for line in lines for part in textwrap.wrap(line, int(12 * width))]
+        heights = [0.28 * width, 0.3 + 0.18 * rows]
+        size = width, sum(heights) + 1.8 + tokens.label_inches(batch) + 0.16 * len(wrapped)
+        fig = Figure(size, layout="constrained")
+        heading = "\n".join(wrapped)
+        fig.suptitle(plain(heading, 9999), x=0.01, ha="left", size=9, family=fonts(heading))
+        mosaic: Any = [["graph", "beside"], ["below", "below"]]
+        return fig, fig.subplot_mosaic(mosaic, height_ratios=heights)
 
     def animate(self, path: FilePath) -> None:
         """Write a GIF that steps through the layers."""
-        frames = []
+        frames, view = [], self
         for layer in range(self.planner.config.layers):
-            fig, ax = drawing.figure(size=(7, 3.2))
-            replace(self, layer=layer).paint(ax)
+            fig, ax = canvas.figure(size=(7, 3.2))
+            view = view.at(layer, self.head, self.position)
+            view.paint(ax)
+            graphs.graph_key(fig)
             frames.append(Image.open(io.BytesIO(fig.encode())).convert("RGB"))
         buffer = io.BytesIO()
         frames[0].save(

@@ -1,0 +1,106 @@
+"""The explorer's picture: a view as plain data, for picture.js to draw in a browser."""
+
+import base64
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from helpers.drawing.graphs import edge_kinds
+from helpers.drawing.labels import node_names
+from helpers.drawing.layout import FONT_SIZE, LINE_HEIGHT, lay_out
+from helpers.drawing.views import View
+from helpers.models.planner import Planner, Posed
+
+SCRIPT = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+STYLE = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
+Scene = dict[str, Any]
+
+FRAGMENT = """<style>{style}</style>
+<div data-picture="{name}"><noscript>This picture needs JavaScript.</noscript></div>
+<script type="module">
+{script}
+for (const element of document.querySelectorAll('[data-picture="{name}"]')) {{
+  new Picture(element).show({scene}, {place});
+}}
+</script>
+"""
+
+
+def standalone(planner: Planner, problem: Posed) -> str:
+    """The picture as a fragment of HTML, which needs no Python and fetches nothing.
+
+    A reader can change the layer, the head and the position, but not the problem or the model.
+
+    >>> page = standalone(helpers.load("trees"), "0>3,3>5,0>2|5:0")
+    """
+    data = json.dumps(scene(View(planner, planner.check(problem))), separators=(",", ":"))
+    data = data.replace("<", r"\u003c")  # so that no label can end the script
+    name = hashlib.sha256(data.encode()).hexdigest()[:12]
+    return FRAGMENT.format(style=STYLE, script=SCRIPT, name=name, scene=data, place=[0, 0, 0])
+
+
+def scene(view: View) -> Scene:
+    """All that the picture needs for every layer, head and position of a view.
+
+    Nodes are numbered in the order of `node_names`, and edges in the order of the prompt.
+    """
+    reading, config = view.reading, view.planner.config
+    names = node_names(view.problem.children)
+    number = {node: index for index, node in enumerate(names)}
+    return {
+        "model": reading.model,
+        "summary": view.summary(),
+        "right": view.problem.is_shortest(reading.path),
+        "layers": config.layers,
+        "heads": config.heads,
+        "off": [list(part) for part in view.off],
+        "graph": _graph(view),
+        "tokens": reading.batch.labels(),
+        "tokenGroups": reading.token_groups.tolist(),
+        "groups": [{"name": name, "node": number.get(node)} for name, node in reading.groups],
+        "steps": [
+            {"token": token, "node": number[node]}
+            for token, node in zip(reading.steps.tolist(), reading.path, strict=False)
+        ],
+        "attention": _bytes(reading.attention),
+        "comparison": _comparison(view) if view.other else None,
+    }
+
+
+def _graph(view: View) -> Scene:
+    problem, other = view.problem, view.other or view.problem
+    kinds = edge_kinds(problem, view.reading.path)
+    kinds |= {edge: "changed" for edge in other.edges if edge not in problem.edges}
+    layout, names = lay_out(problem, more=kinds), node_names(problem.children)
+    roles = {other.goal: "other-goal", problem.start: "start", problem.goal: "goal"}
+    nodes = []
+    for node, name in names.items():
+        box = layout.boxes[node]
+        nodes.append({"name": name, "role": roles.get(node), "radius": box.radius, **box._asdict()})
+    edges = [
+        {"name": f"{names[a]}>{names[b]}", "kind": kind, **layout.routes[a, b]._asdict()}
+        for (a, b), kind in kinds.items()
+    ]
+    sizes = {"frame": layout.frame, "fontSize": FONT_SIZE, "lineHeight": LINE_HEIGHT}
+    return {"nodes": nodes, "edges": edges, "listed": len(problem.edges), **sizes}
+
+
+def _comparison(view: View) -> Scene:
+    patch, batch, difference = view.compared
+    return {
+        "tokens": patch.labels,
+        "edges": batch.edge_index[0].tolist(),
+        "fork": str(patch.path[-1]),
+        "effect": patch.effect.double().round(decimals=2).tolist(),
+        "gained": _bytes(difference),
+        "lost": _bytes(-difference),
+    }
+
+
+def _bytes(shares: Tensor) -> str:
+    """A byte for each share from 0 to 1. Its square root is kept, so that small ones add up."""
+    levels = (255 * shares.clamp(0, 1).sqrt()).round().byte()
+    return base64.b64encode(levels.numpy().tobytes()).decode()
