@@ -1,9 +1,7 @@
-"""Widgets over a `View`. They use only what ipywidgets 7.7 and 8 have in common."""
+"""The explorer: controls over a live picture. It uses what ipywidgets 7.7 and 8 have in common."""
 
-import gc
 import html
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -15,13 +13,31 @@ import ipywidgets as w
 
 from helpers import files
 from helpers.arguments import checked
+from helpers.drawing import choices
+from helpers.drawing.canvas import RED
+from helpers.drawing.labels import node_names
+from helpers.drawing.picture import LivePicture
+from helpers.drawing.readings import Part, part_name
+from helpers.drawing.typed import quoted, read_prompt, write_prompt
 from helpers.drawing.views import View
 from helpers.models.loading import load
 from helpers.models.planner import Planner, Posed
-from helpers.tasks.problems import Node, Problem
+from helpers.tasks.problems import Edge, Node, Problem
 from helpers.tasks.sampling import ORDERS, arrange
 
-AS_GIVEN, NOTHING = "as given", "(no change)"
+AS_GIVEN, OWN_MODEL = "as given", "this model"
+NOTHING = ""  # the value of a list in which nothing is chosen; no label is blank
+PLACE = ("layer", "head", "position")
+LISTS = {  # each list's name in `controls`, its words on screen, and its width in pixels
+    "model": ("Model", 180),
+    "family": ("Kind of graph", 175),
+    "order": ("Edge order", 170),
+    "start": ("Start", 110),
+    "goal": ("Goal", 110),
+    "other goal": ("Compare with another goal", 260),
+    "rewire": ("or with the edge", 195),
+    "to leave": ("moved to leave", 180),
+}
 
 
 @checked
@@ -34,183 +50,180 @@ def explore(planner: Planner, problem: Posed | None = None) -> "Explorer":
     return Explorer(planner, problem)
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """A figure's many objects can set off a full collection, which outlasts the drawing."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+def _controls() -> dict[str, Any]:
+    def look(words: str, width: str) -> dict[str, Any]:
+        style = {"description_width": "initial"}
+        return {"description": words, "style": style, "layout": {"width": width}}
+
+    controls = {name: w.Dropdown(**look(words, f"{px}px")) for name, (words, px) in LISTS.items()}
+    words = "Prompt (edges|goal:start, then Enter)"
+    controls["prompt"] = w.Text(continuous_update=False, **look(words, "99%"))
+    # The picture shows these in its own way. Here they are for programs to read and set.
+    controls["switch off"] = w.SelectMultiple()
+    return controls | {name: w.IntSlider() for name in PLACE}
 
 
 class Explorer(w.VBox):
     """Each control proposes a new view. One that cannot be drawn leaves the old one in place."""
 
     def __init__(self, planner: Planner, problem: Posed | None) -> None:
-        self.planners = {"this model": planner} | {f"shipped {n}": load(n) for n in files.SHIPPED}
-        self.seeds, self.busy = count(1), False
-        narrow = {"layout": {"width": "200px"}}
-        slider = partial(w.IntSlider, continuous_update=False)
-        self.controls: dict[str, Any] = {
-            "model": w.Dropdown(options=list(self.planners), **narrow),
-            "family": w.Dropdown(**narrow),
-            "order": w.Dropdown(options=[AS_GIVEN, *ORDERS], **narrow),
-            "prompt": w.Textarea(continuous_update=False, rows=2, layout={"width": "95%"}),
-            **{name: w.Dropdown(**narrow) for name in ("start", "goal")},
-            "switch off": w.SelectMultiple(rows=3),
-            **{name: slider() for name in ("layer", "head", "position")},
-            **{name: w.Dropdown(**narrow) for name in ("other goal", "rewire", "to leave")},
-        }
-        for name, control in self.controls.items():
-            control.description = name
-            control.observe(lambda change, name=name: self._try(self._changed, name), "value")
-        sample, save = w.Button(description="Sample a graph"), w.Button(description="Save figure")
-        sample.on_click(lambda _: self._try(self._changed, "family"))
-        save.on_click(lambda _: self._try(self._save))
-        self.message = w.HTML()
-        self.picture, self.comparison = (w.Image(layout={"max_width": "100%"}) for _ in range(2))
-        c = self.controls
-        rows = [
-            [c["model"], c["family"], c["order"], sample, save],
-            [c["prompt"]],
-            [c["start"], c["goal"], c["switch off"]],
-            [c["other goal"], c["rewire"], c["to leave"]],
-            [c["layer"], c["head"], c["position"]],
-        ]
-        boxes = [w.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
-        super().__init__([*boxes, self.message, self.picture, self.comparison])
+        self.planners = {OWN_MODEL: planner}  # a shipped model joins when it is first chosen
+        self.controls, self.picture, self.message = _controls(), LivePicture(), w.HTML()
+        self._seeds = count(1)
+        self._chosen: dict[str, Any] = {"model": OWN_MODEL, "order": AS_GIVEN}
+        self._fault = ""  # what is wrong with the text in the prompt box
+        self._busy = False
+        super().__init__([*self._rows(), self.message, self.picture])
+
         # Outside any callback, so that a fault here fails a headless run.
         family = planner.task.families[0]
-        self._show(
-            View(planner, planner.check(problem) if problem else self._sample(planner, family))
-        )
+        self._pose(planner, planner.check(problem) if problem else self._sample(planner, family))
         self._sync()
+        for name, control in self.controls.items():
+            control.observe(lambda change, name=name: self._set(name, change.new), "value")
+        self.picture.observe(self._moved, "place")
+        self.picture.on_msg(lambda widget, request, buffers: self._clicked(request))
 
     def __repr__(self) -> str:
         return "An interactive explorer: run this cell to use it."
 
-    def _sample(self, planner: Planner, family: str) -> Problem:
-        return planner.sample(family, 1, seed=next(self.seeds))[0]
+    @property
+    def view(self) -> View:
+        """What is on screen."""
+        return self.picture.view
 
-    def _try(self, action: Callable[..., str | None], *args: str) -> None:
-        if self.busy:
+    @property
+    def comparison(self) -> w.Image:
+        """A still of the comparison, which is empty if there is none."""
+        return w.Image(value=self.view.comparison().encode() if self.view.other else b"")
+
+    def _rows(self) -> list[w.HBox]:
+        button = partial(w.Button, layout={"width": "auto"})
+        sample, save = button(description="Sample a graph"), button(description="Save figure")
+        sample.on_click(lambda _: self._set("family", self.controls["family"].value))
+        save.on_click(lambda _: self._try(self._save))
+        lists = [self.controls[name] for name in LISTS]
+        rows = [[*lists[:3], sample, save], [self.controls["prompt"]], lists[3:]]
+        return [w.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
+
+    # What the user does.
+
+    def _set(self, name: str, value: Any) -> None:
+        self._try(partial(self._change, name, value))
+
+    def _clicked(self, request: dict[str, Any]) -> None:
+        """The picture asks for another start or goal, or to switch a part off or on."""
+        if "toggle" in request:
+            off = {*self.view.off} ^ {tuple(request["toggle"])}
+            self._set("switch off", [part_name(part) for part in off])
+        else:
+            self._set(request["role"], request["node"])
+
+    def _moved(self, change: Any) -> None:
+        """The picture has already redrawn itself, so the controls only follow."""
+        if not self._busy:
+            self._write_controls(dict(zip(PLACE, change.new, strict=True)))
+
+    def _try(self, action: Callable[[], str | None]) -> None:
+        if self._busy:
             return
+        self._busy = self.picture.busy = True
+        note = error_text = ""
         try:
-            with _no_collection():
-                self.message.value = html.escape(action(*args) or "")
+            note = action() or ""
         except Exception as error:  # ipywidgets would hide it
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
-            self.message.value = f'<b style="color:#D55E00">{html.escape(kind + str(error))}</b>'
-            self._sync(keep=args[0] if args == ("prompt",) else "")
-        else:
+            error_text = f"{kind}{error}"
+        finally:
             self._sync()
+            self._busy = self.picture.busy = False
+        errors = [text for text in dict.fromkeys([self._fault, error_text]) if text]
+        lines = [f'<b style="color:{RED}">{html.escape(text)}</b>' for text in errors]
+        lines += [html.escape(note)] if note else []
+        self.message.value = "".join(f'<div style="line-height:1.3">{x}</div>' for x in lines)
 
-    def _changed(self, name: str) -> str | None:
-        view, value = self.view, {key: control.value for key, control in self.controls.items()}
-        planner, problem = self.planners[value["model"]], view.problem
-        nodes = self._nodes()
-        if name in ("layer", "head", "position", "switch off"):
-            off = tuple(self._parts()[part] for part in value["switch off"])
-            place = {key: value[key] for key in ("layer", "head", "position")}
-            self._show(replace(view, off=off, **place))
-            return None
-        if name in ("other goal", "rewire", "to leave"):
-            edges, half = list(problem.edges), (value["rewire"], value["to leave"]).count(NOTHING)
-            if not half:
-                index = self._edges().index(value["rewire"])
-                edges[index] = (nodes[value["to leave"]], edges[index][1])
-            other = Problem(edges, problem.start, nodes.get(value["other goal"], problem.goal))
-            self._show(replace(view, other=None if other == problem else other))
-            return (
-                "Choose both the edge to rewire and the node it is to leave." if half == 1 else None
-            )
-        note = None
-        if name == "prompt":
-            problem = planner.check(value["prompt"])
-        elif name in ("start", "goal"):
-            problem = Problem(problem.edges, nodes[value["start"]], nodes[value["goal"]])
-        elif name == "family":
-            problem = self._sample(planner, value["family"])
+    # What follows from it. Each returns a note for the user, if it has one.
+
+    def _change(self, name: str, value: Any) -> str | None:
+        view, given = self.view, self._given
+        if name in PLACE:
+            self.picture.place = [self.controls[axis].value for axis in PLACE]
+        elif name == "switch off":
+            off = tuple(part for text, part in self._parts().items() if text in value)
+            self.picture.show(replace(view, off=off))
+        elif name in ("other goal", "rewire", "to leave"):
+            return self._compare(name, value)
         elif name == "model":
-            try:
-                planner.check(problem)
-            except ValueError as error:
-                note = f"Sampled a new graph in place of {view.prompt}. {error}"
-                problem = self._sample(planner, planner.task.families[0])
-        if name in ("order", "family", "model") and value["order"] != AS_GIVEN:
-            edges = arrange(Random(0), problem.edges, value["order"], problem.start)
-            problem = Problem(edges, problem.start, problem.goal)
-        kept = view if planner is view.planner else View(planner, problem)
-        self._show(replace(kept, problem=problem, position=0, other=None))
-        reset = {"other goal": NOTHING, "rewire": NOTHING, "to leave": NOTHING}
-        self.chosen |= reset | ({"order": AS_GIVEN} if name == "prompt" else {})
+            return self._change_model(value)
+        elif name == "prompt":
+            self._read(value)
+        elif name == "family":
+            self._pose(view.planner, self._sample(view.planner, value))
+        elif name == "order":
+            self._pose(view.planner, given, value)
+        else:
+            ends = {"start": given.start, "goal": given.goal, name: self._nodes()[value]}
+            self._pose(view.planner, Problem(given.edges, **ends))
+        self._chosen[name] = value
+        return None
+
+    def _read(self, text: str) -> None:
+        """An empty box gets back the prompt of the graph that is drawn."""
+        self._fault, planner = "", self.view.planner
+        if not text.strip():
+            return
+        try:
+            self._pose(planner, planner.check(read_prompt(text, self.view.problem)), AS_GIVEN)
+        except ValueError as error:
+            self._fault = str(error)
+
+    def _change_model(self, name: str) -> str | None:
+        if name not in self.planners:
+            self.message.value = html.escape(f"Loading the {name} model…")
+            self.planners[name] = load(name.removeprefix("shipped "))
+        planner, problem, note = self.planners[name], self._given, None
+        if reason := _misfit(planner, problem):
+            note = f"Sampled a new graph in place of {write_prompt(problem)}. {reason}"
+            problem = self._sample(planner, planner.task.families[0])
+        self._pose(planner, problem)
+        self._chosen["model"] = name
         return note
 
-    def _show(self, view: View) -> None:
-        """Draw first, so that nothing on screen changes unless all of it can."""
-        picture = view.figure().encode(dpi=85)
-        comparison = view.comparison().encode(dpi=85) if view.other else b""
-        self.view, self.picture.value, self.comparison.value = view, picture, comparison
-        self.comparison.layout.display = None if view.other else "none"
-        self.chosen = {name: control.value for name, control in self.controls.items()}
+    def _compare(self, name: str, value: str) -> str | None:
+        """With another goal, or with one edge moved: choosing either clears the other."""
+        problem, other = self.view.problem, None
+        edge = self._chosen["rewire"] if name == "to leave" else NOTHING
+        if value and name == "other goal":
+            other = choices.with_goal(problem, self._nodes()[value])
+        elif value and name == "to leave":
+            other = choices.with_source(problem, self._edges()[edge], self._nodes()[value])
+        if other != self.view.other:
+            self.picture.show(replace(self.view, other=other))
+        self._chosen |= {"other goal": NOTHING, "rewire": edge, "to leave": NOTHING, name: value}
+        return "Now choose the node that it is to leave." if value and name == "rewire" else None
 
-    def _nodes(self) -> dict[str, Node]:
-        """By the text shown: `repr` where two labels would otherwise read alike."""
-        nodes = sorted(self.view.problem.children, key=lambda n: (len(str(n)), str(n)))
-        text = str if len({NOTHING, *map(str, nodes)}) > len(nodes) else repr
-        return {text(node): node for node in nodes}
+    def _sample(self, planner: Planner, family: str) -> Problem:
+        return planner.sample(family, 1, seed=next(self._seeds))[0]
 
-    def _edges(self) -> list[str]:
-        name = {node: text for text, node in self._nodes().items()}
-        return [f"{name[a]}>{name[b]}" for a, b in self.view.problem.edges]
-
-    def _parts(self) -> dict[str, tuple[int, int | None]]:
-        config = self.view.planner.config
-        return {
-            f"layer {layer} {'MLP' if head is None else f'head {head}'}": (layer, head)
-            for layer in range(config.layers)
-            for head in (*range(config.heads), None)
-        }
-
-    def _sync(self, keep: str = "") -> None:
-        """Make the controls say what is drawn. A faulty prompt is kept, to be corrected."""
-        view, config, nodes = self.view, self.view.planner.config, self._nodes()
-        text = {node: name for name, node in nodes.items()}
-        options = {
-            "family": view.planner.task.families,
-            **dict.fromkeys(("start", "goal"), tuple(nodes)),
-            **dict.fromkeys(("other goal", "to leave"), (NOTHING, *nodes)),
-            "rewire": (NOTHING, *self._edges()),
-            "switch off": tuple(self._parts()),
-        }
-        values = self.chosen | {
-            "prompt": view.prompt,
-            "start": text[view.problem.start],
-            "goal": text[view.problem.goal],
-            "switch off": tuple(name for name, part in self._parts().items() if part in view.off),
-            "layer": view.layer,
-            "head": view.head,
-            "position": min(view.position, view.steps - 1),
-        }
-        sizes = {"layer": config.layers, "head": config.heads, "position": view.steps}
-        self.busy = True
-        try:
-            for name, control in self.controls.items():
-                if name in sizes:
-                    control.max = sizes[name] - 1
-                elif name in options and tuple(control.options) != options[name]:
-                    control.options = options[name]
-                if isinstance(control, w.Dropdown) and values[name] not in control.options:
-                    values[name] = control.options[0]
-                if name != keep:
-                    control.value = values[name]
-        finally:
-            self.busy = False
+    def _pose(self, planner: Planner, given: Problem, order: str | None = None) -> None:
+        """Show a problem, with its edges in `order`: by default, the one last chosen."""
+        order, problem = order or self._chosen["order"], given
+        if order != AS_GIVEN:
+            edges = arrange(Random(0), given.edges, order, given.start)
+            problem = Problem(edges, given.start, given.goal)
+        view = View(planner, problem)
+        if self.picture.scene and planner is self.view.planner:
+            view = replace(view, layer=self.view.layer, head=self.view.head, off=self.view.off)
+        self.picture.show(view)
+        self._given, self._fault = given, ""
+        self._goals = choices.other_goals(planner, problem)
+        self._movable = choices.movable_edges(planner, problem)
+        self._chosen |= {"order": order, "other goal": NOTHING, "rewire": NOTHING}
+        self._chosen["to leave"] = NOTHING
 
     def _save(self) -> str:
+        if self._fault:
+            return "Nothing was saved. Correct the prompt, or empty its box to keep this graph."
         folder = Path("results")
         names = (f"explorer-{number}" for number in count(1))
         name = next(n for n in names if not (folder / "figures" / f"{n}.png").exists())
@@ -218,3 +231,74 @@ class Explorer(w.VBox):
         if self.view.other:
             self.view.comparison().save(folder, f"{name}-comparison")
         return f"Saved {(folder / 'figures' / name).resolve()}.png and .pdf"
+
+    # The controls' options, each by the text that is shown for it.
+
+    def _nodes(self) -> dict[str, Node]:
+        return {name: node for node, name in node_names(self.view.problem.children).items()}
+
+    def _edges(self) -> dict[str, Edge]:
+        names = node_names(self.view.problem.children)
+        return {f"{quoted(names[a])}>{quoted(names[b])}": (a, b) for a, b in self._movable}
+
+    def _parts(self) -> dict[str, Part]:
+        config = self.view.planner.config
+        heads = (*range(config.heads), None)
+        parts = [(layer, head) for layer in range(config.layers) for head in heads]
+        return {part_name(part): part for part in parts}
+
+    def _sync(self) -> None:
+        """Make the controls say what is drawn. A faulty prompt is kept, to be corrected."""
+        view, config = self.view, self.view.planner.config
+        names, families = node_names(view.problem.children), view.planner.task.families
+        edge = self._edges().get(self._chosen["rewire"])
+        sources = choices.other_sources(view.planner, view.problem, edge) if edge else ()
+        options = {
+            "model": (OWN_MODEL, *(f"shipped {name}" for name in files.SHIPPED)),
+            "family": families,
+            "order": (AS_GIVEN, *ORDERS),
+            "start": tuple(names.values()),
+            "goal": tuple(names.values()),
+            "other goal": _or_nothing(names[node] for node in self._goals),
+            "rewire": _or_nothing(self._edges()),
+            "to leave": _or_nothing(names[node] for node in sources),
+            "switch off": tuple(self._parts()),
+        }
+        for name, offered in options.items():
+            if tuple(self.controls[name].options) != offered:
+                self.controls[name].options = offered
+            self.controls[name].disabled = offered == _or_nothing([])
+        for name, size in zip(PLACE, (config.layers, config.heads, view.steps), strict=True):
+            self.controls[name].max = size - 1
+
+        values = self._chosen | dict(zip(PLACE, self.picture.place, strict=True))
+        values["family"] = values["family"] if values.get("family") in families else families[0]
+        values["start"], values["goal"] = names[view.problem.start], names[view.problem.goal]
+        values["switch off"] = tuple(map(part_name, view.off))
+        typed = self.controls["prompt"].value
+        values["prompt"] = typed if self._fault else write_prompt(view.problem)
+        self._write_controls(values)
+
+    def _write_controls(self, values: dict[str, Any]) -> None:
+        """Set their values, without taking that for the user's doing."""
+        was_busy, self._busy = self._busy, True
+        try:
+            for name, value in values.items():
+                self.controls[name].value = value
+        finally:
+            self._busy = was_busy
+
+
+def _or_nothing(names: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    return (("(none)", NOTHING), *((name, name) for name in names))
+
+
+def _misfit(planner: Planner, problem: Problem) -> str | None:
+    """Why a newly chosen model should not keep this problem."""
+    if planner.task.in_words and not any(isinstance(node, str) for node in problem.children):
+        return "This model reads words, and that graph's labels are numbers."
+    try:
+        planner.check(problem)
+    except ValueError as error:
+        return str(error)
+    return None

@@ -57,7 +57,7 @@ def plain(label: object, longest: int = 14) -> str:
 def width(text: str, size: float) -> float:
     """Of one line, in the units of the font's size."""
     shown = plain(text, len(text)).replace(r"\$", "$")
-    font = font_manager.FontProperties(fonts(shown), size=size)
+    font = font_manager.FontProperties(family=fonts(shown), size=size)
     return text_to_path.get_text_width_height_descent(shown, font, ismath=False)[0]
 
 

@@ -125,7 +125,7 @@ def _boxes(names: Mapping[Node, str]) -> dict[Node, Box]:
 
 
 def _folded(boxes: Mapping[Node, Box], rows: int) -> dict[Node, Box]:
-    """A left-to-right layout cut into rows, which run right and left in turn like a ploughed field."""
+    """A left-to-right layout cut into rows, which run right and left in turn."""
     columns = sorted({round(box.x) for box in boxes.values()})
     per_row = -(-len(columns) // rows)
     pitch = max(box.width for box in boxes.values()) + GAP

@@ -199,7 +199,7 @@ export class Picture {
     const kind = { class: `pc-node pc-${role}`, role: this.live ? "button" : "img" };
     const element = svg("g", { ...kind, ...names }, svg("rect", box), texts);
     if (this.live) {
-      const choose = (event) => this.ask({ [event.shiftKey ? "start" : "goal"]: index });
+      const choose = (event) => this.ask({ role: event.shiftKey ? "start" : "goal", node: name });
       element.onclick = choose;
       element.onkeydown = (event) => {
         if (!["Enter", " "].includes(event.key)) return;
@@ -495,7 +495,7 @@ function render({ model, el }) {
   model.on("change:place", () => {
     if (String(model.get("place")) !== String(picture.place)) picture.draw(model.get("place"));
   });
-  model.on("msg:custom", () => picture.setBusy(false));
+  model.on("change:busy", () => picture.setBusy(model.get("busy")));
   show();
 }
 

@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import anywidget
+import traitlets
 from torch import Tensor
 
 from helpers.drawing.graphs import edge_kinds
@@ -23,10 +25,36 @@ FRAGMENT = """<style>{style}</style>
 <script type="module">
 {script}
 for (const element of document.querySelectorAll('[data-picture="{name}"]')) {{
-  new Picture(element).show({scene}, {place});
+  new Picture(element).show({scene}, [0, 0, 0]);
 }}
 </script>
 """
+
+
+class LivePicture(anywidget.AnyWidget):
+    """The picture in a notebook. It sends a message for each click that needs the model."""
+
+    _esm, _css = SCRIPT, STYLE
+    scene: Any = traitlets.Dict().tag(sync=True)
+    place: Any = traitlets.List([0, 0, 0]).tag(sync=True)  # the layer, the head and the position
+    busy = traitlets.Bool().tag(sync=True)
+
+    def show(self, view: View) -> None:
+        """Run the model first, so that nothing on screen changes unless all of it can."""
+        drawn = scene(view)
+        self._view = view
+        with self.hold_sync():
+            self.place = [view.layer, view.head, min(view.position, view.steps - 1)]
+            self.scene = drawn
+
+    @property
+    def view(self) -> View:
+        return self._view.at(*self.place)
+
+    @property
+    def value(self) -> bytes:
+        """A still of the picture, as a PNG."""
+        return self.view.figure().encode()
 
 
 def standalone(planner: Planner, problem: Posed) -> str:
@@ -39,7 +67,7 @@ def standalone(planner: Planner, problem: Posed) -> str:
     data = json.dumps(scene(View(planner, planner.check(problem))), separators=(",", ":"))
     data = data.replace("<", r"\u003c")  # so that no label can end the script
     name = hashlib.sha256(data.encode()).hexdigest()[:12]
-    return FRAGMENT.format(style=STYLE, script=SCRIPT, name=name, scene=data, place=[0, 0, 0])
+    return FRAGMENT.format(style=STYLE, script=SCRIPT, name=name, scene=data)
 
 
 def scene(view: View) -> Scene:

@@ -68,6 +68,11 @@ class Comparison(NamedTuple):
     difference: Float[Tensor, "layer head key"]  # in the fork's attention: clean minus corrupted
 
 
+def part_name(part: Part) -> str:
+    layer, head = part
+    return f"layer {layer} {'MLP' if head is None else f'head {head}'}"
+
+
 def model_name(planner: Planner) -> str:
     if planner.path is None:
         if tokenizer := getattr(planner.encoder, "tokenizer", None):

@@ -62,10 +62,6 @@ class View:
     def _step(self) -> int:
         return min(self.position, self.steps - 1)
 
-    def switched_off(self) -> str:
-        parts = (f"layer {n} {'MLP' if head is None else f'head {head}'}" for n, head in self.off)
-        return ", ".join(parts)
-
     def summary(self) -> str:
         """The model's path, with the probability that it gave each step, and the true path."""
         path, names = self.reading.path, node_names(self.problem.children) | {None: "?"}
@@ -92,7 +88,8 @@ class View:
     def figure(self) -> Figure:
         """The graph, every head's main target, and this head's attention along the whole path."""
         reading = self.reading
-        off = f"Switched off: {self.switched_off()}." if self.off else "Nothing is switched off."
+        parts = ", ".join(map(readings.part_name, self.off))
+        off = f"Switched off: {parts}." if parts else "Nothing is switched off."
         fig, axes = self._panels(f"{off}\n{self.summary()}", reading.batch, self.steps)
         self.paint(axes["graph"])
         self._overview(axes["beside"])

@@ -1,0 +1,145 @@
+"""Drawings say what is true of a graph, and their labels can be read."""
+
+import itertools
+from random import Random
+
+import networkx as nx
+import numpy as np
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.patches import FancyBboxPatch
+from matplotlib.text import Text
+
+import helpers
+from helpers import drawing, files
+from helpers.analysis.measurements import patterns
+from helpers.drawing.layout import lay_out
+from helpers.drawing.views import View
+
+LABELS = ["Rio de Janeiro", "a very long station name", "a very long station north", "東京", "$x$"]
+T = np.linspace(0, 1, 40)[:, None]
+BEZIER = np.hstack([(1 - T) ** 3, 3 * T * (1 - T) ** 2, 3 * T**2 * (1 - T), T**3])
+
+
+def chain(labels):
+    return helpers.Problem(itertools.pairwise(labels), labels[0], labels[-1])
+
+
+def gaps(points, boxes):
+    """From each point to the outline of each node: negative inside it."""
+    x, y, width, height, radius = np.array([(*box[:4], box.radius) for box in boxes]).T
+    across = abs(points[:, :1] - x) - width / 2 + radius
+    down = abs(points[:, 1:] - y) - height / 2 + radius
+    return np.hypot(across.clip(0), down.clip(0)) - radius
+
+
+def faults(layout, edges):
+    nodes, boxes = list(layout.boxes), list(layout.boxes.values())
+    left, top, width, height = layout.frame
+    for edge in edges:
+        curve, arrow = map(np.array, layout.routes[edge])
+        points = np.vstack([*(BEZIER @ curve[i : i + 4] for i in range(0, len(curve) - 1, 3))])
+        points = np.vstack([points, arrow[1]])
+        gap = gaps(points, boxes)
+        source, target = map(nodes.index, edge)
+        if np.delete(gap, [source, target], 1).min(initial=1) <= 0:
+            yield f"{edge} runs through a third node"
+        if max(abs(gap[0, source]), abs(gap[-1, target])) > 4:
+            yield f"{edge} does not join its ends"
+        if (points < (left, top)).any() or (points > (left + width, top + height)).any():
+            yield f"{edge} leaves the frame"
+    for a, b in itertools.combinations(boxes, 2):
+        if abs(a.x - b.x) < (a.width + b.width) / 2 and abs(a.y - b.y) < (a.height + b.height) / 2:
+            yield f"{a.lines} overlaps {b.lines}"
+
+
+@pytest.mark.parametrize(
+    "family, nodes, edges, seeds",
+    [
+        ("scc", 16, 24, 100),
+        ("deep", 16, 15, 30),
+        ("uniform", 16, 15, 20),
+        ("scc", 41, 56, 20),
+        ("dag", 41, 56, 20),
+        ("twin", 41, 40, 10),
+    ],
+)
+def test_no_edge_runs_through_a_node_even_when_one_is_moved(family, nodes, edges, seeds):
+    for seed in range(1, seeds + 1):
+        (problem,) = helpers.sample(family, 1, seed=seed, nodes=nodes, edges=edges)
+        layout = lay_out(problem)
+        assert list(faults(layout, problem.edges)) == [], seed
+
+        new = Random(seed).choice(sorted(nx.non_edges(problem.graph)))
+        other = helpers.Problem([*problem.edges, new], problem.start, problem.goal)
+        compared = lay_out(other, like=problem)
+        assert compared.boxes == layout.boxes
+        assert list(faults(compared, [new])) == [], seed
+
+
+def test_wide_nodes_are_avoided_too():
+    for seed in range(10):
+        (problem,) = helpers.sample("scc", 1, seed=seed)
+        name = {node: f"{LABELS[node % 3]} {node}" for node in problem.children}
+        graph = nx.relabel_nodes(problem.graph, name)
+        named = helpers.Problem(graph, name[problem.start], name[problem.goal])
+        assert list(faults(lay_out(named), named.edges)) == [], seed
+
+
+def test_the_order_of_edges_and_the_goal_move_no_node():
+    (problem,) = helpers.sample("scc", 1)
+    other = helpers.Problem(problem.edges[::-1], problem.goal, problem.start)
+    assert lay_out(other) == lay_out(problem)
+
+
+def extents(fig, artists):
+    renderer = FigureCanvasAgg(fig).get_renderer()
+    fig.draw(renderer)
+    return [artist.get_window_extent(renderer) for artist in artists]
+
+
+def assert_apart(fig, texts):
+    for a, b in itertools.pairwise(extents(fig, texts)):
+        assert not a.overlaps(b)
+
+
+@pytest.mark.filterwarnings("error")  # matplotlib warns when it draws an empty box
+def test_labels_are_whole_distinct_and_inside_their_nodes():
+    fig, ax = drawing.figure(size=(5, 3))
+    drawing.graph(ax, chain(LABELS))
+    texts = [text for text in ax.texts if isinstance(text, Text)]
+    nodes = [patch for patch in ax.patches if isinstance(patch, FancyBboxPatch)]
+    shown = [text.get_text().replace("\n", " ") for text in texts]
+    assert shown[:3] == LABELS[:3] and shown[4] == r"\$x\$"
+    assert shown[3] in ("東京", r"\u6771\u4eac")  # the second, if no font has these characters
+    boxes = extents(fig, texts + nodes)
+    for text, node in zip(boxes[:5], boxes[5:], strict=True):
+        assert node.contains(*text.min) and node.contains(*text.max)
+
+
+def test_a_long_chain_keeps_its_arrows_and_row_labels(trees):
+    problem = chain(range(16))
+    fig = View(trees, problem).figure()
+    graph, _, tokens, _ = fig.axes
+    assert_apart(fig, tokens.get_yticklabels())
+    arrows = [patch for patch in graph.patches if type(patch).__name__ == "Polygon"]
+    assert len(arrows) >= 15
+    assert min(max(arrow.get_window_extent().size) for arrow in arrows) > 7  # pixels
+
+
+def test_an_attention_grid_marks_the_parts_of_the_prompt(trees):
+    batch = trees.encode(files.example("tree"))
+    fig = drawing.attention_grid({"layer 1": patterns(trees, batch)[0, 1, 0]}, batch, columns=1)
+    ax = fig.axes[0]
+    labels = [label.get_text() for label in ax.get_xticklabels()]
+    assert labels[:15] == files.example("tree").split("|")[0].split(",")
+    assert_apart(fig, ax.get_xticklabels())
+    assert_apart(fig, ax.get_yticklabels())
+    bars = [tuple(line.get_xdata()) for line in ax.lines[::2]]
+    marked = dict(zip([text.get_text() for text in ax.texts], bars, strict=True))
+    assert marked == {"edge list": (0, 15), "goal": (15, 16), "path": (17, 24)}
+
+
+def test_an_attention_grid_refuses_another_batch(trees):
+    with pytest.raises(ValueError, match="Give the batch that they were measured on"):
+        drawing.attention_grid({"layer 0": np.eye(3)}, trees.encode("0>1|1:0"))
