@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
 .DEFAULT_GOAL := help
-.PHONY: help setup figures reproduce sweep bench lab test test-browser lint notebooks colab pins
+.PHONY: help setup figures reproduce language sweep bench lab test test-language test-browser lint notebooks colab pins
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -24,6 +24,9 @@ figures: $(READY) ## only the paper's five figures, in results/figures/
 reproduce: $(READY) ## figures, claims and paper.html in results/; PRESET=quick trains first
 	exec $(BIN)/planning-circuits reproduce --out "$(OUT)" $(if $(PRESET),--preset "$(PRESET)")
 
+language: $(READY) ## recompute the findings on GPT-2, which it downloads; [PROSQA=prosqa_valid.json]
+	exec $(BIN)/planning-circuits language --out "$(OUT)" $(if $(PROSQA),--prosqa "$(PROSQA)")
+
 sweep: $(READY) ## GRID=data/sweeps/depth.yaml [EXECUTOR=slurm] [WORKERS=2] [SLURM="partition=cpu"]
 	$(if $(GRID),,$(error Name a grid, as in: make sweep GRID=data/sweeps/depth.yaml))
 	exec $(BIN)/planning-circuits sweep "$(GRID)" --out "$(OUT)/sweeps/$$(basename "$(GRID)" | sed 's/\.[^.]*$$//')" \
@@ -38,8 +41,13 @@ lab: $(READY) ## open the notebooks in JupyterLab
 test: $(READY) ## unit tests, and every notebook on the smoke preset
 	$(BIN)/pytest
 
+test-language: $(READY) ## check the shipped adapter on GPT-2, which it downloads
+	$(BIN)/pytest -m language tests/test_gpt2.py
+
 test-browser: $(READY) ## drive the explorer in Chromium; screenshots go to results/browser/
-	$(BIN)/pytest -m browser
+	test -d $(VENV)/ipywidgets-7 || $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/ipywidgets-7 \
+		ipywidgets==7.7.1 jupyterlab_widgets==1.1.11 ipython_genutils==0.2.0
+	$(BIN)/pytest -m browser tests/test_browser.py
 
 lint: $(READY) ## ruff, mypy, and the direction of imports
 	$(BIN)/ruff check .

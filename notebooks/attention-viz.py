@@ -78,7 +78,7 @@ tree_patterns = layer_patterns(tree_model, tree_batch)
 
 # %% tags=["report-41", "figures"]
 described(
-    drawing.attention_grid(tree_patterns, tree_batch.labels()).save(out, "figure-3"),
+    drawing.attention_grid(tree_patterns, tree_batch).save(out, "figure-3"),
     "An attention pattern for each layer. A row is a token that reads, a column is a token that "
     "is read, and a darker cell is more attention.",
 )
@@ -86,8 +86,8 @@ described(
 # %% [markdown] tags=["report-41"]
 # **Figure 3.** Every layer of the tree model on the running example (a reconstruction), whose path
 # is 8>5>6>1>3>0>4. The bottom rows are the path. A vertical line there means that every step reads
-# the same token. The paper's lines are on the goal 4, then on 0>4, then on 3>0. Commas are
-# unlabelled.
+# the same token. The paper's lines are on the goal 4, then on 0>4, then on 3>0. An edge's three
+# tokens share one label, and the bars mark the edge list, the goal and the path.
 
 
 # %% tags=["report-43"]
@@ -223,7 +223,7 @@ scc_patterns = head_patterns(scc_model, scc_batch, search_heads(scc_attention))
 
 # %% tags=["report-61", "figures"]
 print(f"The path is {scc_example.path}, and its rival is {rival_route(scc_example) or 'missing'}.")
-fig = drawing.attention_grid(scc_patterns, scc_batch.labels(), problem=scc_example)
+fig = drawing.attention_grid(scc_patterns, scc_batch, problem=scc_example)
 described(
     fig.save(out, "figure-5"),
     "Three attention patterns, drawn as in Figure 3, and the graph that the model is reading.",
@@ -259,7 +259,7 @@ differences = pattern_differences(tree_model, example_pair)
 # Blue is attention that the clean tree has and the corrupted one lacks. Red is the reverse.
 
 # %%
-drawing.attention_grid(differences, example_pair.clean.labels(), columns=3, signed=True)
+drawing.attention_grid(differences, example_pair.clean, columns=3, signed=True)
 
 # %% [markdown]
 # Now the same on a population. We change the edge 1 back or the edge 3 back, and measure the share
@@ -316,8 +316,9 @@ fig
 # %% [markdown]
 # ## Explore
 #
-# Step through the layers, and see where each one looks. The first figure is a still of the
-# explorer, for viewers that cannot show widgets.
+# Step through the layers, and see where each one looks. Then click a node to make it the goal, or
+# untick a head to switch it off. The [manual](../docs/explorer.md) has the rest. The first figure
+# is a still of the explorer, for viewers that cannot show widgets.
 
 # %%
 View(tree_model, tree_example, layer=1).figure()

@@ -1,95 +1,218 @@
-"""The explorer in JupyterLab, in headless Chromium: `make test-browser`."""
+"""The explorer in JupyterLab, and its picture in a plain page: `make test-browser`."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import nbformat
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
+import helpers
 from helpers import files
+from helpers.analysis.measurements import patterns
+from helpers.drawing.picture import standalone
 
 pytestmark = pytest.mark.browser
+expect.set_options(timeout=60_000)
 SHOTS = files.ROOT / "results" / "browser"
-CELLS = (
-    "import helpers, helpers.files as f\nhelpers.explore(helpers.load('trees'), f.example('tree'))",
-    "helpers.train('trees', 'smoke', steps=24)",
-)
+SCREEN = {"width": 1366, "height": 768}
+WIDGETS_7 = Path(sys.prefix, "ipywidgets-7")  # the version on Colab, which the Makefile installs
+EXPLORE = """import helpers, ipywidgets
+print("ipywidgets", ipywidgets.__version__)
+helpers.explore(helpers.load("trees"), helpers.files.example("tree"))"""
+TRAIN = 'helpers.train("trees", "smoke", steps=24, layers=2, width=16, evaluation_size=1)'
+MARKUP = "</script><img src=x onerror=alert(1)>"
 
 
-@pytest.fixture
-def lab(tmp_path):
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, tmp_path / "try.ipynb")
-    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.news_url="]
-    options.append("--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate")
-    own = {
-        f"JUPYTER{name}_DIR": str(tmp_path) for name in ("_RUNTIME", "_CONFIG", "LAB_WORKSPACES")
-    }
-    command = [sys.executable, "-m", "jupyterlab", *options]
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | own) as server:
-        while not (found := list(tmp_path.glob("jpserver-*-open.html"))):
-            assert server.poll() is None
-            time.sleep(0.5)
-        info = json.loads(found[0].with_name(f"jpserver-{server.pid}.json").read_text())
-        yield f"{info['url']}lab/tree/try.ipynb?token={info['token']}"
-        server.terminate()
-
-
-def test_the_explorer_in_jupyterlab(lab, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
-
+@pytest.fixture(scope="module")
+def browser():
     names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
     chromium = next(filter(None, map(shutil.which, names)), None)
     assert chromium, "Install Chromium, or set CHROMIUM to its path."
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1400, "height": 1400})
-        page.goto(lab)
-        page.get_by_text("| Idle").wait_for(timeout=120_000)
-        page.locator(".jp-Cell .cm-content").first.click()
-        page.keyboard.press("Control+Enter")
-        picture, comparison = (page.locator("img.widget-image").nth(i) for i in (0, 1))
-        picture.wait_for(timeout=120_000)
+        yield playwright.chromium.launch(executable_path=chromium)
 
-        def changes(image, name, action):
-            pixels = image.screenshot() if image.is_visible() else None
-            before = image.get_attribute("src")
-            action()
-            expect(image).not_to_have_attribute("src", before, timeout=20_000)
-            assert image.screenshot() != pixels
-            page.screenshot(path=SHOTS / f"{name}.png")
 
-        def choose(label, option):
-            return lambda: page.get_by_label(label, exact=True).select_option(label=option)
+@pytest.fixture
+def page(browser):
+    with browser.new_page(viewport=SCREEN) as page:
+        page.set_default_timeout(60_000)
+        yield page
 
-        def type_prompt(text):
-            page.get_by_label("prompt").fill(text)
-            page.get_by_label("prompt").blur()
 
-        layer = page.locator(".noUi-handle, .ui-slider-handle").first
-        changes(picture, "1-layer", lambda: layer.press("ArrowRight"))
-        changes(comparison, "2-other-goal", choose("other goal", "15"))
-        changes(picture, "3-switched-off", choose("switch off", "layer 3 head 0"))
-        changes(picture, "4-scc", choose("model", "shipped scc"))
-        changes(picture, "5-typed", lambda: type_prompt("0 -> 1\n1 -> 2\n2 -> 0\n1 -> 0 | 2:0"))
-        good = picture.get_attribute("src")
-        type_prompt("0>1,1>x|1:0")
-        page.get_by_text("Malformed prompt").wait_for()
-        assert picture.get_attribute("src") == good
-        page.screenshot(path=SHOTS / "6-bad-prompt.png")
-        page.get_by_role("button", name="Save figure").click()
-        page.get_by_text("explorer-1.png").wait_for()
-        assert (tmp_path / "results" / "figures" / "explorer-1.pdf").exists()
+@contextmanager
+def jupyterlab(folder, theme, packages=None):
+    """A server of the test's own, and the address of a notebook in it."""
+    cells = [nbformat.v4.new_code_cell(code) for code in (EXPLORE, TRAIN)]
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, folder / "try.ipynb")
+    settings = folder / "@jupyterlab" / "apputils-extension"
+    files.write(settings / "themes.jupyterlab-settings", json.dumps({"theme": theme}))
+    files.write(settings / "notification.jupyterlab-settings", '{"fetchNews": "false"}')
 
-        training = page.locator(".jp-Cell").nth(1)
-        training.locator(".cm-content").click()
-        page.keyboard.press("Control+Enter")
-        training.get_by_text("Planner(").wait_for(timeout=120_000)
+    kinds = ("_RUNTIME", "_CONFIG", "LAB_WORKSPACES", "LAB_SETTINGS")
+    own = {f"JUPYTER{kind}_DIR": str(folder) for kind in kinds}
+    if packages:
+        own |= {"PYTHONPATH": str(packages), "JUPYTER_PATH": str(packages / "share" / "jupyter")}
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.news_url="]
+    options.append("--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate")
+    options.append("--LabApp.extension_manager=readonly")
+    command = [sys.executable, "-m", "jupyterlab", *options]
+    with subprocess.Popen(command, cwd=folder, env=os.environ | own) as server:
+        try:
+            while not (found := list(folder.glob("jpserver-*-open.html"))):
+                assert server.poll() is None
+                time.sleep(0.1)
+            info = json.loads(found[0].with_name(f"jpserver-{server.pid}.json").read_text())
+            yield f"{info['url']}lab/tree/try.ipynb?token={info['token']}"
+        finally:
+            server.terminate()
+
+
+def run_cell(page, index):
+    cell = page.locator(".jp-Cell").nth(index)
+    cell.locator(".cm-content").click()
+    page.keyboard.press("Control+Enter")
+    return cell
+
+
+def test_the_picture_in_a_plain_page(page, trees):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    problem = trees.check(files.example("tree"))
+    page.set_content(f"<!doctype html>{standalone(trees, problem)}")
+    batch = trees.encode(problem)
+    attention = patterns(trees, batch)[0, :, 0, batch.start]
+    readout = page.get_by_role("status")
+
+    # The search goes back from the goal, an edge a layer.
+    for layer, source, target in ((1, 0, 4), (2, 3, 0)):
+        page.get_by_role("slider", name="Layer").press("ArrowRight")
+        expect(readout).to_contain_text(f"Most read: {source}>{target}")
+        share = attention[layer, batch.into(target)[0]].sum()
+        shown = re.search(r"\((\d+)%\)", readout.inner_text())[1]
+        assert int(shown) == pytest.approx(100 * float(share), abs=1.5)
+
+    page.locator('[data-edge="3>0"]').hover()
+    expect(page.locator(".pc-token.pc-lit")).to_have_text(["3", ">0", ","])
+    page.locator(".pc-token", has_text=">11").hover()
+    expect(page.locator(".pc-link.pc-lit")).to_have_attribute("data-edge", "0>11")
+    page.screenshot(path=SHOTS / "page.png")
+
+    page.set_viewport_size({"width": 375, "height": 768})
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+    page.screenshot(path=SHOTS / "page-phone.png", full_page=True)
+    assert requests == []
+
+
+def test_labels_stay_text_in_a_plain_page(page, trees):
+    labels = ["Rio de Janeiro", "東京", MARKUP]
+    problem = helpers.Problem([(labels[0], label) for label in labels[1:]], labels[0], MARKUP)
+    page.set_content(f"<!doctype html>{standalone(trees, problem)}")
+    expect(page.locator(".pc-summary")).to_contain_text(f"Rio de Janeiro → {MARKUP}")
+    expect(page.get_by_label("node 東京")).to_have_text("東京")
+    assert page.locator("img").count() == 0
+
+
+def drive(page, folder, version):
+    """Use every kind of control, as a newcomer would."""
+    cell = run_cell(page, 0)
+    expect(cell.locator(".jp-OutputArea")).to_contain_text(f"ipywidgets {version}")
+    picture = cell.locator(".pc-picture")
+    caption, summary = picture.locator(".pc-graph .pc-caption"), picture.locator(".pc-summary")
+    prompt = cell.get_by_label("Prompt")
+
+    def shoot(name):
+        expect(picture).not_to_have_attribute("aria-busy", "true")
+        page.screenshot(path=SHOTS / f"{version}-{name}.png")
+
+    def enter(text):
+        prompt.fill(text)
+        prompt.press("Enter")
+
+    explorer = cell.locator(".widget-vbox")
+    expect(picture).to_be_visible()
+    explorer.evaluate("element => element.scrollIntoView()")
+    picture.get_by_label("Layer 2, head 0").click()
+    expect(caption).to_have_text("What layer 2, head 0 reads at node 8.")
+    page.keyboard.press("ArrowUp")
+    expect(caption).to_contain_text("layer 1")
+    picture.get_by_role("slider", name="Position").press("ArrowRight")
+    expect(caption).to_contain_text("at node 5")
+    shoot("1-start")
+
+    picture.get_by_label("node 15").click()
+    expect(prompt).to_have_value(re.compile(r"\|15:8$"))
+    expect(caption).to_have_text("What layer 1, head 0 reads at node 8.")
+    picture.get_by_label("node 4", exact=True).press("Enter")
+    expect(prompt).to_have_value(files.example("tree"))
+
+    cell.get_by_label("another goal").press("ArrowDown")
+    expect(picture.locator(".pc-map")).to_be_in_viewport(ratio=0.99)
+    expect(explorer).to_be_in_viewport(ratio=0.99)
+    shoot("2-compared")
+    cell.get_by_label("another goal").select_option(label="(none)")
+    expect(picture.locator(".pc-map")).to_have_count(0)
+
+    switch = picture.get_by_label("layer 3 head 0 is on")
+    switch.click()
+    expect(summary).to_contain_text(re.compile("wrong.*Switched off: layer 3 head 0"))
+    shoot("3-switched-off")
+    switch.click()
+    expect(summary).not_to_contain_text("Switched off")
+
+    cell.get_by_label("Model", exact=True).select_option(label="shipped scc")
+    expect(summary).to_contain_text("Model: scc.")
+    cell.get_by_role("button", name="Sample a graph").click()
+    expect(picture.locator(".pc-link:not(.pc-wrong)")).to_have_count(24)
+    shoot("4-scc")
+
+    enter("Rio de Janeiro>東京,東京>")
+    expect(cell.get_by_text("Malformed prompt")).to_be_visible()
+    picture.get_by_role("slider", name="Head").press("End")
+    cell.get_by_role("button", name="Save figure").click()
+    expect(cell.get_by_text("Nothing was saved")).to_be_visible()
+    expect(cell.get_by_text("Malformed prompt")).to_be_visible()
+    expect(prompt).to_have_value("Rio de Janeiro>東京,東京>")
+    shoot("5-faulty-prompt")
+
+    enter(f'Rio de Janeiro>東京,東京>"{MARKUP}"|"{MARKUP}":Rio de Janeiro')
+    expect(summary).to_contain_text(MARKUP)
+    expect(caption).to_contain_text("head 3")
+    cell.get_by_role("button", name="Save figure").click()
+    expect(cell.get_by_text("explorer-1.png")).to_be_visible()
+    assert (folder / "results" / "figures" / "explorer-1.pdf").exists()
+    assert cell.locator("img").count() == 0
+    shoot("6-labels")
+
+
+def test_the_explorer_and_the_training_curves(page, tmp_path):
+    with jupyterlab(tmp_path, "JupyterLab Light") as address:
+        page.goto(address)
+        page.get_by_text("| Idle").wait_for()
+        drive(page, tmp_path, "8")
+
+        training = run_cell(page, 1)
+        training.get_by_text("Planner(").wait_for()
         expect(training.locator(".progress-bar")).to_be_visible()
         expect(training.locator(".jp-RenderedImage img")).to_have_count(1)  # redrawn in place
-        training.screenshot(path=SHOTS / "7-training.png")
+        training.screenshot(path=SHOTS / "8-7-training.png")
+
+
+def test_the_explorer_on_ipywidgets_7_in_the_dark(page, tmp_path):
+    assert WIDGETS_7.is_dir(), "Run `make test-browser`, which installs ipywidgets 7.7."
+    with jupyterlab(tmp_path, "JupyterLab Dark", WIDGETS_7) as address:
+        page.goto(address)
+        page.get_by_text("| Idle").wait_for()
+        drive(page, tmp_path, "7.7")
+        node = page.get_by_label("node 東京")
+        expect(node.locator("text")).to_have_css("fill", "rgb(255, 255, 255)")
+        expect(node.locator("rect")).to_have_css("fill", "rgb(17, 17, 17)")

@@ -13,7 +13,7 @@ from matplotlib.text import Text
 import helpers
 from helpers import drawing, files
 from helpers.analysis.measurements import patterns
-from helpers.drawing.layout import lay_out
+from helpers.drawing.layout import CORNER, lay_out
 from helpers.drawing.views import View
 
 LABELS = ["Rio de Janeiro", "a very long station name", "a very long station north", "東京", "$x$"]
@@ -27,10 +27,10 @@ def chain(labels):
 
 def gaps(points, boxes):
     """From each point to the outline of each node: negative inside it."""
-    x, y, width, height, radius = np.array([(*box[:4], box.radius) for box in boxes]).T
-    across = abs(points[:, :1] - x) - width / 2 + radius
-    down = abs(points[:, 1:] - y) - height / 2 + radius
-    return np.hypot(across.clip(0), down.clip(0)) - radius
+    x, y, width, height = np.array([box[:4] for box in boxes]).T
+    across = abs(points[:, :1] - x) - width / 2 + CORNER
+    down = abs(points[:, 1:] - y) - height / 2 + CORNER
+    return np.hypot(across.clip(0), down.clip(0)) - CORNER
 
 
 def faults(layout, edges):

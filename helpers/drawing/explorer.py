@@ -32,8 +32,8 @@ LISTS = {  # each list's name in `controls`, its words on screen, and its width 
     "model": ("Model", 180),
     "family": ("Kind of graph", 175),
     "order": ("Edge order", 170),
-    "start": ("Start", 110),
-    "goal": ("Goal", 110),
+    "start": ("Start", 130),
+    "goal": ("Goal", 130),
     "other goal": ("Compare with another goal", 260),
     "rewire": ("or with the edge", 195),
     "to leave": ("moved to leave", 180),
@@ -74,6 +74,7 @@ class Explorer(w.VBox):
         self._fault = ""  # what is wrong with the text in the prompt box
         self._busy = False
         super().__init__([*self._rows(), self.message, self.picture])
+        self.add_class("pc-explorer")  # by which picture.js knows its controls
 
         # Outside any callback, so that a fault here fails a headless run.
         family = planner.task.families[0]

@@ -15,7 +15,7 @@ from matplotlib.typing import ColorType
 
 from helpers.drawing.canvas import BLUE, HEAT, PINK, RED, Figure, Size, figure, title
 from helpers.drawing.labels import fonts, plain
-from helpers.drawing.layout import FONT_SIZE, Box, Route, lay_out
+from helpers.drawing.layout import CORNER, FONT_SIZE, Box, Route, lay_out
 from helpers.tasks.problems import Edge, Node, Path, Problem
 
 START, GOAL, OUTLINE = "#7FD6B8", "#F7C560", "#444"
@@ -106,7 +106,7 @@ def _curve(ax: Axes, route: Route, **style: Any) -> None:
 
 def _box(ax: Axes, box: Box, **style: Any) -> None:
     corner = box.x - box.width / 2, box.y - box.height / 2
-    shape = f"round,pad=0,rounding_size={box.radius}"
+    shape = f"round,pad=0,rounding_size={CORNER}"
     ax.add_artist(FancyBboxPatch(corner, box.width, box.height, shape, **style))
 
 
@@ -121,7 +121,7 @@ def graph_key(fig: Figure, side: Literal["left", "center", "right"] = "center") 
     """
     drawn = {artist.get_label() for ax in fig.axes for artist in ax.get_children()}
     nodes = [
-        Line2D([], [], label=name, ls="", marker="o", ms=9, mfc=fill, mec=OUTLINE)
+        Line2D([], [], label=name, ls="", marker="s", ms=8, mfc=fill, mec=OUTLINE)
         for name, fill in (("start", START), ("goal", GOAL))
     ]
     lines = [

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 
 from matplotlib import font_manager
 from matplotlib.ft2font import FT2Font
@@ -54,6 +54,7 @@ def plain(label: object, longest: int = 14) -> str:
     return "".join(known).replace("$", r"\$")
 
 
+@lru_cache(maxsize=4096)
 def width(text: str, size: float) -> float:
     """Of one line, in the units of the font's size."""
     shown = plain(text, len(text)).replace(r"\$", "$")

@@ -19,7 +19,8 @@ from helpers.tasks.problems import Edge, Node, Problem
 
 Point = tuple[float, float]
 FONT_SIZE, LINE_HEIGHT = 11, 13
-ROUND = 22  # the size of a node with a short label
+SIDE = 22  # of a node with a short label
+CORNER = 7  # the radius of a node's corners
 GAP = 20  # between nodes: room for an arrow
 MARGIN = 12  # around the graph: room for attention, and for an edge that goes round the outside
 ROOM = (440, 260)  # a usual panel, which a long graph is folded to fit
@@ -34,10 +35,6 @@ class Box(NamedTuple):
     width: float
     height: float
     lines: tuple[str, ...]
-
-    @property
-    def radius(self) -> float:
-        return ROUND / 2 if self.width == self.height == ROUND else 4
 
 
 class Route(NamedTuple):
@@ -81,7 +78,8 @@ def lay_out(problem: Problem, like: Problem | None = None, more: Iterable[Edge] 
         if node not in boxes:  # it goes in a row underneath
             boxes[node] = box._replace(x=left + box.width / 2, y=top + height + box.height / 2)
             left += box.width + GAP
-    routed = _graphviz("nop", boxes, [*base.routes, *missing])
+    beside = [(b, a) for a, b in missing if (b, a) in base.routes]  # for the new edge to avoid
+    routed = _graphviz("nop", boxes, missing + beside)
     frame = base.frame if len(boxes) == len(base.boxes) else _frame(boxes, base.routes)
     return Layout(boxes, routed.routes | base.routes, frame)
 
@@ -119,8 +117,8 @@ def _boxes(names: Mapping[Node, str]) -> dict[Node, Box]:
     for node, name in names.items():
         lines = tuple(textwrap.wrap(short[name], 14)) or (name,)
         text = max(labels.width(line, FONT_SIZE) for line in lines)
-        width = ROUND if text <= ROUND - 6 else round(text + 10)
-        boxes[node] = Box(0, 0, width, ROUND + LINE_HEIGHT * (len(lines) - 1), lines)
+        width = SIDE if text <= SIDE - 6 else round(text + 10)
+        boxes[node] = Box(0, 0, width, SIDE + LINE_HEIGHT * (len(lines) - 1), lines)
     return boxes
 
 
@@ -154,13 +152,13 @@ def _graphviz(program: str, boxes: Mapping[Node, Box], edges: list[Edge]) -> Lay
     graph.graph_attr.update(ranksep=GAP / INCH, nodesep=0.5 * GAP / INCH)
     if program == "neato":
         graph.graph_attr.update(overlap="vpsc", sep=f"+{0.4 * GAP}")
-    graph.node_attr.update(label="", fixedsize="true")
+    # Routing round circles would take several times as long as round boxes.
+    graph.node_attr.update(label="", shape="box", fixedsize="true")
     widest = max(box.width for box in boxes.values())
     graph.edge_attr.update(arrowsize=0.7, len=(0.6 * widest + 1.6 * GAP) / INCH)
     nodes = list(boxes)
     for number, box in enumerate(boxes.values()):
-        shape = "circle" if box.radius == ROUND / 2 else "box"
-        graph.add_node(number, shape=shape, width=box.width / INCH, height=box.height / INCH)
+        graph.add_node(number, width=box.width / INCH, height=box.height / INCH)
         if program == "nop":
             graph.get_node(number).attr["pos"] = f"{box.x},{-box.y}"
     graph.add_edges_from((nodes.index(a), nodes.index(b)) for a, b in edges)

@@ -69,7 +69,7 @@ function rove(items, columns = 1) {
 export class Picture {
   // `ask` sends a request to Python, and `moved` tells it the place. A plain page has neither.
   constructor(element, { ask = null, moved = () => {} } = {}) {
-    this.root = html("div", { class: "pc-picture", "data-lm-suppress-shortcuts": "" });
+    this.root = html("div", { class: "pc-picture" });
     this.live = Boolean(ask);
     this.ask = (request) => {
       this.setBusy(true);
@@ -108,7 +108,10 @@ export class Picture {
 
   heading() {
     const { model, summary, right, off } = this.scene;
-    const [said, truth] = summary.split("\nTrue path: ");
+    const [whole, truth] = summary.split("\nTrue path: ");
+    const steps = whole.split(" → ");
+    const wanders = !right && steps.length > 9; // and would fill the screen
+    const said = wanders ? [...steps.slice(0, 8), "and so on"].join(" → ") : whole;
     const hint = this.live
       ? "click a node to make it the goal, or untick a head to switch it off."
       : "point at an edge or a token for its share.";
@@ -160,6 +163,7 @@ export class Picture {
     rove(this.marks.nodes.map((mark) => mark.element));
     this.caption = html("div", { class: "pc-caption" });
     const picture = svg("svg", { viewBox: frame.join(" "), role: "group" }, glows, drawn);
+    picture.style.minHeight = `${Math.min(0.7 * frame[3], 270)}px`; // a large graph stays legible
     picture.setAttribute("aria-label", "The graph, with attention painted on it");
     return html("div", { class: "pc-graph" }, this.caption, picture);
   }
@@ -185,9 +189,9 @@ export class Picture {
     return this.pointable(element, groups, describe);
   }
 
-  node({ name, role, x, y, width, height, radius, lines }, index, glows) {
-    const { fontSize, lineHeight } = this.scene.graph;
-    const box = { x: x - width / 2, y: y - height / 2, width, height, rx: radius };
+  node({ name, role, x, y, width, height, lines }, index, glows) {
+    const { fontSize, lineHeight, corner } = this.scene.graph;
+    const box = { x: x - width / 2, y: y - height / 2, width, height, rx: corner };
     const glow = glows.appendChild(svg("rect", { class: "pc-glow", ...box }));
     const texts = lines.map((line, row) => {
       const at = { x, y: y + lineHeight * (row - (lines.length - 1) / 2) };
@@ -233,8 +237,8 @@ export class Picture {
     grid.style.gridTemplateColumns = `auto repeat(${heads}, minmax(0, 1fr)) ${mlp}`;
     grid.classList.toggle("pc-dense", !wordy);
     const text = wordy
-      ? "What each head reads most. Click one to show it."
-      : "Each head's attention to the edge or node that it reads most. Click one.";
+      ? "The edge or node each head reads most. Click to show a head."
+      : "Each head's attention to its main edge or node. Click one.";
     return html("div", { class: "pc-overview" }, html("div", { class: "pc-caption" }, text), grid);
   }
 
@@ -292,7 +296,7 @@ export class Picture {
     });
     rove(this.marks.tokens.map((mark) => mark.element));
     const word = (region) => html("span", { "data-region": region }, region);
-    const text = ["The same attention on the tokens: the ", word("edge list"), ", the ", word("goal")];
+    const text = ["This head's attention on the tokens: the ", word("edge list"), ", the ", word("goal")];
     return html(
       "div",
       {},
@@ -331,9 +335,9 @@ export class Picture {
       "div",
       { class: "pc-map" },
       squares.map((row, layer) => [label(layer % every ? "" : `layer ${layer}`), row]),
-      label("attention"),
+      html("span", { class: "pc-axis pc-tall" }, "attention"),
       this.marks.changes,
-      label("token"),
+      html("span", { class: "pc-axis pc-tall" }, "token"),
       this.columnLabels(),
     );
     map.style.gridTemplateColumns = `auto repeat(${tokens.length}, minmax(0, 1fr))`;
@@ -345,7 +349,7 @@ export class Picture {
     return html("div", {}, html("div", { class: "pc-caption" }, text, key), map);
   }
 
-  // There is no room to name every column, so those with the largest effects come first.
+  // There is no room to name every column, so those with an effect are named, largest first.
   columnLabels() {
     const { tokens, effect } = this.scene.comparison;
     const strength = (token) => Math.max(...effect.map((row) => Math.abs(row[token])));
@@ -354,7 +358,7 @@ export class Picture {
     const named = [];
     for (const token of range(tokens.length).sort((a, b) => strength(b) - strength(a))) {
       const clear = named.every((other) => Math.abs(other - token) >= room(other) + room(token));
-      if (clear) named.push(token);
+      if (clear && strength(token) >= 0.05) named.push(token);
     }
     return tokens.map((text, token) =>
       html("span", { class: "pc-column" }, named.includes(token) && html("span", {}, text)),
@@ -478,6 +482,11 @@ function textWidth(text, size) {
   return ruler.measureText(text).width;
 }
 
+// JupyterLab takes the arrow keys for itself, unless the very element in focus tells it not to.
+function keepKeys({ target }) {
+  if (target.closest(".pc-explorer")) target.setAttribute("data-lm-suppress-shortcuts", "");
+}
+
 function render({ model, el }) {
   const picture = new Picture(el, {
     ask: (request) => model.send(request),
@@ -496,6 +505,7 @@ function render({ model, el }) {
     if (String(model.get("place")) !== String(picture.place)) picture.draw(model.get("place"));
   });
   model.on("change:busy", () => picture.setBusy(model.get("busy")));
+  document.addEventListener("focusin", keepKeys);
   show();
 }
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from helpers.drawing.graphs import edge_kinds
 from helpers.drawing.labels import node_names
-from helpers.drawing.layout import FONT_SIZE, LINE_HEIGHT, lay_out
+from helpers.drawing.layout import CORNER, FONT_SIZE, LINE_HEIGHT, lay_out
 from helpers.drawing.views import View
 from helpers.models.planner import Planner, Posed
 
@@ -104,16 +104,17 @@ def _graph(view: View) -> Scene:
     kinds |= {edge: "changed" for edge in other.edges if edge not in problem.edges}
     layout, names = lay_out(problem, more=kinds), node_names(problem.children)
     roles = {other.goal: "other-goal", problem.start: "start", problem.goal: "goal"}
-    nodes = []
-    for node, name in names.items():
-        box = layout.boxes[node]
-        nodes.append({"name": name, "role": roles.get(node), "radius": box.radius, **box._asdict()})
+    nodes = [
+        {"name": name, "role": roles.get(node), **layout.boxes[node]._asdict()}
+        for node, name in names.items()
+    ]
     edges = [
         {"name": f"{names[a]}>{names[b]}", "kind": kind, **layout.routes[a, b]._asdict()}
         for (a, b), kind in kinds.items()
     ]
-    sizes = {"frame": layout.frame, "fontSize": FONT_SIZE, "lineHeight": LINE_HEIGHT}
-    return {"nodes": nodes, "edges": edges, "listed": len(problem.edges), **sizes}
+    sizes = {"fontSize": FONT_SIZE, "lineHeight": LINE_HEIGHT, "corner": CORNER}
+    listed = len(problem.edges)  # the rest are wrong steps, and a comparison's moved edge
+    return {"nodes": nodes, "edges": edges, "listed": listed, "frame": layout.frame, **sizes}
 
 
 def _comparison(view: View) -> Scene:

@@ -47,7 +47,8 @@ class Reading:
         names = node_names(problem.children)
         edges = [Group(f"{names[a]}>{names[b]}") for a, b in problem.edges]
         walked = [Group(f"path: {names[node]}", node) for node in self.batch.paths[0]]
-        return [*edges, Group(f"goal: {names[problem.goal]}", problem.goal), *walked, Group("rest")]
+        goal = Group(f"goal: {names[problem.goal]}", problem.goal)
+        return [*edges, goal, *walked, Group("the other tokens")]
 
     @cached_property
     def token_groups(self) -> Int[Tensor, " key"]:

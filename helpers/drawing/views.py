@@ -106,9 +106,10 @@ class View:
         return fig
 
     def _overview(self, ax: Axes) -> None:
-        shares, targets = self.reading.shares[:, :, self._step].max(-1)
+        # The last group, of tokens that stand for nothing in the graph, is left out.
+        shares, targets = self.reading.shares[:, :, self._step, :-1].max(-1)
         layers, heads = shares.shape
-        name = f"what each head reads most at node {self.reading.path[self._step]}"
+        name = f"the edge or node each head reads most, at {self.reading.path[self._step]}"
         charts.heatmap(ax, shares, range(heads), None, name, numbers=False)
         for layer in range(layers):
             for head in range(heads):
