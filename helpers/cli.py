@@ -24,6 +24,10 @@ def _parser() -> argparse.ArgumentParser:
         "--preset", choices=("smoke", "quick", "full", "original"), help="train new models first"
     )
 
+    language = commands.add_parser("language", help="recompute the findings on GPT-2")
+    language.add_argument("--out", type=files.expand, default="results", help="default: results")
+    language.add_argument("--prosqa", type=files.expand, help="also score this ProsQA file")
+
     sweep = commands.add_parser("sweep", help="train and test a model at each point of a grid")
     sweep.add_argument("grid", help="a YAML file, or a shipped grid's name: depth, ...")
     sweep.add_argument("--out", type=files.expand, help="default: results/sweeps/NAME")
@@ -78,6 +82,8 @@ def _run(args: argparse.Namespace) -> int:
 
     if args.command == "figures":
         reproduction.figures(args.out)
+    elif args.command == "language":
+        reproduction.language(args.out, args.prosqa)
     else:
         reproduction.reproduce(args.out, args.preset)
     return 0

@@ -11,8 +11,9 @@ from typing import Any
 PACKAGE = Path(__file__).resolve().parent
 # A wheel carries notebooks/, checkpoints/ and data/ inside the package.
 ROOT = PACKAGE if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent
-SHIPPED = ("trees", "scc")
+SHIPPED = ("trees", "scc", "graphs", "language")
 SUFFIX = ".safetensors"
+ADAPTER = "adapter_model.safetensors"  # peft's name for the weights in an adapter's folder
 Location = str | os.PathLike[str]
 FORMAT_VERSION = 1  # of every stored format; see docs/formats.md
 
@@ -23,7 +24,11 @@ def expand(path: Location) -> Path:
 
 
 def checkpoint_path(name: Location) -> Path:
-    return ROOT / "checkpoints" / f"{name}{SUFFIX}" if name in SHIPPED else expand(name)
+    """The file that a shipped model's name, an adapter's folder or a file's own path stands for."""
+    path = ROOT / "checkpoints" / name if name in SHIPPED else expand(name)
+    if (path / ADAPTER).is_file():
+        return path / ADAPTER
+    return path.with_suffix(SUFFIX) if name in SHIPPED else path
 
 
 def beside(checkpoint: Path, ending: str) -> Path:

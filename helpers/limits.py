@@ -41,9 +41,10 @@ def free_memory() -> float:
 def keep_freed_memory() -> None:
     """Stop glibc returning activations to the system after each step, only to fault them in."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold, arenas = -1, -3, -8
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 29)
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
+        ctypes.CDLL(None).mallopt(arenas, 1)  # a thread's own arena would ignore both
 
 
 def require_memory(size: float, what: str, remedy: str, free: float | None = None) -> None:

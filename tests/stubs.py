@@ -40,7 +40,7 @@ class Checkout:
         shutil.copytree(files.ROOT / "data" / "sweeps", root / "data" / "sweeps")
         (root / "notebooks").mkdir()
         self.environment = os.environ | {"PYTHONPATH": str(root), "HOME": str(root / "home")}
-        for name in runner.NOTEBOOKS:
+        for name in runner.EVERY:
             self.notebook(name, "")
 
     def notebook(self, name, cells, parameters=()):

@@ -32,7 +32,8 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path, trees):
 def test_the_shipped_weights_are_the_released_ones_and_have_a_digest(trees, scc):
     found = [checkpoints.digest(planner.net.state_dict())[:16] for planner in (trees, scc)]
     assert found == ["5bcbac8468471b46", "142fa8da9e40bf9f"]
-    assert all("digest" in helpers.load(name).info for name in files.SHIPPED)
+    shipped = map(files.checkpoint_path, files.SHIPPED)
+    assert all("digest" in checkpoints.read_stored(path).info for path in shipped)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -20,6 +20,7 @@ class Wordy:
 
     def __init__(self, usual):
         self.usual, self.goal_position = usual, 4 * usual.edges
+        self.context = usual.context + usual.edges
 
     def __getattr__(self, name):
         return getattr(self.usual, name)

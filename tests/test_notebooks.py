@@ -29,7 +29,7 @@ def cells(path):
     ]
 
 
-@pytest.mark.parametrize("name", runner.NOTEBOOKS)
+@pytest.mark.parametrize("name", runner.EVERY)
 def test_pairs_are_in_sync_and_executed(name):
     path = files.ROOT / "notebooks" / f"{name}.ipynb"
     assert cells(path) == cells(path.with_suffix(".py")), "run `make notebooks`"
@@ -40,7 +40,7 @@ def test_pairs_are_in_sync_and_executed(name):
     assert path.stat().st_size < 1e6 and "widgets" not in notebook.metadata
 
 
-@pytest.mark.parametrize("name", runner.NOTEBOOKS)
+@pytest.mark.parametrize("name", runner.EVERY)
 def test_papermill_sees_every_parameter(name):
     """It passes over a line with a second `=`, and that parameter would never be set."""
     path = files.ROOT / "notebooks" / f"{name}.ipynb"
@@ -82,7 +82,8 @@ def test_every_notebook_runs_on_smoke(tmp_path):
     assert figures >= {f"figure-{n}.{kind}" for n in range(1, 6) for kind in ("png", "pdf")}
     page = (tmp_path / "out" / "paper.html").read_text(encoding="utf-8")
     assert all(f"Figure {n}." in page for n in range(1, 6))
-    assert "<script" not in page and 'src="http' not in page
+    assert "<script src" not in page and 'src="http' not in page and len(page) < 8e6
+    assert page.count("<b>Stored results.</b>") == 1 and "<code>make language</code>" in page
     assert files.sha256(tmp_path / "out" / "checkpoints" / "trees-smoke.safetensors") in page
 
 
@@ -90,7 +91,7 @@ def test_an_untrained_model_fails_the_central_claims(tmp_path, trees, scc):
     for planner in (trees, scc):
         planner.untrained(1).save(tmp_path / planner.config.task)
     runner.execute(
-        "claims", tmp_path, {task: str(tmp_path / task) for task in files.SHIPPED} | {"n": 24}
+        "claims", tmp_path, {task: str(tmp_path / task) for task in runner.PAPERS_TASKS} | {"n": 24}
     )
     verdicts = {c["id"]: c["verdict"] for c in json.loads((tmp_path / "claims.json").read_text())}
     assert [verdicts[id] for id in ("C1", "C2", "C4", "C10")] == ["refuted"] * 4

@@ -15,7 +15,7 @@ from helpers.models import checkpoints
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer, causal
 from helpers.tasks.sampling import is_held_out
-from helpers.training import loop
+from helpers.training import small
 from helpers.training.acceleration import Backprop
 from helpers.training.optimisers import Muon
 from helpers.training.packing import EDGES, pack
@@ -84,7 +84,7 @@ def fail_at(monkeypatch, when, fault):
         groups = pack(recipe, step, reach)
         return [fault(group) for group in groups] if step == when else groups
 
-    monkeypatch.setattr(loop, "pack", faulty)
+    monkeypatch.setattr(small, "pack", faulty)
 
 
 def interrupt(batch):

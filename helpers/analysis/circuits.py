@@ -17,7 +17,6 @@ from helpers.display import DrawsItself
 from helpers.models.planner import Planner
 from helpers.stats import Estimate
 
-PAIRS = 1000  # drawn by default
 STEPS = 4  # of the integral, for each pair
 COLUMNS = ["layer", "head", "query", "key"]  # they name a message
 Share = Annotated[Number, Field(gt=0, lt=1, description="a number between 0 and 1")]
@@ -51,7 +50,8 @@ def find_circuit(
 
     Args:
         pairs: From `pairs.population` or `pairs.line_up`. The even rows choose the circuit, and
-            the odd rows check it. By default, 1,000 changes of goal on the model's own task.
+            the odd rows check it. By default, changes of goal on the model's own task: 1,000, or
+            for a language model 200.
         target: The effect that the circuit must keep alone, on the pairs that choose it.
         steps: The points at which each pair's gradient is taken.
 
@@ -62,7 +62,7 @@ def find_circuit(
     ['goal', 'edge 1 back', 'edge 2 back', 'edge 3 back', 'edges out of fork']
     """
     if pairs is None:
-        pairs = population(planner, change_goal, planner.task.main_family, PAIRS)
+        pairs = population(planner, change_goal, planner.task.main_family, planner.task.pairs)
     pairs = _scored(planner, pairs)
     if len(pairs) < 2:
         raise ValueError("Give at least two pairs: half choose the circuit, and half check it.")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -81,14 +81,12 @@ def problems_of(
     cell: Cell, n: int, nodes: int, order: str = "shuffled", seed: int = 0
 ) -> list[Problem]:
     """Held-out problems, with labels below `nodes`."""
-    return sample(
-        cell.draw,
-        n,
-        seed=f"{seed} {cell.graphs} {cell.distance}",
-        order=order,
-        nodes=nodes,
-        labels=nodes,
-    )
+    return sample(cell.draw, n, **_choices(cell, nodes, order, seed))
+
+
+def _choices(cell: Cell, nodes: int, order: str, seed: int) -> dict[str, Any]:
+    own_seed = f"{seed} {cell.graphs} {cell.distance}"
+    return {"seed": own_seed, "order": order, "nodes": nodes, "labels": nodes}
 
 
 def _several(value: object) -> list:
@@ -134,7 +132,7 @@ def lookahead(
         if any(map(planner.task.fault, problems_of(cell, 50, config.nodes))):
             continue
         for order in orders:
-            problems = problems_of(cell, n, config.nodes, order, seed)
+            problems = planner.sample(cell.draw, n, **_choices(cell, config.nodes, order, seed))
             solved = list(zip(problems, planner.solve(problems), strict=True))
             whole = proportion(sum(problem.is_shortest(path) for problem, path in solved), n)
             first = sum(path[:2] == problem.path[:2] for problem, path in solved) / n

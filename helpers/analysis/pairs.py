@@ -132,6 +132,7 @@ def unscored(planner: Planner, posed: Sequence[tuple[Posed, Posed]]) -> Pairs:
     problems = [(planner.check(clean), planner.check(corrupted)) for clean, corrupted in posed]
     for pair in problems:
         _check_numbering(planner, *pair)
+        _check_lengths(planner, *pair)
     paths, *steps = zip(*(fork(*pair) for pair in problems), strict=True)
     clean, corrupted = (planner.encode(side, paths) for side in zip(*problems, strict=True))
     ids = torch.stack([clean.step_ids(steps[0]), corrupted.step_ids(steps[1])], 1)
@@ -142,6 +143,15 @@ def _check_numbering(planner: Planner, clean: Problem, corrupted: Problem) -> No
     ours, theirs = map(planner.encoder.step_ids, (clean, corrupted))
     if any(theirs.get(node, token) != token for node, token in ours.items()):
         raise Unusable("the prompts do not line up", "Give both graphs the same nodes.")
+
+
+def _check_lengths(planner: Planner, *pair: Problem) -> None:
+    """In English, one word can take more tokens than another."""
+    if planner.task.in_words:
+        ours, theirs = (planner.encoder.write(problem, [problem.start]) for problem in pair)
+        if (ours.edges, ours.parts) != (theirs.edges, theirs.parts):
+            advice = "Swap a word only for one of as many tokens."
+            raise Unusable("the prompts do not line up", advice)
 
 
 @checked
@@ -196,7 +206,9 @@ def population(
     else:
         problems = map(planner.check, family)  # type: ignore[arg-type]
 
-    found, excluded = _paired(planner, problems, change, n, drawn)
+    # A language model's problems are held out by their nouns, however they are changed.
+    hold_out = drawn and not planner.task.in_words
+    found, excluded = _paired(planner, problems, change, n, hold_out)
     if not found:
         raise Unusable("it has no fork", "No graph of this family and size allows that change.")
     pairs = line_up(planner, found)
@@ -215,6 +227,7 @@ def _paired(
         try:
             corrupted = change(clean, rng)
             fork(clean, corrupted)
+            _check_lengths(planner, clean, corrupted)
             found.append(
                 _held_out(planner, rng, clean, corrupted) if hold_out else (clean, corrupted)
             )

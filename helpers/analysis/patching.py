@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from helpers.analysis.interventions import first_difference, first_true, plan, same_rows, writer
@@ -20,7 +20,6 @@ from helpers.models.reference import LAST, Chunk
 from helpers.tasks.problems import Path, Problem
 
 Cells = Bool[Tensor, "batch cell pos"]  # each cell is a set of positions, patched together
-Swept = Float[Tensor, "batch layer cell vocab"]
 
 
 @dataclass(frozen=True)
@@ -202,10 +201,9 @@ def _sweep(
     first = torch.maximum(first_difference(source, base), first_true(cells.any(1)))
     for chunk in plan(reader, base, first):
         own_cells = cells[chunk.rows, :, : chunk.window.stop]
-        logits, plain = _patched(
-            planner, reader, chunk, same_rows(source, chunk), name, own_cells, chosen
-        )
-        differences[chunk.rows] = pairs[chunk.rows].difference(logits)
+        donor, steps = same_rows(source, chunk), pairs.steps[chunk.rows]
+        logits, plain = _patched(planner, reader, chunk, donor, name, own_cells, chosen, steps)
+        differences[chunk.rows] = logits[..., 0] - logits[..., 1]
         unpatched[chunk.rows] = plain.flip(1) if reverse else plain
     return differences, replace(pairs, logits=unpatched)
 
@@ -218,8 +216,9 @@ def _patched(
     name: str,
     cells: Cells,
     heads: Bool[Tensor, "cell head"],
-) -> tuple[Swept, Float[Tensor, "batch source_and_base vocab"]]:
-    """The last logits of one chunk, under each layer's patch of each cell, and unpatched.
+    steps: Int[Tensor, "batch 2"],
+) -> tuple[Float[Tensor, "batch layer cell 2"], Float[Tensor, "batch source_and_base vocab"]]:
+    """One chunk's logits for the two steps under each patch, and all of its logits unpatched.
 
     Only what a patch can change is run again: not the layers below it, nor the positions before
     it, nor any cell in which the two runs already agree.
@@ -228,7 +227,8 @@ def _patched(
     streams = [Site("resid_pre", site.layer).hook for site in sites]
     donor = reader.read(source, [*(site.hook for site in sites), LAST])
     own = reader.read(base, [*(site.hook for site in sites), *streams, LAST])
-    logits = own[LAST].float().cpu()[:, None, None].repeat(1, len(sites), cells.shape[1], 1)
+    unpatched = own[LAST].float().cpu().gather(1, steps)
+    logits = unpatched[:, None, None].repeat(1, len(sites), cells.shape[1], 1)
     pos_axis = 2 if name == "pattern" else 1
 
     for site, stream in zip(sites, streams, strict=True):
@@ -250,5 +250,5 @@ def _patched(
                 value = donor[site.hook][rows, window]
             hooks = [(site.hook, writer(site, mask, value))]
             seen = reader.read(job, [LAST], hooks, resume=(site.layer, own[stream][rows, window]))
-            logits[rows, site.layer, its_cell] = seen[LAST].float().cpu()
+            logits[rows, site.layer, its_cell] = seen[LAST].float().cpu().gather(1, steps[rows])
     return logits, torch.stack([donor[LAST], own[LAST]], 1).float().cpu()

@@ -2,7 +2,7 @@
 
 The trees are two bare chains from the root, so each edge of the path has a twin off it.
 
-The notebooks use `helpers.analysis.chains` instead. This module and data/search.json stay because
+The notebooks use `helpers.analysis.chains` instead. `measure` and data/search.json stay because
 released copies of the `recurrence` notebook use them.
 """
 

@@ -2,10 +2,17 @@
 
 import math
 
+import pandas as pd
+
 from helpers.analysis.lookahead import Lookahead
 from helpers.drawing.canvas import Figure, figure
 from helpers.drawing.charts import curves
 from helpers.stats import Estimate
+
+
+def accuracy_points(cells: pd.DataFrame) -> dict[int, Estimate]:
+    """Rows of a lookahead's table, as one of the series that `curves` draws."""
+    return {c.distance: Estimate(c.accuracy, c.low, c.high, c.n) for c in cells.itertuples()}
 
 
 def lookahead_figure(result: Lookahead) -> Figure:
@@ -16,10 +23,8 @@ def lookahead_figure(result: Lookahead) -> Figure:
     size = 1.8 + 2.5 * columns, 0.7 + 2.1 * rows
     fig, axes = figure(rows, columns, size, sharey=True, squeeze=False)
     for ax, (name, cells) in zip(axes.flat, kinds, strict=False):
-        series: dict[str, dict[int, Estimate]] = {}
-        for cell in cells.itertuples():
-            estimate = Estimate(cell.accuracy, cell.low, cell.high, cell.n)
-            series.setdefault(cell.order, {})[cell.distance] = estimate
+        orders = cells.groupby("order", sort=False)
+        series = {str(order): accuracy_points(rows) for order, rows in orders}
         curves(ax, series, title=str(name), ylim=(-0.03, 1.03))
         ax.axhline(cells["chance"].iloc[0], color="#555555", linestyle=":", label="chance")
         ax.get_legend().remove()

@@ -43,7 +43,7 @@ def from_log(log: Sequence[Entry], field: str, name: str = "{}") -> Series:
 
 
 def learning_curves(log: Sequence[Entry]) -> Figure:
-    """Loss, accuracy and each layer's attention, over the steps of a training run.
+    """Loss and accuracy over a training run, and each layer's attention or a curriculum's reach.
 
     >>> fig = learning_curves(helpers.load("trees").info["log"])
     """
@@ -52,8 +52,11 @@ def learning_curves(log: Sequence[Entry]) -> Figure:
     curves(axes[0], loss, title="training loss", ylabel="loss", yscale="log")
     accuracy = from_log(log, "accuracy")
     curves(axes[1], accuracy, title="held-out graphs", ylabel="share of whole paths right")
-    attention = from_log(log, "attention", "layer {}")
-    curves(axes[2], attention, title="layer k, looking k edges back", ylabel="attention")
+    if reach := from_log(log, "reach"):
+        curves(axes[2], reach, title="the graphs trained on", ylabel="edges from fork to goal")
+    else:
+        attention = from_log(log, "attention", "layer {}")
+        curves(axes[2], attention, title="layer k, looking k edges back", ylabel="attention")
     for ax in axes:
         ax.set(xlabel="step", xscale="log")
     return fig
@@ -122,10 +125,12 @@ def sweep_summary(table: pd.DataFrame) -> Figure:
     >>> fig = sweep_summary(pd.read_csv(files.ROOT / "data" / "recurrence.csv"))
     """
     table = table[table["status"] == "done"]
-    causal = table.filter(regex=r"^causal C\d")  # version 1 of the tests has none
-    panels = 3 if len(causal.columns) else 2
-    fig, axes = figure(1, panels, (4 + 4 * panels, 1.8 + 0.3 * len(table)), sharey=True)
-    left, right = axes[:2]
+    verdicts = table.filter(regex=r"^C\d")  # a language model has none
+    causal = table.filter(regex=r"^causal C\d")  # nor has version 1 of the tests any of these
+    panels = 1 + (not verdicts.empty) + (not causal.empty)
+    size = 4 + 4 * panels, 1.8 + 0.3 * len(table)
+    fig, (axes,) = figure(1, panels, size, sharey=True, squeeze=False)
+    left = axes[0]
     for (name, scores), colour, marker in zip(
         table.filter(regex=r"^accuracy \w+ shuffled$").items(), cycle(COLOURS), cycle("os^D")
     ):
@@ -133,17 +138,18 @@ def sweep_summary(table: pd.DataFrame) -> Figure:
         left.plot(scores.astype(float), range(len(table)), marker, color=colour, label=label)
     parts = [name.split("_") for name in table["run"]]
     names = [" ".join(p for p in own if not all(p in other for other in parts)) for own in parts]
-    used = sorted(set(versions(table)))
+    used = sorted(set(versions(table[verdicts.notna().any(axis=1)])))
     if len(used) > 1:
         names = [f"{n} (version {v})" for n, v in zip(names, versions(table), strict=True)]
     left.set_yticks(range(len(table)), names, fontsize=8)
     left.set(xlabel="whole path right (%)", ylim=(len(table) - 0.5, -0.5))
     left.grid(alpha=0.3)
     tests = f"by version {' or '.join(map(str, used))} of the tests"
-    _verdict_marks(right, table.filter(regex=r"^C\d"), f"verdict, {tests}")
-    if len(causal.columns):
+    if not verdicts.empty:
+        _verdict_marks(axes[1], verdicts, f"verdict, {tests}")
+    if not causal.empty:
         _verdict_marks(axes[2], causal, "causal verdict")
-    for ax in (left, right):
+    for ax in axes[:2]:
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=8, frameon=False)
     return fig
 

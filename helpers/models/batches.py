@@ -38,8 +38,12 @@ class Encoder(Protocol):
     def vocab(self) -> list[str]: ...
 
     @property
-    def goal_position(self) -> int:
-        """The position id of the goal. Shorter edge lists begin later, so that it never moves."""
+    def goal_position(self) -> int | None:
+        """The position id of the goal, if shorter edge lists begin later so that it never moves."""
+
+    @property
+    def context(self) -> int:
+        """The number of position ids."""
 
     @property
     def padding(self) -> int:
@@ -53,6 +57,9 @@ class Encoder(Protocol):
     def step_ids(self, problem: Problem) -> dict[Node, int]:
         """The token that steps to each node."""
 
+    def longest_answer(self, problem: Problem) -> int:
+        """Enough tokens for any path through the graph, and its ending."""
+
     def goes_on(self, tokens: Int[Tensor, " *shape"]) -> Bool[Tensor, " *shape"]:
         """Whether an answer continues after each of these tokens."""
 
@@ -63,8 +70,9 @@ class Encoder(Protocol):
 class Batch:
     """Problems as tokens, each followed by the first steps of a path, with named positions.
 
-    Rows are padded on both sides so that `goal` and `start` are the same index in every row.
-    Other names are masks over (row, position), or one index a row.
+    Rows are padded on both sides so that `start`, where the model first answers, is the same index
+    in every row. So is `goal`, unless nodes take several tokens: then it is the earliest of the
+    rows' goals. Other names are masks over (row, position), or one index a row.
     """
 
     PER_TOKEN = ("tokens", "position_ids", "real", "edge_index", "part_index")
@@ -74,20 +82,25 @@ class Batch:
     ) -> None:
         self.encoder, self.problems, self.paths = encoder, list(problems), list(paths)
         rows = [encoder.write(*posed) for posed in zip(problems, paths, strict=True)]
-        listed = [row.parts.index(GOAL) for row in rows]
-        ends = [len(row.tokens) - before for row, before in zip(rows, listed, strict=True)]
-        self.goal = max(listed)
-        self.start = self.goal + rows[0].parts.index(START) - listed[0]
-        grid = np.full((3, len(rows), self.goal + max(ends)), NONE)
-        for index, (row, before, end) in enumerate(zip(rows, listed, ends, strict=True)):
-            grid[:, index, self.goal - before : self.goal + end] = row
+        starts = [row.parts.index(START) + row.parts.count(START) - 1 for row in rows]
+        shifts = [max(starts) - start for start in starts]
+        ends = [shift + len(row.tokens) for row, shift in zip(rows, shifts, strict=True)]
+        self.start = max(starts)
+        self.goal = min(s + row.parts.index(GOAL) for row, s in zip(rows, shifts, strict=True))
+        grid = np.full((3, len(rows), max(ends)), NONE)
+        for index, (row, shift, end) in enumerate(zip(rows, shifts, ends, strict=True)):
+            grid[:, index, shift:end] = row
         self.tokens: Ids = torch.from_numpy(np.where(grid[2] == NONE, encoder.padding, grid[0]))
         self.edge_index: Ids = torch.from_numpy(grid[1])
         self.part_index: Ids = torch.from_numpy(grid[2])
         self.real: Mask = self.part_index != NONE
         self.index = torch.arange(grid.shape[2])
-        self.position_ids = (self.index + encoder.goal_position - self.goal).expand(len(rows), -1)
-        self.last: Int[Tensor, " batch"] = self.goal - 1 + torch.tensor(ends)
+        self.last: Int[Tensor, " batch"] = torch.tensor(ends) - 1
+        if encoder.goal_position is None:
+            self.position_ids = (self.real.cumsum(1) - 1).clamp(min=0)
+        else:
+            shift = encoder.goal_position - self.goal
+            self.position_ids = (self.index + shift).expand(len(rows), -1)
 
     @property
     def layout(self) -> Encoder:
@@ -123,7 +136,8 @@ class Batch:
     def extended(self, tokens: Int[Tensor, " batch"]) -> "Batch":
         """With one generated token more, for rows that are all of one length."""
         longer, ones = copy(self), torch.ones_like(tokens)
-        columns = tokens, self.position_ids[:, -1] + 1, ones.bool(), NONE * ones, STEP * ones
+        positions = (self.position_ids[:, -1] + 1).clamp(max=self.encoder.context - 1)
+        columns = tokens, positions, ones.bool(), NONE * ones, STEP * ones
         for name, column in zip(self.PER_TOKEN, columns, strict=True):
             setattr(longer, name, torch.cat([getattr(self, name), column[:, None]], 1))
         longer.index, longer.last = torch.arange(len(self.index) + 1), self.last + 1
@@ -133,7 +147,7 @@ class Batch:
     @property
     def readable(self) -> Mask:
         """What attention may read: all but the padding on the left. No token sees the rest."""
-        return self.real | (self.index >= self.goal)
+        return self.real | (self.index >= self.start)
 
     def labels(self, row: int = 0) -> list[str]:
         """A row's tokens in the problem's own node labels; padding is blank."""

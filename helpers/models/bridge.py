@@ -52,8 +52,8 @@ def settings(config: Config) -> TransformerBridgeConfig:
         n_layers=config.layers,
         n_heads=config.heads,
         n_ctx=config.positions,
-        d_vocab=len(config.layout.vocab),
-        act_fn="gelu",
+        d_vocab=config.d_vocab,
+        act_fn="gelu_new" if config.gelu == "tanh" else "gelu",
         device="cpu",
     )
 
@@ -82,6 +82,14 @@ def build(net: Transformer, encoder: Encoder) -> Bridge:
     vars(model)["_paths"] = {name: paths[id(weight)] for name, weight in named.items()}
     vars(model)["_as_built"] = _structure(model)
     return model
+
+
+def around(model: nn.Module, tokenizer: object) -> TransformerBridge:
+    """A Hugging Face model of any architecture that TransformerLens knows."""
+    name = str(model.name_or_path)
+    return TransformerBridge.boot_transformers(
+        name, hf_model=model, tokenizer=tokenizer, device="cpu"
+    ).eval()
 
 
 def _tensors(model: TransformerBridge) -> dict[str, Tensor]:

@@ -32,6 +32,14 @@ class Checkpoint(NamedTuple):
     optimiser: dict[str, Tensor]  # empty unless it is an unfinished run
 
 
+class Stored(NamedTuple):
+    """What a file holds, whether that is a whole model or a language model's adapter."""
+
+    weights: dict[str, Tensor]
+    info: Info
+    optimiser: dict[str, Tensor]
+
+
 def digest(tensors: Mapping[str, Tensor], about: object = None) -> str:
     """A SHA-256 of the tensors' names, shapes and bytes, and of what says how to read them."""
     total = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
@@ -56,11 +64,22 @@ def save(
     vocab: Sequence[str] | None = None,
 ) -> None:
     """Write a checkpoint, or with the optimiser's tensors a state that training can resume."""
-    tensors = net.weights() if optimiser is None else net.state_dict()
-    tensors |= {OPTIMISER + name: tensor for name, tensor in (optimiser or {}).items()}
-    tensors = {name: tensor.detach().cpu().float().contiguous() for name, tensor in tensors.items()}
+    weights = net.weights() if optimiser is None else net.state_dict()
     config = {name: value for name, value in asdict(net.config).items() if value is not None}
     about = {"config": config, "vocab": list(vocab or net.config.layout.vocab)}
+    write(path, weights, about, notes, optimiser)
+
+
+def write(
+    path: Path,
+    weights: Mapping[str, Tensor],
+    about: Info,
+    notes: Info,
+    optimiser: Mapping[str, Tensor] | None,
+) -> None:
+    """`about` has the `config` and the `vocab`, which the digest covers too."""
+    tensors = {**weights, **{OPTIMISER + name: t for name, t in (optimiser or {}).items()}}
+    tensors = {name: tensor.detach().cpu().float().contiguous() for name, tensor in tensors.items()}
     fields = {"format_version": files.FORMAT_VERSION, **UNTRAINED, **notes, **about}
     fields |= {
         "commit": notes.get("commit") or files.code_commit(),
@@ -88,22 +107,16 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         ) from None
 
 
-def _build(info: Info, tensors: dict[str, Tensor]) -> Transformer:
-    about = {key: info[key] for key in ("config", "vocab")}
+def _build(info: Info, weights: dict[str, Tensor]) -> Transformer:
     config = Config(**info["config"])
-    find_task(config.task)
     # Each of these would be slow to outline if it were huge.
-    if config.layers > len(tensors) or config.nodes != count_nodes(info["vocab"]):
+    if config.layers > len(weights) or config.nodes != count_nodes(info["vocab"]):
         raise ValueError(f"its tensors and vocabulary do not have the shapes of {config}")
-    weights = {name: t.float() for name, t in tensors.items() if not name.startswith(OPTIMISER)}
-    net = Transformer.holding(config, weights)
-    check_finite(tensors)
-    if "digest" in info and info["digest"] != digest(tensors, about):
-        raise ValueError("its tensors do not match their digest")
-    return net
+    return Transformer.holding(config, weights)
 
 
-def read(path: Path) -> Checkpoint:
+def read_stored(path: Path) -> Stored:
+    """A file's contents, checked."""
     tensors, metadata = read_safetensors(path)
     if metadata.get("format") != FORMAT:
         raise ValueError(
@@ -115,12 +128,32 @@ def read(path: Path) -> Checkpoint:
     try:
         info = {key: json.loads(metadata[key]) for key in FIELDS}
         info |= {key: json.loads(metadata[key]) for key in LATER_FIELDS if key in metadata}
-        net = _build(info, tensors)
+        weights = {name: t.float() for name, t in tensors.items() if not name.startswith(OPTIMISER)}
+        if not find_task(info["config"]["task"]).in_words:
+            _build(info, weights)
+        check_finite(tensors)
+        about = {key: info[key] for key in ("config", "vocab")}
+        if "digest" in info and info["digest"] != digest(tensors, about):
+            raise ValueError("its tensors do not match their digest")
     except (ArithmeticError, KeyError, TypeError, ValueError, RuntimeError) as error:
         reason = error if type(error) is ValueError else repr(error)
         raise ValueError(f"{path} is damaged ({reason}). Copy or train it again.") from None
     names = [name for name in tensors if name.startswith(OPTIMISER)]
-    return Checkpoint(net, info, {name.removeprefix(OPTIMISER): tensors[name] for name in names})
+    return Stored(weights, info, {name.removeprefix(OPTIMISER): tensors[name] for name in names})
+
+
+def is_adapter(path: Path) -> bool:
+    """Whether this is a file of ours that tunes a language model."""
+    if not path.is_file() or read_safetensors(path)[1].get("format") != FORMAT:
+        return False
+    return "lora" in read_stored(path).info["config"]
+
+
+def read(path: Path) -> Checkpoint:
+    weights, info, optimiser = read_stored(path)
+    if "lora" in info["config"]:
+        raise ValueError(f"{path} tunes a language model. Use it with the task 'language'.")
+    return Checkpoint(_build(info, weights), info, optimiser)
 
 
 def read_model(path: Path) -> tuple[Transformer, Info]:

@@ -97,6 +97,9 @@ class Layout:
     def step_ids(self, problem: Problem) -> dict[Node, int]:
         return {node: self._step[number] for node, number in self.numbering(problem).items()}
 
+    def longest_answer(self, problem: Problem) -> int:
+        return self.nodes
+
     def goes_on(self, tokens: Int[Tensor, " *shape"]) -> Bool[Tensor, " *shape"]:
         return torch.isin(tokens, tokens.new_tensor(self._step))
 

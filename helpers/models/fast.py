@@ -177,10 +177,11 @@ class Fast:
         """The lists' keys and values, with room for the query's. Each list is run only once."""
         listed = slice(0, batch.goal)
         described = torch.stack([batch.tokens, batch.position_ids, batch.real], 1)[..., listed]
-        keys = [(self.weights, row.tobytes()) for row in described.int().numpy()]
         each = self._room(1, batch.goal).nbytes
         # A batch too large to keep would only push others out, so it gets a small store.
-        fits = self.rows * each <= self.allowance
+        # A large model gets one too, since proving its weights unchanged would take longer.
+        fits = self.rows * each <= self.allowance and self.net.config.tokens is None
+        keys = [(self.weights if fits else "", row.tobytes()) for row in described.int().numpy()]
         store, room = (_kept, self.allowance) if fits else (self.own, 2 * ROWS * each)
 
         missing = list({key: row for row, key in enumerate(keys) if key not in store}.values())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from helpers import files
 from helpers.arguments import MaybeWhole, checked
-from helpers.models import checkpoints
+from helpers.models import checkpoints, language
 from helpers.models.encoders import Layout, count_nodes, edges_that_fit, usual_vocab
 from helpers.models.handbuilt import handbuilt
 from helpers.models.planner import Planner
@@ -48,7 +48,8 @@ def load(
             or a TransformerBridge, which becomes `planner.model`. `checkpoint` is another name
             for it.
         vocab: The tokens in the order of their ids, or a mapping from token to id.
-        task: What the weights were trained on: `trees` (the default), `scc` or `graphs`.
+        task: What the weights were trained on: `trees` (the default), `scc` or `graphs`. With
+            `language`, `source` is the name or folder of any Hugging Face causal model.
         heads: Heads a layer. The new names do not record it, so by default it is found by trial.
         edges: The length of the edge lists trained on. By default, as many as the context holds.
 
@@ -65,9 +66,15 @@ def load(
         return _as_stated(handbuilt(), stated)
     if isinstance(source, str | os.PathLike):
         path = files.checkpoint_path(source)
+        if path.suffix == files.SUFFIX and checkpoints.is_adapter(path):
+            return _as_stated(language.load_adapter(path), stated)
+        if task and find_task(task).in_words and (path.name == files.ADAPTER or not path.is_file()):
+            return _as_stated(language.load_pretrained(os.fspath(source)), stated)
         if tokens is None or _is_ours(path):
             return _as_stated(Planner(*checkpoints.read_model(path), path), stated)
         source = _read_foreign(path)
+    if task and find_task(task).in_words:
+        raise ValueError("For the task 'language', give a Hugging Face model's name or folder.")
     if isinstance(source, nn.Module) and hasattr(source, "hook_dict"):
         planner = _from_bridge(source, tokens, task or "trees", edges)
     elif isinstance(source, Mapping):
@@ -97,7 +104,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _as_stated(planner: Planner, stated: Mapping[str, object]) -> Planner:
-    path = planner.path or "handbuilt"
+    path = planner.path or "The model"
     recorded = vars(planner.config) | {"vocab": planner.vocab}
     for name, value in stated.items():
         if value is not None and value != recorded[name]:

@@ -160,7 +160,7 @@ class Planner:
 
     def untrained(self, seed: int = 0) -> "Planner":
         """Our architecture at this model's sizes, with random weights: a control."""
-        return Planner(Transformer.random(self.config, int(seed)), encoder=self.encoder)
+        return type(self)(Transformer.random(self.config, int(seed)), encoder=self.encoder)
 
     # Problems.
 
@@ -182,7 +182,7 @@ class Planner:
         if nodes is None:
             nodes = self.config.nodes
             edges = family.edges_within(nodes, self.config.edges) if edges is None else edges
-        elif nodes > self.config.nodes:
+        elif nodes > self.config.nodes and not self.task.in_words:
             raise ValueError(f"nodes is {nodes}, and this model's limit is {self.config.nodes}.")
         labels = labels or self.config.nodes
         return sampling.stream(
@@ -223,14 +223,14 @@ class Planner:
         >>> helpers.load("trees").encode("0>3,3>5|5:0").labels()
         ['0', '>3', ',', '3', '>5', '|', '5', ':', '0', '>3', '>5']
         """
-        problems = check_problems(self.config, posed)
+        problems = check_problems(self.check, posed)
         paths = [problem.path for problem in problems] if paths is None else list(paths)
         check_paths(self.config, problems, paths)
         return Batch(self.encoder, problems, paths)
 
     def encode_prompts(self, posed: Posed | Iterable[Posed]) -> Batch:
         """The prompts alone, so that each row's last token is the start."""
-        problems = check_problems(self.config, posed)
+        problems = check_problems(self.check, posed)
         return self.encode(problems, [[problem.start] for problem in problems])
 
     def _writes_like(self, other: Encoder) -> bool:
@@ -256,18 +256,23 @@ class Planner:
         >>> helpers.load("trees").solve(["0>3,3>5,0>2|5:0"])
         [[0, 3, 5]]
         """
-        problems, hooks = check_problems(self.config, posed), list(hooks)
-        paths: list[Path] = []
+        problems, hooks = check_problems(self.check, posed), list(hooks)
         if hooks:
             generate = partial(Reference(self.model).generate, hooks=hooks)
         else:
             generate = partial(self.reader(len(problems)).generate)
-        for first in range(0, len(problems), 4 * CHUNK):
-            part = problems[first : first + 4 * CHUNK]
+        paths: dict[int, Path] = {}
+        for rows in self._together(problems):
+            part = [problems[row] for row in rows]
             batch = Batch(self.encoder, part, [[problem.start] for problem in part])
-            answers = generate(batch, self.config.nodes)
-            paths += map(self.encoder.read, part, answers.tolist())
-        return paths
+            answers = generate(batch, max(map(self.encoder.longest_answer, part)))
+            paths.update(zip(rows, map(self.encoder.read, part, answers.tolist()), strict=True))
+        return [paths[row] for row in range(len(problems))]
+
+    def _together(self, problems: Sequence[Problem]) -> Iterator[list[int]]:
+        """The rows that are solved at once."""
+        for first in range(0, len(problems), 4 * CHUNK):
+            yield list(range(first, min(first + 4 * CHUNK, len(problems))))
 
     @torch.no_grad()
     def last_logits(self, batch: Batch) -> Float[Tensor, "batch vocab"]:
@@ -375,7 +380,7 @@ class Planner:
         """The weights in fp32, checked to be all that there is to the model."""
         weights = {name: w.float().cpu().clone() for name, w in self.net.state_dict().items()}
         checkpoints.check_finite(weights)
-        copy = Planner(Transformer.holding(self.config, weights), encoder=self.encoder)
+        copy = type(self)(Transformer.holding(self.config, weights), encoder=self.encoder)
         if not self.is_plain:
             batch = self.encode(self.sample(self.task.main_family, 16))
             ours, theirs = self.run(batch).float().cpu(), copy.run(batch)
@@ -393,12 +398,12 @@ class Planner:
 
     def __copy__(self) -> "Planner":
         _ = self.model  # built first, or each would build a model of its own
-        copy = object.__new__(Planner)
+        copy = object.__new__(type(self))
         vars(copy).update(vars(self))
         return copy
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Planner":
-        copy = object.__new__(Planner)
+        copy = object.__new__(type(self))
         vars(copy).update(deepcopy(vars(self), memo))
         return copy
 

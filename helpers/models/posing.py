@@ -1,6 +1,6 @@
 """Which problems and paths a model can take."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from helpers.models.transformer import Config
 from helpers.tasks import sampling
@@ -11,13 +11,17 @@ from helpers.tasks.prompts import parse
 Posed = str | Problem
 
 
-def check_problem(config: Config, posed: Posed) -> Problem:
+def as_problem(posed: Posed) -> Problem:
     if not isinstance(posed, str | Problem):
         raise ValueError(
             f"Expected a prompt or a Problem, got {type(posed).__name__}. "
             "Wrap a graph as helpers.Problem(graph, start, goal)."
         )
-    problem = parse(posed) if isinstance(posed, str) else posed
+    return parse(posed) if isinstance(posed, str) else posed
+
+
+def check_problem(config: Config, posed: Posed) -> Problem:
+    problem = as_problem(posed)
     for name, count in (("nodes", len(problem.children)), ("edges", len(problem.edges))):
         if count > (limit := getattr(config, name)):
             raise ValueError(
@@ -36,15 +40,17 @@ def check_problem(config: Config, posed: Posed) -> Problem:
     return problem
 
 
-def check_problems(config: Config, posed: Posed | Iterable[Posed]) -> list[Problem]:
+def check_problems(
+    check: Callable[[Posed], Problem], posed: Posed | Iterable[Posed]
+) -> list[Problem]:
     problems = []
     for index, one in enumerate([posed] if isinstance(posed, str | Problem) else posed):
         try:
-            problems.append(check_problem(config, one))
+            problems.append(check(one))
         except ValueError as error:
             raise ValueError(f"Problem {index}: {error}") from None
         if index == sampling.MAX_PROBLEMS:
-            sampling.check_count(index + 1, config.edges)
+            sampling.check_count(index + 1, len(problems[-1].edges))
     return problems
 
 
@@ -52,6 +58,7 @@ def check_paths(config: Config, problems: Sequence[Problem], paths: Sequence[Pat
     if not problems or len(paths) != len(problems):
         raise ValueError("Give at least one problem, and one path for each or none at all.")
     for problem, path in zip(problems, paths, strict=True):
-        fits = isinstance(path, Iterable) and 0 < len(path) <= config.nodes + 1
+        longest = max(config.nodes, len(problem.children)) + 1
+        fits = isinstance(path, Iterable) and 0 < len(path) <= longest
         if not fits or path[0] != problem.start or not set(path) <= problem.children.keys():
             raise ValueError(f"The path {path} must begin at the start and stay in the graph.")

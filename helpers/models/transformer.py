@@ -38,10 +38,16 @@ class Config:
     context: int | None = field(default=None, repr=False)
     head_width: int | None = field(default=None, repr=False)
     mlp_width: int | None = field(default=None, repr=False)
+    tokens: int | None = field(default=None, repr=False)
+    gelu: str | None = field(default=None, repr=False)  # "tanh" for GPT-2's approximation
 
     @property
     def layout(self) -> Layout:
         return Layout(self.nodes, self.edges)
+
+    @property
+    def d_vocab(self) -> int:
+        return self.tokens or len(self.layout.vocab)
 
     @property
     def d_head(self) -> int:
@@ -86,20 +92,20 @@ def untouched(name: str, activation: Tensor) -> Tensor:
 class Linear(nn.Linear):
     """For inference, large inputs go to oneDNN: torch's default is half as fast on AMD's CPUs."""
 
-    def forward(self, x: Float[Tensor, "*batch width"], gelu: bool = False) -> Tensor:
+    def forward(self, x: Float[Tensor, "*batch width"], gelu: str = "") -> Tensor:
+        """`gelu` follows it with a GELU, whose approximation it names: `none` or `tanh`."""
         plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if ONEDNN and not torch.is_grad_enabled() and plain_fp32 and x.numel() >= 64 * 128:
-            then, approximation = ("gelu", "none") if gelu else ("none", "")
             linear = torch.ops.mkldnn._linear_pointwise
-            return linear(x, self.weight, self.bias, then, [], approximation)
+            return linear(x, self.weight, self.bias, "gelu" if gelu else "none", [], gelu)
         x = super().forward(x)
-        return F.gelu(x) if gelu else x
+        return F.gelu(x, approximate=gelu) if gelu else x
 
 
 class Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.heads = config.heads
+        self.heads, self.gelu = config.heads, config.gelu or "none"
         width, inner = config.width, config.heads * config.d_head
         self.ln1, self.ln2 = nn.LayerNorm(width), nn.LayerNorm(width)
         reads = {name: Linear(width, inner) for name in "qkv"}
@@ -129,7 +135,7 @@ class Block(nn.Module):
         pattern = scores.add_(bias[:, :, skip:]).softmax(-1)
         z = tap("attn.hook_z", (tap("attn.hook_pattern", pattern) @ v).transpose(1, 2))
         x = x[:, skip:] + tap("hook_attn_out", self.attn["o"](z.flatten(2)))
-        hidden = self.mlp["in"](self.ln2(tap("ln2.hook_in", x)), gelu=True)
+        hidden = self.mlp["in"](self.ln2(tap("ln2.hook_in", x)), gelu=self.gelu)
         return tap("hook_resid_post", x + tap("hook_mlp_out", self.mlp["out"](hidden)))
 
 
@@ -137,7 +143,7 @@ class Transformer(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        vocab, width = len(config.layout.vocab), config.width
+        vocab, width = config.d_vocab, config.width
         self.embed = nn.Embedding.from_pretrained(torch.empty(vocab, width), freeze=False)
         self.pos_embed = nn.Embedding.from_pretrained(torch.empty(config.positions, width), False)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))

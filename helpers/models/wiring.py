@@ -79,12 +79,12 @@ def write_weights(design: Design) -> Transformer:
 
     # One head does two jobs, since each position says which address it wants. The path copies the
     # goal, and each keeper its edge. Other tokens read the separators, which hold no node.
-    _head(
+    write_head(
         blocks[design.copy],
         scores=[(PER_BIT * WANTS, ADDRESS), (2 * PER_BIT * ONE, IS_SEPARATOR)],
         copies=[(BARE, COPIED), (STEP, TARGET)],
     )
-    _both(blocks[design.copy], CURRENT, COPIED, into=ARRIVED)
+    write_both(blocks[design.copy], CURRENT, COPIED, into=ARRIVED)
 
     # A target knows its own node. Any other keeper gave half its attention to each end.
     source, target = (COPIED, STEP) if design.edges_on == "target" else (2 * COPIED, 2 * TARGET)
@@ -95,18 +95,18 @@ def write_weights(design: Design) -> Transformer:
     for layer, (latest, parent) in zip(design.back, pairwise(trail), strict=True):
         lookup = MATCH * (latest - CURRENT), target
         otherwise = (MUST + MATCH / 2) * ONE, RESTS
-        _head(blocks[layer], [lookup, (MUST * ONE, KEEPS), otherwise], [(source, parent)])
+        write_head(blocks[layer], [lookup, (MUST * ONE, KEEPS), otherwise], [(source, parent)])
 
     # The colon's trail is added to the path's own, and each then counts for half.
     found = torch.stack(trail).sum(0)
     if design.colon:
-        _head(blocks[design.hand_over], [(MATCH * ONE, IS_COLON)], [(found, trail[-1])])
+        write_head(blocks[design.hand_over], [(MATCH * ONE, IS_COLON)], [(found, trail[-1])])
         found = found / 2
 
     # Of the edges out of the current node, prefer the one whose target is on the trail. A short
     # list begins with a `next source` that follows no edge, so a keeper must also hold a target.
     is_edge = MUST * ONE, KEEPS + target.sum(0)
-    _head(
+    write_head(
         blocks[design.pick],
         scores=[(MATCH * CURRENT, source), (LEADS_ON * found, target), is_edge],
         copies=[(target, TARGET)],
@@ -148,7 +148,7 @@ def _embed_positions(net: Transformer, design: Design) -> None:
     table[goal if design.edges_on == "separator" else bar] += RESTS[0]
 
 
-def _head(
+def write_head(
     block: Block, scores: Sequence[tuple[Slot, Slot]], copies: Sequence[tuple[Slot, Slot]]
 ) -> None:
     """Write a head from two lists of pairs.
@@ -167,7 +167,7 @@ def _head(
     weights["o.weight"][:, : len(puts)] = puts.T
 
 
-def _both(block: Block, one: Slot, other: Slot, into: Slot) -> None:
+def write_both(block: Block, one: Slot, other: Slot, into: Slot) -> None:
     """Write an MLP that gives 1 if two slots hold the same node, with a neuron for each node."""
     steep = 20  # so far from zero, GELU is as good as max(x, 0)
     weights = dict(block.mlp.named_parameters())

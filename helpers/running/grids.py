@@ -79,7 +79,7 @@ def _expand(grid: object) -> list[Run]:
     runs = []
     for values in product(*axes.values()):
         run = DEFAULTS | {k: v for k, v in zip(axes, values, strict=True) if v is not None}
-        choose("notebook", run["notebook"], ("train-trees", "train-scc"))
+        choose("notebook", run["notebook"], ("train-trees", "train-scc", "train-language"))
         recipe(run)  # refuses settings that do not go together
         runs.append(run)
     return runs

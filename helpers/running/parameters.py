@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from helpers import files
 from helpers.arguments import Size, Text, Whole, misspelt
 from helpers.training.recipes import make_recipe
 from helpers.training.settings import Declared, MaybeText, Options, Settings
@@ -20,6 +21,10 @@ class Study(Declared):
     preset: Text = "shipped"
     trees: MaybeText = "trees"
     scc: MaybeText = "scc"
+    graphs: Text = "graphs"
+    language: Text = "language"
+    second: MaybeText = "shipped"
+    prosqa: MaybeText = None
     table: Text = "shipped"
     no_growth: Text = "shipped"
     n: Population = 1000
@@ -30,7 +35,7 @@ class Study(Declared):
 
 SETTINGS = tuple(Settings.model_fields)
 DECLARED_IN = {name: kind for kind in (Settings, Options, Study) for name in kind.model_fields}
-PATHS = ("out", "table", "no_growth", "checkpoint", "trees", "scc")
+PATHS = ("out", "table", "no_growth", "checkpoint", *files.SHIPPED, "second", "prosqa")
 FROM_PAPERMILL = ("PAPERMILL_INPUT_PATH", "PAPERMILL_OUTPUT_PATH")  # added by --inject-paths
 
 

@@ -46,6 +46,7 @@ class Block:
 @dataclass
 class Section:
     title: str
+    stored: str = ""  # the make target that recomputes it, if this run did not
     findings: list[tuple[str, str]] = field(default_factory=list)  # each a topic and its Markdown
     blocks: list[Block] = field(default_factory=list)
 
@@ -85,10 +86,10 @@ def _piece(output: NotebookNode) -> Piece:
     return Piece("text", output.data.get("text/plain", ""))
 
 
-def _add_prose(sections: list[Section], source: str, folded: bool) -> None:
-    for text in HEADING.split(source):
+def _add_prose(sections: list[Section], cell: NotebookNode, folded: bool) -> None:
+    for text in HEADING.split(cell.source):
         if text.startswith("## "):
-            sections.append(Section(text.removeprefix("## ")))
+            sections.append(Section(text.removeprefix("## "), cell.metadata.stored))
         elif text.strip():
             is_heading = text.startswith("### ")
             sections[-1].add(Piece("markdown", text.strip("\n")), folded and not is_heading)
@@ -101,24 +102,27 @@ def _add_output(section: Section, output: NotebookNode, folded: bool) -> None:
         section.add(_piece(output), folded)
 
 
-def _tagged_cells(out: Path, names: Sequence[str]) -> list[NotebookNode]:
-    numbered = [
-        (int(match[1]), cell)
-        for name in names
-        for cell in nbformat.read(out / f"{name}.ipynb", 4).cells
-        for tag in cell.metadata.get("tags", ())
-        if (match := re.fullmatch(r"report-(\d+)", tag))
-    ]
+def _tagged_cells(out: Path, names: Sequence[str], stored: Sequence[str]) -> list[NotebookNode]:
+    numbered = []
+    for name in (*names, *stored):
+        folder = files.ROOT / "notebooks" if name in stored else out
+        for cell in nbformat.read(folder / f"{name}.ipynb", 4).cells:
+            cell.metadata.stored = name if name in stored else ""
+            matches = (re.fullmatch(r"report-(\d+)", tag) for tag in cell.metadata.get("tags", ()))
+            numbered += [(int(match[1]), cell) for match in matches if match]
     return [cell for _, cell in sorted(numbered, key=lambda pair: pair[0])]
 
 
-def write(out: Path, names: Sequence[str]) -> None:
-    """Write OUT/paper.html from the executed notebooks OUT/NAME.ipynb."""
+def write(out: Path, names: Sequence[str], stored: Sequence[str] = ()) -> None:
+    """Write OUT/paper.html from the executed notebooks OUT/NAME.ipynb.
+
+    Notebooks named in `stored` give the outputs that they were shipped with, labelled as such.
+    """
     sections = [Section("")]  # for whatever comes before the first heading
-    for cell in _tagged_cells(out, names):
+    for cell in _tagged_cells(out, names, stored):
         folded = "folded" in cell.metadata.tags
         if cell.cell_type == "markdown":
-            _add_prose(sections, cell.source, folded)
+            _add_prose(sections, cell, folded)
         for output in cell.get("outputs", ()):
             _add_output(sections[-1], output, folded)
     opening = {

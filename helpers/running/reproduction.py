@@ -1,4 +1,4 @@
-"""The `figures` and `reproduce` commands. Neither leaves two runs' files looking like one run's."""
+"""The `figures`, `reproduce` and `language` commands. None lets two runs' files pass for one."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -72,7 +72,8 @@ def _on_shipped_models(out: Path) -> None:
 def _on_new_models(out: Path, preset: str) -> None:
     smoke = preset == "smoke"
     shared = {"preset": preset, **(runner.SMOKE_SIZES if smoke else {})}
-    models = {t: str(out / "checkpoints" / f"{t}-{preset}{files.SUFFIX}") for t in files.SHIPPED}
+    folder = out / "checkpoints"
+    models = {task: str(folder / f"{task}-{preset}{files.SUFFIX}") for task in runner.PAPERS_TASKS}
     training = {f"train-{task}": shared | {"checkpoint": path} for task, path in models.items()}
     runner.execute_all(training, out, workers=0 if smoke else 1)
     _draw([name for name in WITH_FIGURES if name not in training], out, shared | models)
@@ -92,5 +93,16 @@ def reproduce(out: files.Location, preset: str | None = None) -> None:
             _on_shipped_models(out)
         else:
             _on_new_models(out, preset)
-        report.write(out, runner.NOTEBOOKS)
+        report.write(out, runner.NOTEBOOKS, stored=["language"])
     print(f"Wrote {out / 'paper.html'}, {out / 'claims.json'} and {out / 'figures'}")
+
+
+def language(out: files.Location, prosqa: files.Location | None = None) -> None:
+    """Run the `language` notebook on the shipped adapters, into OUT/language.
+
+    >>> language("results")  # doctest: +SKIP
+    """
+    out = files.expand(out) / "language"
+    with runner.alone_in(out):
+        runner.execute_all({"language": {"prosqa": prosqa and str(prosqa)}}, out)
+    print(f"Wrote {out / 'language.ipynb'} and {out / 'language.json'}")

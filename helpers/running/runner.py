@@ -18,18 +18,22 @@ from traitlets.config import Config
 from helpers import files
 from helpers.running.workers import pool
 
-TRAINING = ("train-trees", "train-scc")
+PAPERS_TASKS = ("trees", "scc")
+TRAINING = tuple(f"train-{task}" for task in PAPERS_TASKS)
 # Longest first.
 ANALYSIS = (
     "claims",
     "mechanism",
     "circuits",
+    "depth",
     "patching",
     "attention-viz",
     "recurrence",
     "handbuilt",
 )
-NOTEBOOKS = (*ANALYSIS, *TRAINING)
+NOTEBOOKS = (*ANALYSIS, *TRAINING)  # `reproduce` runs these
+ONLINE = ("language", "train-language")  # these download GPT-2
+EVERY = (*NOTEBOOKS, *ONLINE)
 SMOKE_SIZES = {"n": 8, "sample_size": 8, "evaluation_size": 8}
 LONGEST_SOCKET_FOLDER = 70  # bytes; a socket's whole path may have about 100
 

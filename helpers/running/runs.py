@@ -13,21 +13,25 @@ from helpers.analysis.verdicts import sweep_columns
 from helpers.models import checkpoints
 from helpers.models.loading import load
 from helpers.running import grids, parameters, runner
+from helpers.training.recipes import ARCHITECTURE
 from helpers.training.storage import differences
 
 MODEL, STATE, EVALUATION = "model.safetensors", "model.state.safetensors", "model.evaluation.json"
 RESULT, ERROR = "result.json", "error.txt"
+FEW = 100  # problems a set for a language model, which is a hundred times as slow
 
 
 def _with_sample_sizes(run: grids.Run) -> grids.Run:
     usual = runner.SMOKE_SIZES if run["preset"] == "smoke" else dict(parameters.Study())
+    if grids.recipe(run).in_words and run["preset"] != "smoke":
+        usual["evaluation_size"] = FEW
     return {name: usual[name] for name in grids.SAMPLE_SIZES} | run
 
 
 def _steps_trained(path: Path, run: grids.Run) -> int:
     """Of the run's own recipe: a missing, damaged or different model has none."""
     try:
-        info = checkpoints.read(path).info
+        info = checkpoints.read_stored(path).info
     except (OSError, ValueError):
         return 0
     return 0 if differences(info, grids.recipe(run)) else int(info["step"])
@@ -57,14 +61,16 @@ def _row(run: grids.Run, folder: Path) -> dict[str, object]:
     task, planner = grids.task(run), load(folder / MODEL)
     counts = stored_evaluation(planner, run["evaluation_size"])
     scores = accuracy(counts)["model"]
-    claims = json.loads((folder / "claims.json").read_text(encoding="utf-8"))
     recipe = planner.info["recipe"]
-    row = {key: recipe[key] for key in grids.KEYS if key in recipe}
+    # A language model's layers, heads and width are not settings, and its recipe has 0 for them.
+    unset = ARCHITECTURE if planner.task.in_words else ()
+    row = {key: recipe[key] for key in grids.KEYS if key in recipe and key not in unset}
     row |= {key: run[key] for key in grids.SAMPLE_SIZES}
     row |= {f"accuracy {name} {order}": value for (name, order), value in scores.items()}
     row |= {"reach": reach(counts)} if "two bare chains" in planner.task.extra_sets else {}
-    row |= sweep_columns(claims)
-    row |= files.read_record(folder / "circuit.json")[task]
+    if task in runner.PAPERS_TASKS:
+        row |= sweep_columns(json.loads((folder / "claims.json").read_text(encoding="utf-8")))
+        row |= files.read_record(folder / "circuit.json")[task]
     return row | {"machine": planner.info["machine"], "commit": planner.info["commit"]}
 
 
@@ -80,5 +86,6 @@ def run_one(run: grids.Run, folder: Path) -> None:
         (folder / ERROR).unlink(missing_ok=True)
         with (folder / "log.txt").open("a", buffering=1, encoding="utf-8") as log:
             runner.execute(run["notebook"], folder, run | training, log)
-            runner.execute("claims", folder, run | models, log)
+            if grids.task(run) in runner.PAPERS_TASKS:
+                runner.execute("claims", folder, run | models, log)
         files.write_record(folder / RESULT, row=_row(run, folder))

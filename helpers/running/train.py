@@ -1,11 +1,13 @@
 """`train`: from a user's arguments to a planner, with live curves where someone is watching."""
 
 import sys
+from pathlib import Path
 
 from helpers import files
 from helpers.arguments import checked
 from helpers.models.loading import load
 from helpers.models.planner import Planner
+from helpers.tasks.catalogue import find_task
 from helpers.tasks.families import Source
 from helpers.training import loop
 from helpers.training.monitor import Entry
@@ -43,10 +45,12 @@ def train(
     `seed` on change the preset, and `None` keeps its value. docs/parameters.md describes them all.
 
     Args:
-        task: `trees`, `scc` or `graphs`.
+        task: `trees`, `scc`, `graphs` or `language`.
         preset: `smoke`, `quick`, `full` or `original`.
+        checkpoint: A file. For `language` it may be a folder, which is then a peft adapter.
         family: One of the task's families, or your own generator or list of problems.
         init: A checkpoint to train on from. It may take fewer nodes and edges than the new model.
+            For `language`, an adapter, or the name or folder of a model to tune in place of GPT-2.
 
     >>> train("trees", "smoke", checkpoint="results/try.safetensors", layers=2)
     Training: ...
@@ -55,11 +59,17 @@ def train(
     given = dict(locals(), device=str(device))
     settings, options = Settings.among(given), Options.among(given)
     recipe = make_recipe(task, preset, **settings.given())
-    suffix = "" if settings.seed is None else f"-seed{settings.seed}"
-    default = f"results/checkpoints/{task}-{preset}{suffix}{files.SUFFIX}"
-    path = files.checkpoint_path(options.checkpoint or default)
+    path = files.checkpoint_path(options.checkpoint or default_path(task, preset, settings.seed))
+    if recipe.in_words and path.suffix != files.SUFFIX:
+        path /= files.ADAPTER
     loop.run(recipe, path, options, _live_curves())
     return load(path)
+
+
+def default_path(task: str, preset: str, seed: int | None, out: files.Location = "results") -> Path:
+    """A file for a small model, and a folder for a language model's adapter."""
+    name = f"{task}-{preset}" if seed is None else f"{task}-{preset}-seed{seed}"
+    return Path(out, "checkpoints", name if find_task(task).in_words else name + files.SUFFIX)
 
 
 def _live_curves() -> Show | None:

@@ -1,16 +1,14 @@
 """The steps that the training notebooks share: get a model, describe it, and check it."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path as FilePath
 
 import pandas as pd
 
-from helpers import files
 from helpers.analysis import evaluation
 from helpers.models.loading import load
 from helpers.models.planner import Planner
 from helpers.running import parameters
-from helpers.running.train import train
+from helpers.running.train import default_path, train
 from helpers.tasks.catalogue import find_task
 from helpers.tasks.problems import Path, Problem
 from helpers.training.settings import Options
@@ -31,8 +29,7 @@ def load_or_train(task: str, values: Mapping[str, object]) -> Planner:
         print("Loaded a trained model. To train one, with a seed of your own, set `preset`.")
         return planner
     settings = parameters.settings(values)
-    suffix = f"-seed{settings['seed']}" if "seed" in settings else ""
-    default = FilePath(str(values["out"]), "checkpoints", f"{task}-{preset}{suffix}{files.SUFFIX}")
+    default = default_path(task, preset, settings.get("seed"), str(values["out"]))
     return train(
         task,
         preset,

@@ -4,6 +4,7 @@ The commands are `notebooks [NAME ...]`, `colab [URL]` and `pins`. The Makefile 
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -113,18 +114,19 @@ def _store_verdicts(root: Path, out: Path) -> None:
 def notebooks(root: Path, *names: str) -> None:
     """Rebuild each .ipynb from its .py, run it, and store the outputs and the README's verdicts.
 
-    Given names, only those are rebuilt. They run in a folder apart from the report's.
+    Given names, only those are rebuilt. They run in a folder apart from the report's. The
+    notebooks that download GPT-2 are rebuilt only if they are named.
     """
     for name in names:
-        choose("notebook", name, runner.NOTEBOOKS)
-    chosen = [name for name in runner.NOTEBOOKS if name in names or not names]
+        choose("notebook", name, runner.EVERY)
+    chosen = [name for name in runner.EVERY if name in (names or runner.NOTEBOOKS)]
     out = root / "results" / "rebuilt" if names else root / "results"
     _check_no_edits_are_lost(root, chosen)
     for name in chosen:
         _store(root, name)
     if names:
         with runner.alone_in(out):
-            runner.execute_all(dict.fromkeys(chosen, {}), out)
+            runner.execute_all(dict.fromkeys(chosen, {"prosqa": os.environ.get("PROSQA")}), out)
     else:
         reproduction.reproduce(out)
     if "claims" in chosen:
@@ -132,6 +134,8 @@ def notebooks(root: Path, *names: str) -> None:
     if "attention-viz" in chosen:
         animation = (out / "figures" / "backtracking.gif").read_bytes()
         files.write(root / "docs" / "backtracking.gif", animation)
+    if "language" in chosen:
+        files.write(root / "data" / "language.json", (out / "language.json").read_bytes())
     _store_outputs(root, chosen, out)
 
 
@@ -141,14 +145,14 @@ def colab(root: Path, url: str = "") -> None:
     url = url or tomllib.loads(project.read_text(encoding="utf-8"))["tool"]["colab"]["repository"]
     if not re.fullmatch(r"(https|ssh|file)://[\w.~:/@+%-]+", url):
         raise ValueError("Give the repository's git URL: make colab URL=https://HOST/OWNER/NAME")
-    _check_no_edits_are_lost(root, runner.NOTEBOOKS)
-    stale = [n for n in runner.NOTEBOOKS if not _are_in_step(root / "notebooks" / f"{n}.py")]
+    _check_no_edits_are_lost(root, runner.EVERY)
+    stale = [n for n in runner.EVERY if not _are_in_step(root / "notebooks" / f"{n}.py")]
     if stale:  # their outputs would end up under other cells
         raise ValueError(
             f'Some outputs are old. First run: make notebooks NAMES="{" ".join(stale)}"'
         )
     _replace(project, r'^repository = "[^"]*"', f'repository = "{url}"')
-    for name in runner.NOTEBOOKS:
+    for name in runner.EVERY:
         script = root / "notebooks" / f"{name}.py"
         executed = nbformat.read(script.with_suffix(".ipynb"), 4)
         _replace(script, r'^REPOSITORY = "[^"]*"', f'REPOSITORY = "{url}"')
@@ -156,7 +160,7 @@ def colab(root: Path, url: str = "") -> None:
     badges = []
     if github := re.fullmatch(r"https://github\.com/([^/]+/[^/]+?)(\.git)?/?", url):
         site = "https://colab.research.google.com"
-        for name in sorted(runner.NOTEBOOKS):
+        for name in sorted(runner.EVERY):
             link = f"{site}/github/{github[1]}/blob/main/notebooks/{name}.ipynb"
             badges.append(f"- [![Open in Colab]({site}/assets/colab-badge.svg)]({link}) {name}")
     else:

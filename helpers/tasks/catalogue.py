@@ -35,7 +35,9 @@ class Task:
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
     second_layer: int | None = None  # the one that growth begins with, beside 0; None is the last
     hard_graphs: float = 0  # the share of the last stage of `full` given to the hardest trees
-    grown_from: str | None = None  # a shipped model to widen, and to teach by the curriculum
+    grown_from: str | None = None  # the model to start from, and to teach by the curriculum
+    in_words: bool = False  # it is told in English, to a pretrained language model
+    pairs: int = 1000  # that the circuit finder draws by default
 
 
 def _no_fault(problem: Problem) -> None:
@@ -111,8 +113,8 @@ GRAPHS = Task(
     },
     order_mix=(0.7, 0.15, 0.15),
     schedules={
-        "quick": ([(2000, 7, 1.0)], 0.3),
-        "full": ([(54_000, 7, 1.0)], 0.3),
+        "quick": ([(2000, 6, 1.0)], 0.3),
+        "full": ([(60_000, 6, 1.0)], 0.3),
     },
     heads=4,
     nodes=41,
@@ -122,7 +124,28 @@ GRAPHS = Task(
     plain_weight=0.15,
     grown_from="scc",
 )
-TASKS = {task.name: task for task in (TREES, SCC, GRAPHS)}
+LANGUAGE = Task(
+    name="language",
+    families=("chains", "twin", "uniform"),
+    main_family="chains",
+    fault=_no_fault,
+    extra_sets=("two bare chains",),
+    queries=queries.hard_forks,
+    family_mix={"two arms": 0.7, "stars": 0.16, "uniform": 0.05, "deep": 0.05, "scc": 0.04},
+    order_mix=(0.9, 0.05, 0.05),
+    schedules={
+        "quick": ([(400, 2, 1.0)], 0.4),
+        "full": ([(2400, 2, 1.0)], 0.4),
+    },
+    heads=1,
+    nodes=13,
+    edges=12,
+    learning_rate=1e-3,
+    grown_from="openai-community/gpt2",
+    in_words=True,
+    pairs=200,
+)
+TASKS = {task.name: task for task in (TREES, SCC, GRAPHS, LANGUAGE)}
 
 
 def find_task(name: str) -> Task:

@@ -17,6 +17,7 @@ from helpers.tasks.problems import Shape
 Reach = Mapping[str, int]
 Draw = Callable[[Random], Shape]
 FIRST_REACH = {"arms": 7, "rivals": 3}  # what is left of the `scc` model's skill once it is widened
+FIRST_IN_WORDS = {"arms": 2}  # a pretrained language model follows one rule, and no more
 PASS_MARK = 0.85  # the share of first steps that must be right before the graphs grow
 
 
@@ -64,9 +65,10 @@ def _races(rng: Random, length: int, longer_by: int, starts: int, goals: int) ->
     for extra in islice(new, goals):
         near, far = rng.sample(routes, 2)
         place = rng.randint((length - 1) // 2, length - 1)
-        if far[place + 1] == goal:  # the shorter route has no node so far along
+        further = place + rng.randint((longer_by + 1) // 2, longer_by)
+        if further >= len(far) - 1:  # the shorter route has no node so far along
             near, far = far, near
-        edges += [(near[place], extra), (far[place + 1], extra)]
+        edges += [(near[place], extra), (far[further], extra)]
     for extra in islice(new, starts):
         one, other = rng.sample(routes, 2)
         place = rng.randint(1, max(1, length // 3))
@@ -75,9 +77,12 @@ def _races(rng: Random, length: int, longer_by: int, starts: int, goals: int) ->
 
 
 def _rivals(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
-    length = _near(rng, reach["rivals"] + rng.choice((0, 1)))
+    length, longer_by = _near(rng, reach["rivals"] + rng.choice((0, 1))), 1
+    if rng.random() < 0.5:  # longer routes, with a gap that is as easy to see in proportion
+        length = rng.randint(length, max(length, min(reach["arms"], 14)))
+        longer_by = rng.randint(1, 1 + -(-length // reach["rivals"]))
     length = min(length, longest(nodes, edges)["rivals"])
-    longer_by = min(min(nodes, edges) - 2 * length, rng.choice((1, 1, 1, 1, 1, 1, 2, 3)))
+    longer_by = min(longer_by, min(nodes, edges) - 2 * length)
     used = 2 * length + longer_by
     room = min(nodes - used, (edges - used) // 2) if length > 2 and rng.random() < 0.55 else 0
     if not room:

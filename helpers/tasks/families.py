@@ -8,6 +8,7 @@ from itertools import pairwise
 from random import Random
 
 from helpers.arguments import choose
+from helpers.tasks.forks import star
 from helpers.tasks.problems import (
     MAX_EDGES,
     MAX_NODES,
@@ -64,6 +65,13 @@ def twin(rng: Random, nodes: int, edges: int) -> Shape:
     longest = (nodes - 1) // 2
     length = rng.randint(max(2, longest - 2), longest)
     return _two_chains(rng, nodes, length, length, {length, 2 * length})
+
+
+def chains(rng: Random, nodes: int, edges: int) -> Shape:
+    """Two equal chains and nothing else, of any length from 2 that fits in so many nodes."""
+    if nodes < 5:
+        return deep(rng, nodes, edges)
+    return star(rng, arms=2, length=rng.randint(2, (nodes - 1) // 2))
 
 
 def hard(rng: Random, nodes: int, edges: int) -> Shape:
@@ -148,6 +156,7 @@ FAMILIES = {
         Family("uniform", uniform, _tree_edges),
         Family("deep", deep, _tree_edges),
         Family("twin", twin, _tree_edges),
+        Family("chains", chains, _tree_edges),
         Family("scc", scc, lambda nodes: (nodes, nodes * (nodes - 1))),
         Family("dag", dag, lambda nodes: (nodes - 1, nodes * (nodes - 1) // 2)),
     )

@@ -139,8 +139,9 @@ def sample(
     """`n` held-out problems. A smaller `n` gives a prefix; another `order`, the same graphs.
 
     Args:
-        family: `uniform`, `deep`, `twin`, `scc` or `dag`; or your own generator, a function of
-            `(rng)` or `(rng, nodes, edges)` that returns a Problem. Its nodes are renamed.
+        family: `uniform`, `deep`, `twin`, `chains`, `scc` or `dag`; or your own generator, a
+            function of `(rng)` or `(rng, nodes, edges)` that returns a Problem. Its nodes are
+            renamed.
         order: How the edges are listed: `shuffled`, `forward` or `backward`.
         nodes, edges: The graphs' size. By default, edges have the paper's density.
         labels: Nodes are named from this many numbers: 16, or `nodes` if that is more.

@@ -5,8 +5,10 @@ import os
 import platform
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, reduce
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +18,9 @@ from torch import Tensor
 from helpers import files
 from helpers.models.transformer import Block, Transformer
 from helpers.training.packing import Packed, next_token_loss
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def best_time(work: Callable[[], object], repeats: int = 5) -> float:
@@ -59,6 +64,12 @@ def pick_device(name: str) -> torch.device:
         raise ValueError(f"device {name!r} is not available here. Use 'auto' or 'cpu'.") from None
 
 
+def place_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"CPU x{torch.get_num_threads()}"
+    return torch.cuda.get_device_name() if device.type == "cuda" else device.type
+
+
 @cache
 def bf16_helps(device: torch.device) -> bool:
     if device.type != "cpu":
@@ -66,6 +77,27 @@ def bf16_helps(device: torch.device) -> bool:
     return remembered(
         "bf16", lambda: matmul_rate(torch.bfloat16, 384) > 1.3 * matmul_rate(torch.float32, 384)
     )
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    """Kept for good, since a thread holds the kernels that it has compiled."""
+    return ThreadPoolExecutor(threads)
+
+
+def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Give each core whole items. These matrices are too small for cores to share one well."""
+    threads = torch.get_num_threads()
+    share = max(1, threads // len(items))
+
+    def alone(item: Item) -> Result:
+        torch.set_num_threads(share)
+        return work(item)
+
+    try:
+        return list(_pool(min(threads, len(items))).map(alone, items))
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Backprop:
@@ -84,10 +116,7 @@ class Backprop:
             self._compile(example)
 
     def __str__(self) -> str:
-        place = f"CPU x{torch.get_num_threads()}"
-        if self.device.type != "cpu":
-            place = torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type
-        return f"{self.mode} {'bf16' if self.bf16 else 'fp32'} on {place}"
+        return f"{self.mode} {'bf16' if self.bf16 else 'fp32'} on {place_name(self.device)}"
 
     def __call__(self, groups: Sequence[Packed]) -> Float[Tensor, ""]:
         if self.graph is None:
@@ -99,19 +128,21 @@ class Backprop:
         return self.loss
 
     def _eager(self, groups: Sequence[Packed]) -> Float[Tensor, ""]:
-        self.net.zero_grad()
+        weights = list(self.net.parameters())
         total_weight = sum(group.targets.sum() for group in groups)
-        losses = []
-        # With several groups, the weights are cast to bf16 once for all of them.
-        with torch.autocast(self.device.type, torch.bfloat16, self.bf16, len(groups) > 1):
-            for group in groups:
-                skip = group.tokens.shape[1] - group.targets.shape[1]
+
+        def one(group: Packed) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+            skip = group.tokens.shape[1] - group.targets.shape[1]
+            with torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
                 logits = self.net(group.tokens, group.position_ids, group.visible(), skip, self.run)
-                with torch.autocast(self.device.type, enabled=False):
-                    loss = next_token_loss(logits, group.targets) / total_weight
-                    loss.backward()
-                losses.append(loss.detach())
-        torch.nn.utils.clip_grad_norm_(self.net.parameters(), 1.0, foreach=True)
+            loss = next_token_loss(logits, group.targets) / total_weight
+            return loss.detach(), torch.autograd.grad(loss, weights, allow_unused=True)
+
+        spread = len(groups) > 1 and self.device.type == "cpu"
+        losses, gradients = zip(*(side_by_side if spread else map)(one, groups), strict=True)
+        for weight, parts in zip(weights, zip(*gradients, strict=True), strict=True):
+            weight.grad = None if parts[0] is None else reduce(torch.add, parts)
+        torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
         return torch.stack(losses).sum()
 
     def _compile(self, example: Sequence[Packed]) -> None:

@@ -2,29 +2,44 @@
 
 import math
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from helpers import files
-from helpers.limits import keep_freed_memory, require_memory
-from helpers.models import checkpoints
-from helpers.models.checkpoints import Checkpoint
-from helpers.models.transformer import Transformer
-from helpers.training import monitor, optimisers
-from helpers.training.acceleration import Backprop, bf16_helps, pick_device
-from helpers.training.packing import Packed, pack
+from helpers.limits import keep_freed_memory
+from helpers.models.checkpoints import Info
+from helpers.tasks.curriculum import Reach
+from helpers.training import monitor, optimisers, small
+from helpers.training.acceleration import bf16_helps, pick_device
 from helpers.training.progress import Progress, Show
 from helpers.training.recipes import Recipe, Stage
 from helpers.training.settings import Options
 from helpers.training.storage import RunFiles, init_digest
-from helpers.training.widening import widened
+from helpers.training.tuning import Tuning
 
-WORTH_COMPILING = 4e6  # of a stage's work; less would not repay the wait
+
+class Learner(Protocol):
+    """A model in training: a small one, or a language model. As text, it says how it is run."""
+
+    matrices: list[Tensor]  # the weights that Muon trains
+    rest: list[Tensor]  # and those that AdamW trains
+
+    def batches(self, steps: range, reach: Callable[[], Reach]) -> Iterator[Sequence[Any]]:
+        """Each step's batch, as groups that count their `queries`."""
+
+    def begin(self, stage: Stage, example: Sequence[Any]) -> None: ...
+
+    def backprop(self, groups: Sequence[Any]) -> Float[Tensor, ""]:
+        """Set the gradients, and give the loss."""
+
+    def measure(self, stage: Stage, reach: Reach) -> monitor.Entry: ...
+
+    def save(self, path: Path, notes: Info, optimiser: Mapping[str, Tensor] | None) -> None: ...
 
 
 def run(recipe: Recipe, path: Path, options: Options, show: Show | None = None) -> None:
@@ -38,50 +53,35 @@ def run(recipe: Recipe, path: Path, options: Options, show: Show | None = None) 
     files.protect_shipped(path)
     stored.check_name()
     device = pick_device(options.device)
-    _check_memory(recipe, device)
+    if not recipe.in_words:
+        small.check_memory(recipe, device)
     # Notebooks that follow TransformerLens's demos begin by switching gradients off.
     with stored.locked(), torch.inference_mode(False), torch.enable_grad():
         _Run(stored, options, device).fit(show)
         stored.state.unlink(missing_ok=True)
 
 
-def _check_memory(recipe: Recipe, device: torch.device) -> None:
-    weights = sum(weight.numel() for weight in Transformer.outline(recipe.config).parameters())
-    rows = 6 if recipe.has_curriculum else max(stage.batch for stage in recipe.stages)
-    tokens = recipe.config.positions + 2 * recipe.nodes
-    activations = rows * tokens * recipe.layers * (20 * recipe.width + 2 * recipe.heads * tokens)
-    # A weight is held with its gradient and momentum, and twice more while the state is written.
-    size = 4 * (7 * weights + activations * (device.type == "cpu"))
-    what = f"Training {weights / 1e6:,.0f} million weights"
-    require_memory(size, what, "Lower width, layers, heads or nodes.")
-
-
-def _fresh(recipe: Recipe) -> Checkpoint:
-    net = Transformer.random(recipe.config, recipe.seed, recipe.sinusoids, recipe.stage(0).layers)
-    if recipe.init:
-        source, info = checkpoints.read_model(files.checkpoint_path(recipe.init))
-        net = widened(source, info["vocab"], recipe.config)
-    notes = {"step": 0, "log": [], "machine": "", "init_digest": init_digest(recipe)}
-    return Checkpoint(net, notes, {})
-
-
 class _Run:
     """One sitting of a run: from its start or its last saved state, to its end."""
 
     def __init__(self, stored: RunFiles, options: Options, device: torch.device) -> None:
-        self.stored, self.recipe, self.options, self.device = stored, stored.recipe, options, device
-        self.net, info, tensors = stored.unfinished() or _fresh(self.recipe)
-        self.step, self.log, self.machine = info["step"], info["log"], info["machine"]
-        self.init_digest, self.has_written = info.get("init_digest"), self.step > 0
+        self.stored, self.recipe, self.options = stored, stored.recipe, options
+        saved = stored.unfinished()
+        info = saved.info if saved else {"init_digest": init_digest(self.recipe)}
+        self.step, self.log = info.get("step", 0), info.get("log", [])
+        self.machine, self.init_digest = info.get("machine", ""), info.get("init_digest")
+        self.has_written = self.step > 0
         if self.step:
             print(f"Resuming from step {self.step}.")
-        self.net.to(device)
-        self.tuned = self.recipe.preset != "original"
-        self.bf16 = self.tuned and bf16_helps(device)
-        if self.tuned and not self.bf16:
+        tuned = self.recipe.preset != "original"
+        bf16 = tuned and bf16_helps(device)
+        if tuned and not bf16:
             print("bf16 does not help on this machine; falling back to fp32.")
-        self.optimisers = optimisers.make_optimisers(self.net, self.recipe, self.bf16)
-        optimisers.restore(self.optimisers, tensors)
+        kind = Tuning if self.recipe.in_words else small.Small
+        self.learner: Learner = kind(self.recipe, stored.state if saved else None, device, bf16)
+        weights = self.learner.matrices, self.learner.rest
+        self.optimisers = optimisers.make_optimisers(*weights, self.recipe.weight_decay, bf16)
+        optimisers.restore(self.optimisers, saved.optimiser if saved else {})
         last = self.log[-1] if self.log else {}
         self.began, self.queries = time.monotonic() - last.get("seconds", 0), last.get("queries", 0)
         self.reach = last.get("reach") or monitor.first_reach(self.recipe)
@@ -90,11 +90,11 @@ class _Run:
         keep_freed_memory()
         recipe, stage, losses = self.recipe, None, []
         progress = Progress(recipe, self.step, show)
-        for groups in self._batches():
+        for groups in self.learner.batches(range(self.step, recipe.steps), lambda: self.reach):
             if stage is not recipe.stage(self.step):
                 stage = recipe.stage(self.step)
-                backprop = self._begin(stage, groups)
-            losses.append(backprop(groups).clone())
+                self._begin(stage, groups)
+            losses.append(self.learner.backprop(groups))
             for optimiser in self.optimisers:
                 optimiser.param_groups[0]["lr"] = recipe.rate(self.step)
                 optimiser.step()
@@ -115,35 +115,18 @@ class _Run:
             if logging:
                 self._save(self.stored.state, optimisers.flatten(self.optimisers))
         progress.bar.close()
-        self.net.in_use = recipe.stages[-1].layers
         self._save(self.stored.checkpoint)
 
-    def _batches(self) -> Iterator[list[Packed]]:
-        steps = range(self.step, self.recipe.steps)
-        if self.device.type != "cuda" or self.recipe.has_curriculum or self.recipe.own_family:
-            return (pack(self.recipe, step, self.reach) for step in steps)
-        # A GPU outruns one core's sampling.
-        loader: DataLoader[int] = DataLoader(
-            steps,  # type: ignore[arg-type]
-            batch_size=None,
-            collate_fn=partial(pack, self.recipe),
-            num_workers=torch.get_num_threads(),
-        )
-        return iter(loader)
-
-    def _begin(self, stage: Stage, example: list[Packed]) -> Backprop:
-        self.net.in_use = stage.layers
-        long = stage.steps * stage.work > WORTH_COMPILING or self.device.type == "cuda"
-        one_shape = not self.recipe.has_curriculum
-        backprop = Backprop(self.net, self.bf16, example, self.tuned and long and one_shape)
-        if not self.machine.endswith(str(backprop)):
-            self.machine = f"{self.machine}, then {backprop}" if self.machine else str(backprop)
-            print(f"Training: {backprop}.", flush=True)
-        return backprop
+    def _begin(self, stage: Stage, example: Sequence[Any]) -> None:
+        self.learner.begin(stage, example)
+        if not self.machine.endswith(how := str(self.learner)):
+            self.machine = f"{self.machine}, then {how}" if self.machine else how
+            print(f"Training: {how}.", flush=True)
 
     def _finite_mean(self, losses: list[Tensor]) -> float:
         loss = torch.stack(losses).mean().item()
-        if not math.isfinite(loss + sum(w.detach().sum() for w in self.net.parameters())):
+        weights = *self.learner.matrices, *self.learner.rest
+        if not math.isfinite(loss + sum(weight.detach().sum() for weight in weights)):
             kept = "nothing was saved"
             if self.log:
                 kept = f"step {self.log[-1]['step']} is kept in {self.stored.state}"
@@ -155,10 +138,8 @@ class _Run:
     def _measure(self, stage: Stage, loss: float) -> None:
         seconds = round(time.monotonic() - self.began, 1)
         entry: monitor.Entry = {"step": self.step, "seconds": seconds, "queries": self.queries}
-        entry |= {"loss": round(loss, 6)} | monitor.measure(self.net, self.recipe, stage)
-        if self.recipe.has_curriculum:
-            entry |= monitor.examine(self.net, self.recipe, self.reach, 2 * entry["n"])
-            self.reach = entry["reach"]
+        entry |= {"loss": round(loss, 6)} | self.learner.measure(stage, self.reach)
+        self.reach = entry.get("reach", self.reach)
         self.log.append(entry)
 
     def _save(self, path: Path, optimiser: dict[str, Tensor] | None = None) -> None:
@@ -173,4 +154,4 @@ class _Run:
             "machine": self.machine,
             "init_digest": self.init_digest,
         }
-        checkpoints.save(path, self.net, notes, optimiser)
+        self.learner.save(path, notes, optimiser)

@@ -94,23 +94,30 @@ def measure(net: Transformer, recipe: Recipe, stage: Stage) -> Entry:
 
 def first_reach(recipe: Recipe) -> dict[str, int]:
     longest = curriculum.longest(recipe.nodes, recipe.edges)
-    if not recipe.grow:
-        return longest
-    return {name: min(k, longest[name]) for name, k in curriculum.FIRST_REACH.items()}
+    first = curriculum.FIRST_IN_WORDS if recipe.in_words else curriculum.FIRST_REACH
+    return {
+        name: min(k, longest[name]) if recipe.grow else longest[name] for name, k in first.items()
+    }
+
+
+def promote(recipe: Recipe, reach: Reach, right: dict[str, int], n: int) -> Entry:
+    """Record the exams, and add an edge to each reach whose first steps were right often enough."""
+    longest = curriculum.longest(recipe.nodes, recipe.edges)
+    passed = {name: right[name] >= curriculum.PASS_MARK * n for name in reach}
+    return {
+        "exams": {name: [length, right[name], n] for name, length in reach.items()},
+        "reach": {name: min(k + passed[name], longest[name]) for name, k in reach.items()},
+    }
 
 
 @torch.no_grad()
 def examine(net: Transformer, recipe: Recipe, reach: Reach, n: int) -> Entry:
-    """Score the first step at the present reach, and add an edge to each reach that is passed."""
-    layout, longest = net.config.layout, curriculum.longest(recipe.nodes, recipe.edges)
-    entry: Entry = {"exams": {}, "reach": dict(reach)}
+    """Score the first step at the present reach."""
+    layout, right = net.config.layout, {}
     for name, length in reach.items():
         draw = curriculum.exam(name, length)
         problems = sample(draw, n, seed=SEED, nodes=layout.nodes, labels=layout.nodes)
         batch = Batch(layout, problems, [[problem.start] for problem in problems])
         guesses = torch.tensor(_guess(net, batch)[0])[:, 0]
-        right = int((guesses == batch.step_ids([problem.path[1] for problem in problems])).sum())
-        entry["exams"][name] = [length, right, n]
-        if right >= curriculum.PASS_MARK * n:
-            entry["reach"][name] = min(length + 1, longest[name])
-    return entry
+        right[name] = int((guesses == batch.step_ids([p.path[1] for p in problems])).sum())
+    return promote(recipe, reach, right, n)

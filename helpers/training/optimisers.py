@@ -11,9 +11,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.models.transformer import Transformer
-from helpers.training.recipes import Recipe
-
 
 def orthogonalise(x: Float[Tensor, "batch rows columns"]) -> Float[Tensor, "batch rows columns"]:
     """Push every singular value toward 1 with five Newton-Schulz steps; rows <= columns."""
@@ -53,13 +50,16 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_add_(weights, update.unbind(), alpha=-group["lr"] * size)
 
 
-def make_optimisers(net: Transformer, recipe: Recipe, bf16: bool) -> list[torch.optim.Optimizer]:
-    muon = recipe.optimiser == "muon"
-    matrices: list[Tensor] = [w for w in net.blocks.parameters() if muon and w.ndim == 2]
-    rest = [w for w in net.parameters() if not any(w is matrix for matrix in matrices)]
-    adamw = torch.optim.AdamW(rest, betas=(0.9, 0.99), weight_decay=0.01, fused=True)
-    dtype = torch.bfloat16 if bf16 else torch.float32
-    return [adamw, Muon(matrices, recipe.weight_decay, dtype)] if muon else [adamw]
+def make_optimisers(
+    matrices: list[Tensor], rest: list[Tensor], weight_decay: float, bf16: bool
+) -> list[torch.optim.Optimizer]:
+    """Muon for the matrices and AdamW for the rest. Either list may be empty."""
+    made: list[torch.optim.Optimizer] = []
+    if rest:
+        made.append(torch.optim.AdamW(rest, betas=(0.9, 0.99), weight_decay=0.01, fused=True))
+    if matrices:
+        made.append(Muon(matrices, weight_decay, torch.bfloat16 if bf16 else torch.float32))
+    return made
 
 
 def flatten(optimisers: list[torch.optim.Optimizer]) -> dict[str, Tensor]:

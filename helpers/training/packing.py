@@ -44,8 +44,13 @@ class Packed(NamedTuple):
         return Packed(*ids, self.targets.to(device), self.queries)
 
     def visible(self) -> Visible:
-        query, key = self.segments[:, None, :, None], self.segments[:, None, None, :]
-        return ((key == EDGES) | (key == query)).tril()
+        return visible(self.segments)
+
+
+def visible(segments: Ids) -> Visible:
+    """A token sees the earlier tokens of the edge list, and of its own query."""
+    query, key = segments[:, None, :, None], segments[:, None, None, :]
+    return ((key == EDGES) | (key == query)).tril()
 
 
 def next_token_loss(logits: Logits, targets: Logits) -> Float[Tensor, ""]:
@@ -118,7 +123,7 @@ def _stack(rows: list[_Row], offset: int, room: int) -> Packed:
     return Packed(grid[0], grid[1], grid[2], torch.from_numpy(targets), queries)
 
 
-def _pick(rng: Random, shares: dict[str, float]) -> str:
+def pick(rng: Random, shares: dict[str, float]) -> str:
     return rng.choices(list(shares), list(shares.values()))[0]
 
 
@@ -153,7 +158,7 @@ def _stage_graph(rng: Random, recipe: Recipe, stage: Stage) -> Shape:
         fewest, most = edge_range(nodes)
         varies = len(set(edge_range(recipe.nodes))) > 1
         edges = rng.randint(fewest, min(edges, most)) if varies else fewest
-    family, order = _pick(rng, recipe.families), _pick(rng, recipe.orders)
+    family, order = pick(rng, recipe.families), pick(rng, recipe.orders)
     draw: Draw = partial(_own, recipe)
     if not recipe.own_family:
         draw = partial(FAMILIES[family].draw, nodes=nodes, edges=edges)
@@ -172,15 +177,26 @@ def _one_size(rng: Random, recipe: Recipe, stage: Stage, layout: Layout) -> Pack
     return _stack(rows, layout.list_length(recipe.stage_edges(stage)), room)
 
 
+def lessons(rng: Random, recipe: Recipe, groups: int) -> list[str]:
+    """Evenly spaced draws give each lesson nearly its share of a step, which steadies the loss."""
+    ends = np.cumsum(list(recipe.families.values())) / sum(recipe.families.values())
+    chosen = np.searchsorted(ends[:-1], (np.arange(groups) + rng.random()) / groups)
+    return [list(recipe.families)[index] for index in chosen]
+
+
+def lesson_graphs(rng: Random, recipe: Recipe, reach: Reach, name: str) -> Draw:
+    if recipe.own_family:
+        return partial(_own, recipe)
+    return curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
+
+
 def _lesson(rng: Random, recipe: Recipe, reach: Reach, layout: Layout, name: str) -> Packed:
     """A few graphs of one kind and size, with no more padding than they need."""
-    draw: Draw = partial(_own, recipe)
-    if not recipe.own_family:
-        draw = curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
+    draw = lesson_graphs(rng, recipe, reach, name)
     rows: list[_Row] = []
     offset = room = 0
     for _ in range(GROUP):
-        if shape := _named(rng, recipe, draw, _pick(rng, recipe.orders)):
+        if shape := _named(rng, recipe, draw, pick(rng, recipe.orders)):
             rows.append(_fill(rng, recipe, layout, shape, room=9 + len(shape[0])))
             offset, room = max(offset, len(rows[-1].listed)), max(room, len(rows[-1].tokens))
             if len(rows) >= min(32, GROUP // (offset + room + -(offset + room) % ROUND)):
@@ -197,8 +213,4 @@ def pack(recipe: Recipe, step: int, reach: Reach = curriculum.FIRST_REACH) -> li
     layout = recipe.config.layout
     if not recipe.has_curriculum:
         return [_one_size(rng, recipe, stage, layout)]
-    # Evenly spaced draws give each lesson nearly its share of every step, which steadies the loss.
-    groups, shift = stage.batch, rng.random()
-    ends = np.cumsum(list(recipe.families.values())) / sum(recipe.families.values())
-    chosen = np.searchsorted(ends[:-1], (np.arange(groups) + shift) / groups)
-    return [_lesson(rng, recipe, reach, layout, list(recipe.families)[index]) for index in chosen]
+    return [_lesson(rng, recipe, reach, layout, name) for name in lessons(rng, recipe, stage.batch)]

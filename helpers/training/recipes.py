@@ -12,6 +12,7 @@ from helpers.tasks.sampling import ORDERS
 from helpers.training.settings import Settings
 
 PRESETS = ("smoke", "quick", "full", "original")
+ARCHITECTURE = {"layers", "heads", "width", "sinusoids"}
 
 
 class Stage(NamedTuple):
@@ -24,7 +25,7 @@ class Stage(NamedTuple):
     @property
     def work(self) -> int:
         """In proportion to the time that a step takes."""
-        return len(self.layers) * self.nodes * self.batch
+        return max(1, len(self.layers)) * self.nodes * self.batch
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ class Recipe:
         return find_task(self.task).grown_from is not None
 
     @property
+    def in_words(self) -> bool:
+        return find_task(self.task).in_words
+
+    @property
     def steps(self) -> int:
         return sum(stage.steps for stage in self.stages)
 
@@ -85,9 +90,11 @@ class Recipe:
 
     def log_interval(self, step: int) -> int:
         """Steps between measurements, and between saves: short while the circuit forms."""
-        return (
-            4 if self.preset == "smoke" else 100 if step <= 3000 else 250 if step <= 9000 else 500
-        )
+        if self.preset == "smoke":
+            return 4
+        if self.in_words:
+            return 50 if step <= 1000 else 100
+        return 100 if step <= 3000 else 250 if step <= 9000 else 500
 
     def rate(self, step: int) -> float:
         left = (self.steps - step) / (self.cooldown * self.steps) if self.cooldown else 1
@@ -120,7 +127,7 @@ def _schedule(
     growth = [] if task.grown_from else _growth(task, layers, nodes)
     if preset == "smoke":
         growth = [stage._replace(steps=4, batch=8) for stage in growth[:1]]
-        schedule, cooldown = [(8, 8, 1.0)], 0.5
+        schedule, cooldown = [(8, 1 if task.in_words else 8, 1.0)], 0.5
     elif preset == "original":
         schedule, cooldown = [(234_000, 64, 1.0)], 0
     else:
@@ -153,12 +160,16 @@ def _size(task: Task, settings: Settings) -> Config:
             f"edges is {edges}, which joins every pair of {nodes} nodes. There is only one such "
             "graph, so none could be held out of training. Choose fewer edges, or more nodes."
         )
+    if task.in_words:  # its sizes are those of the pretrained model
+        return Config(task.name, 0, 0, 0, nodes, edges)
     return Config(task.name, settings.layers or 6, heads, width, nodes, edges)
 
 
 def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
     size, tuned = _size(task, settings), preset != "original"
-    grow = tuned and not settings.init if settings.grow is None else settings.grow
+    grow = (
+        tuned and (task.in_words or not settings.init) if settings.grow is None else settings.grow
+    )
     stages, cooldown = _schedule(task, preset, size.layers, size.nodes, grow)
     if settings.order:
         choose("order", settings.order, ORDERS)
@@ -184,6 +195,7 @@ def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
         weight_decay=task.weight_decay if tuned else 0.01,
         plain_weight=task.plain_weight,
         init=settings.init or task.grown_from,
+        warmup=20 if task.in_words else 100,
     )
 
 
@@ -192,7 +204,12 @@ def make_recipe(task: str, preset: str = "quick", **changes: object) -> Recipe:
     for name in changes.keys() - Settings.model_fields.keys():
         raise TypeError(misspelt(name, Settings.model_fields))
     record, settings = find_task(task), Settings.among(changes)
-    choose("preset", preset, PRESETS)
+    choose("preset", preset, PRESETS[:-1] if record.in_words else PRESETS)
+    if record.in_words and (fixed := sorted(settings.given().keys() & ARCHITECTURE)):
+        raise ValueError(
+            f"A pretrained model has its own {' and '.join(fixed)}. Leave that out, and name "
+            "another model with `init`."
+        )
     recipe = _from_settings(record, preset, settings)
     if isinstance(settings.family, str):
         choose("family", settings.family, record.families)

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from helpers import files
 from helpers.models import checkpoints
-from helpers.models.checkpoints import Checkpoint, Info
+from helpers.models.checkpoints import Info, Stored
 from helpers.training.recipes import Recipe
 
 
@@ -18,6 +18,8 @@ def init_digest(recipe: Recipe) -> str | None:
     """Of the weights that the run starts from, if that file is still there."""
     if not recipe.init or not (path := files.checkpoint_path(recipe.init)).is_file():
         return None
+    if checkpoints.is_adapter(path):
+        return checkpoints.digest(checkpoints.read_stored(path).weights)
     return checkpoints.digest(checkpoints.read_model(path)[0].state_dict())
 
 
@@ -62,7 +64,7 @@ class RunFiles:
             )
 
     def check_finished(self) -> None:
-        info = checkpoints.read(self.checkpoint).info
+        info = checkpoints.read_stored(self.checkpoint).info
         self.check(self.checkpoint, info)
         if info["step"] != self.recipe.steps:
             raise ValueError(
@@ -91,17 +93,17 @@ class RunFiles:
                 f"Another run is training {self.checkpoint}. Wait, or give another path."
             ) from None
 
-    def unfinished(self) -> Checkpoint | None:
+    def unfinished(self) -> Stored | None:
         """The state to resume from, if there is one."""
         # Release 0.1 cut any name at its last dot. Its files are those without a digest.
         cut = self.checkpoint.with_name(f"{self.checkpoint.stem}.state.safetensors")
         if not self.state.exists() and cut.exists():
-            info = checkpoints.read(cut).info
+            info = checkpoints.read_stored(cut).info
             if "digest" not in info and not differences(info, self.recipe):
                 cut.replace(self.state)
         if not self.state.exists():
             return None
-        saved = checkpoints.read(self.state)
+        saved = checkpoints.read_stored(self.state)
         self.check(self.state, saved.info)
         return saved
 

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from helpers.analysis.circuits import PAIRS, STEPS, as_gates, find_circuit
+from helpers.analysis.circuits import STEPS, as_gates, find_circuit
 from helpers.analysis.messages import GatedModel
 from helpers.analysis.pairs import change_goal, population
 from helpers.analysis.roles import find_shifts
@@ -26,7 +26,7 @@ def finder(name: str) -> Figures:
     circuit = find_circuit(planner)
     whole = time.perf_counter() - began
 
-    pairs = population(planner, change_goal, planner.task.main_family, PAIRS)[::2]
+    pairs = population(planner, change_goal, planner.task.main_family, planner.task.pairs)[::2]
     gated = GatedModel(planner, pairs, find_shifts(planner, pairs))
     began = time.perf_counter()
     gated.scores(STEPS)

@@ -20,6 +20,7 @@ from helpers.training.acceleration import Backprop
 from helpers.training.optimisers import make_optimisers
 from helpers.training.packing import Packed, pack
 from helpers.training.recipes import Recipe, make_recipe
+from helpers.training.small import Small
 
 STEPS = 4  # different batches, timed together
 
@@ -57,11 +58,9 @@ def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], N
 def training(task: str, bf16: bool) -> Figures:
     """Full-size steps of `quick`, sampling and optimiser included."""
     recipe = make_recipe(task)
-    net, reach = (
-        Transformer.random(recipe.config, 0),
-        curriculum.longest(recipe.nodes, recipe.edges),
-    )
-    optimisers = make_optimisers(net, recipe, bf16)
+    learner = Small(recipe, None, torch.device("cpu"), bf16)
+    net, reach = learner.net, curriculum.longest(recipe.nodes, recipe.edges)
+    optimisers = make_optimisers(learner.matrices, learner.rest, recipe.weight_decay, bf16)
 
     def batches() -> list[list[Packed]]:
         return [pack(recipe, recipe.steps + step, reach) for step in range(STEPS)]
@@ -75,7 +74,11 @@ def training(task: str, bf16: bool) -> Figures:
     example = batches()
     backprop = Backprop(net, bf16, example[0], speed_up=False)
     with FlopCounterMode(display=False) as counter:
-        steps()
+        for groups in example:
+            for group in groups:  # one at a time, since the counter does not see other threads
+                backprop([group])
+            for optimiser in optimisers:
+                optimiser.step()
     backprop = Backprop(net, bf16, example[0], speed_up=not recipe.has_curriculum)
     print(f"{task}: {backprop}")
     plain_step, plain_queries, plain_forks = _plain_step(recipe, reach)
