@@ -27,7 +27,7 @@ WIDGETS_7 = Path(sys.prefix, "ipywidgets-7")  # the version on Colab, which the 
 EXPLORE = """import helpers, ipywidgets
 print("ipywidgets", ipywidgets.__version__)
 helpers.explore(helpers.load("trees"), helpers.files.example("tree"))"""
-TRAIN = 'helpers.train("trees", "smoke", steps=24, layers=2, width=16, evaluation_size=1)'
+TRAIN = 'helpers.train("trees", "smoke", steps=24, layers=2, width=16)'
 MARKUP = "</script><img src=x onerror=alert(1)>"
 
 

@@ -352,13 +352,17 @@ export class Picture {
   // There is no room to name every column, so those with an effect are named, largest first.
   columnLabels() {
     const { tokens, effect } = this.scene.comparison;
-    const strength = (token) => Math.max(...effect.map((row) => Math.abs(row[token])));
+    const strengths = tokens.map((_, token) => Math.max(...effect.map((row) => Math.abs(row[token]))));
+    this.difference.forEach((change, index) => {
+      const token = index % tokens.length; // after them, any on which a head's attention moves much
+      strengths[token] = Math.max(strengths[token], 0.1 * Math.abs(change));
+    });
     const columnWidth = ((this.root.clientWidth || 800) - 60) / tokens.length;
     const room = (token) => (textWidth(tokens[token], 10) + 4) / 2 / columnWidth;
     const named = [];
-    for (const token of range(tokens.length).sort((a, b) => strength(b) - strength(a))) {
+    for (const token of range(tokens.length).sort((a, b) => strengths[b] - strengths[a])) {
       const clear = named.every((other) => Math.abs(other - token) >= room(other) + room(token));
-      if (clear && strength(token) >= 0.05) named.push(token);
+      if (clear && strengths[token] >= 0.05) named.push(token);
     }
     return tokens.map((text, token) =>
       html("span", { class: "pc-column" }, named.includes(token) && html("span", {}, text)),
