@@ -44,7 +44,7 @@ def faults(layout, edges):
         source, target = map(nodes.index, edge)
         if np.delete(gap, [source, target], 1).min(initial=1) <= 0:
             yield f"{edge} runs through a third node"
-        if max(abs(gap[0, source]), abs(gap[-1, target])) > 4:
+        if max(abs(gap[0, source]), abs(gap[-1, target])) > 7:
             yield f"{edge} does not join its ends"
         if (points < (left, top)).any() or (points > (left + width, top + height)).any():
             yield f"{edge} leaves the frame"
@@ -84,6 +84,12 @@ def test_wide_nodes_are_avoided_too():
         graph = nx.relabel_nodes(problem.graph, name)
         named = helpers.Problem(graph, name[problem.start], name[problem.goal])
         assert list(faults(lay_out(named), named.edges)) == [], seed
+
+
+def test_opposite_edges_are_drawn_apart():
+    routes = lay_out(helpers.Problem([(0, 1), (1, 0), (1, 2)], start=0, goal=2)).routes
+    there, back = (BEZIER @ routes[edge].curve[:4] for edge in ((0, 1), (1, 0)))
+    assert np.linalg.norm(there[:, None] - back, axis=2).min() > 5
 
 
 def test_the_order_of_edges_and_the_goal_move_no_node():

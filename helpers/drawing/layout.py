@@ -22,6 +22,7 @@ FONT_SIZE, LINE_HEIGHT = 11, 13
 SIDE = 22  # of a node with a short label
 CORNER = 7  # the radius of a node's corners
 GAP = 20  # between nodes: room for an arrow
+LANE = 3.5  # how far aside an edge moves, if another runs the opposite way
 MARGIN = 12  # around the graph: room for attention, and for an edge that goes round the outside
 ROOM = (440, 260)  # a usual panel, which a long graph is folded to fit
 INCH = 72
@@ -147,7 +148,8 @@ def _graphviz(program: str, boxes: Mapping[Node, Box], edges: list[Edge]) -> Lay
 
     Graphviz sees numbers and sizes only, so that no label can be taken for its own syntax.
     """
-    graph = pygraphviz.AGraph(directed=True, splines="true", notranslate="true", esep="+3")
+    graph = pygraphviz.AGraph(directed=True, splines="true", notranslate="true")
+    graph.graph_attr.update(esep=f"+{LANE + 0.5}")  # between an edge and the nodes that it passes
     graph.graph_attr.update(rankdir="LR" if program == "dot" else "TB", overlap="true")
     graph.graph_attr.update(ranksep=GAP / INCH, nodesep=0.5 * GAP / INCH)
     if program == "neato":
@@ -170,6 +172,7 @@ def _graphviz(program: str, boxes: Mapping[Node, Box], edges: list[Edge]) -> Lay
         x, y = _point(item["pos"])
         placed[node] = boxes[node]._replace(x=x, y=y)
     routes = {(nodes[e["tail"]], nodes[e["head"]]): _route(e["pos"]) for e in drawn["edges"]}
+    routes |= {(a, b): _kept_right(routes[a, b]) for a, b in routes if (b, a) in routes}
     return Layout(placed, routes, _frame(placed, routes))
 
 
@@ -186,6 +189,14 @@ def _route(text: str) -> Route:
     across = 3.2 * along[::-1] * (1, -1) / np.hypot(*along)
     corners = np.round([base + across, tip, base - across], 1).tolist()
     return Route(curve, [(x, y) for x, y in corners])
+
+
+def _kept_right(route: Route) -> Route:
+    """One side of a two-way street. Graphviz would draw both on the same line."""
+    along = np.subtract(route.arrow[1], route.curve[0])
+    aside = LANE * along[::-1] * (-1, 1) / np.hypot(*along)
+    curve, arrow = (np.round(points + aside, 1).tolist() for points in route)
+    return Route([(x, y) for x, y in curve], [(x, y) for x, y in arrow])
 
 
 def _frame(
