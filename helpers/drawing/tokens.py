@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -85,7 +85,7 @@ def token_map(
     for axis, texts in ((ax.xaxis, labels), (ax.yaxis, labels if rows is None else rows)):
         short = shorten(map(str, texts), 53)
         shown = [plain(short[str(text)].replace("\n", " "), 60) for text in texts]
-        style = {"size": FONT_SIZE, "family": fonts("".join(shown))}
+        style: dict[str, Any] = {"size": FONT_SIZE, "family": fonts("".join(shown))}
         axis.set_ticks(np.arange(len(shown)) + 0.5, shown, **style)
     ax.tick_params(length=0, pad=2)
     ax.tick_params("x", rotation=90)
@@ -101,7 +101,7 @@ def _mark_regions(ax: Axes, columns: Sequence[Slot], rows_too: bool) -> None:
     for region, colour in REGIONS.items():
         inside = [index for index, slot in enumerate(columns) if slot.region == region]
         begin, end = inside[0], inside[-1] + 1
-        bar = {"color": colour, "lw": 4, "solid_capstyle": "butt", "clip_on": False}
+        bar: dict[str, Any] = {"color": colour, "lw": 4, "solid_capstyle": "butt", "clip_on": False}
         ax.plot([begin, end], [1, 1], transform=along_top + _above(ax, 2), **bar)
         # The goal's name ends with its bar and the path's begins with its own, so they never meet.
         x, side = {"goal": (end, "right"), "path": (begin, "left")}.get(region, (begin, "left"))
