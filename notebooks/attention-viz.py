@@ -42,11 +42,13 @@ from random import Random
 
 import networkx as nx
 import pandas as pd
+from IPython.display import HTML
 
 import helpers
 from helpers import drawing, files
 from helpers.analysis.measurements import TARGETS, patterns, start_attention
 from helpers.analysis.pairs import change_edge, line_up, pattern_distance, population, swap_edges
+from helpers.drawing.picture import standalone
 from helpers.drawing.views import View
 from helpers.running.findings import described
 from helpers.stats import estimate
@@ -90,7 +92,15 @@ described(
 # tokens share one label, and the bars mark the edge list, the goal and the path.
 
 
+# %% [markdown] tags=["report-43"]
+# **Step through the layers.** This picture is live, on the same example. Move the layer slider, and
+# watch which edge the start node reads.
+
 # %% tags=["report-43"]
+HTML(standalone(tree_model, tree_example))
+
+
+# %% tags=["report-43", "folded"]
 def draw_on_graph(views):
     """A panel for each view, three abreast."""
     rows = (len(views) + 2) // 3

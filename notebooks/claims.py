@@ -954,7 +954,7 @@ files.write_record(Path(out, "circuit.json"), **circuit)
 # %% [markdown] tags=["report-200", "folded"]
 # ## How our set-up differs from the paper's
 #
-# **The differences.** This describes the shipped models and `quick`. `original` drops the first
+# **The differences.** This describes the `trees` and `scc` models. `original` drops the first
 # four points; the table below names this run's preset.
 #
 # - **Growth.** Our models start with two layers on six nodes and gain a layer a stage. The tree

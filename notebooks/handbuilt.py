@@ -132,7 +132,7 @@ def attention_of(planner, problem):
 
 
 tokens, attention = attention_of(planner, problem)
-drawing.attention_grid({"layer 0": attention[0]}, tokens, columns=1)
+drawing.attention_grid({"layer 0": attention[0]}, planner.encode(problem), columns=1)
 
 # %% [markdown]
 # The dots beside the diagonal are targets reading their sources, and the bar at the bottom is the

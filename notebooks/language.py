@@ -36,7 +36,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 language = "language"  # the shipped adapter, or the path of another
 second = "shipped"  # an adapter from another seed; None skips it
 prosqa = None  # the path of a ProsQA file; None skips it
-n = 500  # problems at each lookahead; the other experiments take a share of this
+n = 500  # problems at lookaheads 2 to 4; the other experiments take a share of this
 out = "results"
 
 # %%
@@ -99,7 +99,7 @@ def two_chains(length, count, nouns, seed):
     return [helpers.Problem(*shape) for shape in named]
 
 
-def accuracy(planner, count, distances=None):
+def accuracy(planner, count, distances):
     chosen = {"graphs": "2 arms", "orders": "shuffled", "distances": distances}
     return helpers.lookahead(planner, max(4, count), **chosen).table
 
@@ -107,12 +107,12 @@ def accuracy(planner, count, distances=None):
 # %%
 worked = [two_chains(k, 1, words.nouns("trained"), seed=k)[0] for k in (2, 3, 1)]
 scores = {
-    first: accuracy(tuned, n, range(2, 7)),
-    "unseen wording": accuracy(tuned.worded(words.UNSEEN_WORDING), n // 5, range(2, 7)),
-    "before tuning": accuracy(base.worded(examples=worked), n // 10, range(1, 5)),
+    first: pd.concat([accuracy(tuned, n, [2, 3, 4]), accuracy(tuned, n // 4, [5, 6])]),
+    "unseen wording": accuracy(tuned.worded(words.UNSEEN_WORDING), n // 8, range(2, 7)),
+    "before tuning": accuracy(base.worded(examples=worked), n // 12, [2, 3, 4]),
 }
 for name in list(models)[1:]:
-    scores[name] = accuracy(models[name], n // 5, range(2, 7))
+    scores[name] = accuracy(models[name], n // 8, range(2, 7))
 points = {name: accuracy_points(table) for name, table in scores.items()}
 
 # %% tags=["report-191"]
@@ -242,8 +242,8 @@ readers = {
 batch = tuned.encode([example])
 seen = patterns(tuned, batch)[0]
 panels = {
-    f"head {row.layer}.{row.head}, which reads the rule {k} back": seen[row.layer, row.head]
-    for k, row in readers[first].iterrows()
+    f"head {layer}.{head}, for the rule {k} back": seen[layer, head]
+    for k, layer, head in readers[first][["layer", "head"]].itertuples()
 }
 described(
     drawing.attention_grid(panels, batch),
@@ -271,6 +271,9 @@ pd.concat(readers).map(str)
 #
 # First we try it on small models whose answer is known: two that are written by hand to search
 # backward and forward, and one that is untrained.
+#
+# The test sees only what reaches the query. The rules' tokens may also pass news among themselves,
+# before the goal is even named, so the last column patches the tokens of the unchanged rules.
 
 # %% tags=["report-194", "folded"]
 known = {
@@ -278,18 +281,21 @@ known = {
     "written to go forward": controls.forward(),
     "untrained": helpers.handbuilt().untrained(),
 }
+count, places = max(8, n // 16), [depth.QUERY, depth.OTHER_EDGES]
 traces = {
-    name: depth.trace(planner, depth.chains(planner, LENGTH, max(8, n // 12)), relays=False)
+    name: depth.trace(planner, depth.chains(planner, LENGTH, count), places)
     for name, planner in known.items()
 }
-for name, planner in models.items():
-    traces[name] = depth.trace(planner, problems[: max(8, n // 12)], relays=False)
+traces |= {name: depth.trace(planner, problems[:count], places) for name, planner in models.items()}
+
+# %% tags=["report-194", "folded"]
 rows = {
     name: {
         "lead of the goal's end, in layers": str(trace.lead("goal")),
         "of the start's end": str(trace.lead("start")),
         "problems": len(trace.gap),
-        "verdict": trace.direction(),
+        "searches": trace.direction(),
+        "most news on other rules' tokens": str(trace.most_relayed()),
     }
     for name, trace in traces.items()
 }
@@ -416,7 +422,8 @@ display(
     finding(
         f"GPT-2, tuned on such problems in English, searches **{traces[first].direction()}**: on "
         f"average it takes in the rules 1, 2 and 3 steps from the goal at layers {arrivals}. "
-        f"It writes {points[first][LENGTH].value:.0%} of {LENGTH}-step proofs rightly, against "
+        f"Up to {traces[first].most_relayed().value:.0%} of that news passes by way of other "
+        f"rules. It writes {points[first][LENGTH].value:.0%} of {LENGTH}-step proofs rightly, against "
         f"{points['before tuning'][LENGTH].value:.0%} before tuning."
     )
 )

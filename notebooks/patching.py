@@ -231,9 +231,8 @@ fig
 # %% [markdown]
 # ## Explore
 #
-# In the explorer, choose an `other goal`, or an edge to `rewire` and the node that it is
-# `to leave`. A figure like the next one then appears under the main view. Switch off a head or an
-# MLP to see whether the path changes.
+# In the explorer, compare the problem with another goal, or with one edge moved. A map like the
+# next one then appears in the picture. Switch off a head or an MLP to see whether the path changes.
 
 # %%
 last_layer = tree_model.config.layers - 1

@@ -30,7 +30,7 @@ def test_each_known_search_is_recognised(build, length, order, direction, growth
 
 
 def test_an_untrained_model_searches_neither_way():
-    assert traced(helpers.handbuilt().untrained(), relays=False).direction() == "neither way"
+    assert traced(helpers.handbuilt().untrained(), only=[depth.QUERY]).direction() == "neither way"
 
 
 def test_news_that_reaches_the_middle_last_is_a_search_from_both_ends():

@@ -160,11 +160,11 @@ def chains(planner: Planner, length: int, n: int, order: str = "shuffled") -> li
     return planner.sample(partial(forks.star, arms=2, length=length), n, seed="trace", order=order)
 
 
-def trace(planner: Planner, problems: Sequence[Problem], relays: bool = True) -> Trace:
+def trace(planner: Planner, problems: Sequence[Problem], only: Sequence[str] = ()) -> Trace:
     """Cross pairs of chains of one length at each edge, and patch each place after each layer.
 
-    Choose a length that the model solves: a guess has no search to trace. Without `relays` only
-    the query is patched, which is far quicker, and enough to tell the direction.
+    Choose a length that the model solves: a guess has no search to trace. To save time, `only`
+    names the places: `QUERY` tells the direction, and with `OTHER_EDGES` also the growth.
 
     >>> planner = helpers.load("handbuilt")
     >>> result = trace(planner, chains(planner, length=4, n=8))
@@ -179,7 +179,7 @@ def trace(planner: Planner, problems: Sequence[Problem], relays: bool = True) ->
     edges = range(1, length)
     pairs = line_up(planner, [(p, cross(p, Random(0), k)) for p in problems for k in edges])
     places = _places(pairs.clean, length, torch.tensor(edges).repeat(n))
-    places = places if relays else {QUERY: places[QUERY]}
+    places = {place: places[place] for place in only or places}
     entering = patching.sweep(planner, pairs, places)
 
     # What leaves a layer enters the next. After the last, only the fork is read.

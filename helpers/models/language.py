@@ -25,7 +25,7 @@ from helpers.tasks.problems import Problem
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-TOKENS = 4000  # of prompts, solved at once
+TOKENS = 8000  # of prompts, solved at once
 GPT2_PARTS = {
     "ln_1": "ln1",
     "ln_2": "ln2",

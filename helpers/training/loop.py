@@ -67,7 +67,7 @@ class _Run:
     def __init__(self, stored: RunFiles, options: Options, device: torch.device) -> None:
         self.stored, self.recipe, self.options = stored, stored.recipe, options
         saved = stored.unfinished()
-        info = saved.info if saved else {"init_digest": init_digest(self.recipe)}
+        info: Info = saved.info if saved else {"init_digest": init_digest(self.recipe)}
         self.step, self.log = info.get("step", 0), info.get("log", [])
         self.machine, self.init_digest = info.get("machine", ""), info.get("init_digest")
         self.has_written = self.step > 0

@@ -7,7 +7,7 @@ import torch
 from helpers import files
 from helpers.analysis import pairs
 from helpers.limits import keep_freed_memory
-from helpers.running.bench import analysis, circuits, training
+from helpers.running.bench import analysis, circuits, language, training
 from helpers.running.bench.timing import Figures
 from helpers.training.acceleration import bf16_helps
 
@@ -39,6 +39,12 @@ def report(out: Path, minutes: float, scaling: bool) -> None:
         show(f"training, {task}", training.training(task, bf16))
     if bf16:
         show("training, graphs, in fp32", training.training("graphs", bf16=False))
+    try:
+        show("tuning GPT-2", language.tuning(bf16))
+        if bf16:
+            show("tuning GPT-2, in fp32", language.tuning(bf16=False))
+    except OSError as error:
+        print(f"Tuning was not timed. {error}")
     if minutes:
         show("accuracy against time", training.headline(out, minutes, results["training, trees"]))
     files.write_record(out / "bench.json", threads=torch.get_num_threads(), results=results)
