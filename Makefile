@@ -39,7 +39,7 @@ lab: $(READY) ## open the notebooks in JupyterLab
 	$(BIN)/jupyter lab notebooks
 
 test: $(READY) ## unit tests, and every notebook on the smoke preset
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 test-language: $(READY) ## check the shipped adapter on GPT-2, which it downloads
 	$(BIN)/pytest -m language tests/test_gpt2.py

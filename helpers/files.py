@@ -12,6 +12,7 @@ PACKAGE = Path(__file__).resolve().parent
 # A wheel carries notebooks/, checkpoints/ and data/ inside the package.
 ROOT = PACKAGE if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent
 SHIPPED = ("trees", "scc", "graphs", "language")
+SECOND_SEED = ROOT / "checkpoints" / "language-second"
 SUFFIX = ".safetensors"
 ADAPTER = "adapter_model.safetensors"  # peft's name for the weights in an adapter's folder
 Location = str | os.PathLike[str]
@@ -37,7 +38,7 @@ def beside(checkpoint: Path, ending: str) -> Path:
 
 
 def protect_shipped(path: Path) -> None:
-    if path.resolve() in [checkpoint_path(name).resolve() for name in SHIPPED]:
+    if path.resolve() in [checkpoint_path(name).resolve() for name in (*SHIPPED, SECOND_SEED)]:
         raise ValueError(
             f"{path} is a shipped model, which not even overwrite=True replaces. Give another "
             "path, such as 'results/mine.safetensors'."

@@ -62,8 +62,9 @@ scores = {
     name: helpers.lookahead(planner, max(2, n // 10), graphs=KINDS, orders="shuffled")
     for name, planner in models.items()
 }
-stored = files.read_record(files.ROOT / "data" / "language.json")["lookahead"]
-scores["language (stored)"] = Lookahead(pd.DataFrame(stored))
+stored = files.read_record(files.ROOT / "data" / "language.json")
+scores["language (stored)"] = Lookahead(pd.DataFrame(stored["lookahead"]))
+print("The stored curve is that of the adapter with SHA-256", stored["sha256"])
 
 # %% tags=["report-187"]
 fig, axes = drawing.figure(1, 2, (11, 3.2), sharey=True)
@@ -82,7 +83,7 @@ described(
 )
 
 # %% [markdown] tags=["report-188", "folded"]
-# **How the lookahead grew.** Training adds an edge to the graphs whenever 85% of first steps are
+# **How the lookahead grew.** Training adds an edge to the graphs whenever most first steps are
 # right. The curves come from the log in the checkpoint, and leave out the training of the `scc`
 # model, from which this one was grown.
 
@@ -100,8 +101,9 @@ def passed_so_far(log, exam):
 
 log = general.info["log"]
 growth = {"two arms": passed_so_far(log, "arms"), "rival routes": passed_so_far(log, "rivals")}
+passed = f"lookahead at {PASS_MARK:.0%} right"
 fig, ax = drawing.figure(size=(6, 3))
-drawing.curves(ax, growth, xlabel="millions of training queries", ylabel="lookahead passed")
+drawing.curves(ax, growth, xlabel="millions of training queries", ylabel=passed)
 described(fig, "The lookahead that the graphs model had reached, against its training examples.")
 
 # %% [markdown] tags=["report-189"]
@@ -123,6 +125,8 @@ described(fig, "The lookahead that the graphs model had reached, against its tra
 # that it steps if neither is so. Each bound must hold over the whole 95% interval.
 #
 # These criteria were fixed on the models in the first three rows below, which are written by hand.
+# Both signs are the largest over the layers, which makes their intervals a little generous. On very
+# long arms the first sign is bound to show, since six layers must cover them somehow.
 
 
 # %%
@@ -145,6 +149,7 @@ rows = {
     name: {
         "arms": len(trace.edges) + 1,
         "graphs": len(trace.gap),
+        **{f"lead of the {end}": str(trace.lead(end)) for end in depth.ENDS},
         "searches": trace.direction(),
         "most edges gained in a layer": str(trace.largest_gain()),
         "most news on other edges": str(trace.most_relayed()),
@@ -169,12 +174,13 @@ described(
 
 # %% [markdown] tags=["report-189", "folded"]
 # **Which tokens hold the news.** The left panel counts how many edges' news the query holds, on
-# each side of the meeting. The right panel splits the tokens into groups, which may overlap. `2 or
-# 3 toward the goal` means the tokens of the edges that lie so many steps past the crossed one.
+# each side of the meeting. If the last news is of one end, that end has no side and no curve. The
+# right panel splits the tokens into groups, which may overlap. `2 or 3 toward the goal` means the
+# tokens of the edges that lie so many steps past the crossed one.
 
 # %% tags=["report-189", "folded"]
 fig, (left, right) = drawing.figure(1, 2, (11, 3.6), width_ratios=[2, 3])
-ends = {f"from the {end}": trace.reach(end) for end in depth.ENDS}
+ends = {f"from the {end}": edges for end, edges in trace.reach().items()}
 drawing.curves(left, ends, xlabel="after layer", ylabel="edges known to the query")
 places = [place for place in trace.recovered if place not in (depth.QUERY, depth.OTHER_EDGES)]
 shares = [[trace.share(place, layer).value for place in places] for layer in trace.layers]
@@ -191,10 +197,16 @@ HOW = {
 arms, routes = (int(reaches["graphs"][kind]) for kind in KINDS)
 last = trace.last_to_arrive()
 stretch = f"{last[0]} to {last[-1]}" if len(last) > 1 else str(last[0])
-finding(
-    f"Six layers can plan **{arms} edges** ahead between two equal chains (90% of paths right), "
-    f"and tell a route of {routes} edges from one of {routes + 1}. That model searches "
-    f"{trace.direction()}, {HOW[trace.growth()]}: one layer gains up to "
-    f"{trace.largest_gain().value:.0f} edges. The last part of the path that it takes in is "
-    f"{stretch} edges from the goal."
-)
+sentences = [f"Six layers can plan **{arms} edges** ahead between two equal chains."]
+if routes:
+    sentences += [f"They can tell a route of {routes} edges from one of {routes + 1}."]
+sentences += [f"The bar is 90% of {max(2, n // 10)} paths right, at every length up to there."]
+if trace.ends():
+    sentences += [
+        f"That model searches {trace.direction()}, {HOW[trace.growth()]}. One layer gains up to "
+        f"{trace.largest_gain().value:.1f} edges, and the last part of the path that it takes in "
+        f"is {stretch} edges from the goal (on {len(trace.gap)} graphs)."
+    ]
+else:
+    sentences += ["That model's search was not shown to start from either end."]
+finding(" ".join(sentences))

@@ -25,7 +25,8 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # The rules come in any order, and the model writes the words in bold. To choose its first step, it
 # must already know which chain of rules leads to the goal. The **lookahead** is the number of rules
 # in a chain. Tuning trained a small LoRA adapter on the attention matrices, by next-token loss on
-# the proofs alone. Every problem below is in nouns that tuning never saw.
+# the proofs alone. Every problem below is in nouns that were never trained on. During tuning, other
+# problems in those nouns decided when the chains should grow longer.
 
 # %% [markdown]
 # This notebook downloads GPT-2 (550 MB), and takes about ten minutes on two cores: `make language`
@@ -33,8 +34,8 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # [glossary](../docs/glossary.md) defines the terms.
 
 # %% tags=["parameters"]
-language = "language"  # the shipped adapter, or the path of another
-second = "shipped"  # an adapter from another seed; None skips it
+language = "language"  # the shipped adapter, or the path of another on GPT-2
+second = None  # one from another seed; the shipped adapter comes with its own
 prosqa = None  # the path of a ProsQA file; None skips it
 n = 500  # problems at lookaheads 2 to 4; the other experiments take a share of this
 out = "results"
@@ -47,7 +48,6 @@ parameters.check(globals())
 # %%
 import json
 import re
-from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -70,7 +70,7 @@ from helpers.tasks import forks, words
 
 # %%
 questions = json.loads(Path(prosqa).read_bytes()) if prosqa else []
-second = files.ROOT / "checkpoints" / "language-second" if second == "shipped" else second
+second = second or (files.SECOND_SEED if language == "language" else None)
 adapters = [helpers.load(source) for source in (language, second) if source]
 tuned, first = adapters[0], "tuned"
 models = dict(zip([first, "second seed"], adapters, strict=False))
@@ -91,12 +91,11 @@ for name, planner in models.items():
 
 
 # %%
-def two_chains(length, count, nouns, seed):
-    """Problems with two chains of `length` rules each, in shuffled order and in these nouns."""
-    draw, rng = partial(forks.star, arms=2, length=length), Random(seed)
-    graphs = helpers.sample(draw, count, seed=seed, nodes=2 * length + 1)
-    named = [words.in_words(rng, (g.edges, g.start, g.goal), nouns) for g in graphs]
-    return [helpers.Problem(*shape) for shape in named]
+def worked_example(length):
+    """In other nouns than any question's, so that their rules cannot be mixed up."""
+    rng = Random(length)
+    edges, start, goal = words.in_words(rng, forks.star(rng, 2, length), words.nouns("trained"))
+    return helpers.Problem(rng.sample(edges, len(edges)), start, goal)
 
 
 def accuracy(planner, count, distances):
@@ -105,7 +104,7 @@ def accuracy(planner, count, distances):
 
 
 # %%
-worked = [two_chains(k, 1, words.nouns("trained"), seed=k)[0] for k in (2, 3, 1)]
+worked = [worked_example(length) for length in (2, 3, 1)]
 scores = {
     first: pd.concat([accuracy(tuned, n, [2, 3, 4]), accuracy(tuned, n // 4, [5, 6])]),
     "unseen wording": accuracy(tuned.worded(words.UNSEEN_WORDING), n // 8, range(2, 7)),
@@ -168,15 +167,9 @@ else:
 # From here on the lookahead is 4. A patch needs two prompts that line up token for token, so the
 # nouns are those of one token that take "a" and not "an". The example is the first problem drawn.
 
-
 # %%
-def is_short(noun):
-    return len(tuned.encoder.step_tokens(noun)) == 1 and noun[0] not in "aeiou"
-
-
 LENGTH = 4
-short_nouns = list(filter(is_short, words.nouns("unseen")))
-problems = two_chains(LENGTH, max(8, n // 4), short_nouns, seed=0)
+problems = depth.chains(tuned, LENGTH, max(8, n // 4))
 example = problems[0]
 goal_pairs = {name: population(planner, change_goal, problems) for name, planner in models.items()}
 print(tuned.encoder.text(example, example.path))
@@ -272,8 +265,11 @@ pd.concat(readers).map(str)
 # First we try it on small models whose answer is known: two that are written by hand to search
 # backward and forward, and one that is untrained.
 #
+# One lookup of the goal's rule would pass that test. So we also ask, though this was added later,
+# whether news of each rule follows that of the rule nearer the goal, over the whole interval.
+#
 # The test sees only what reaches the query. The rules' tokens may also pass news among themselves,
-# before the goal is even named, so the last column patches the tokens of the unchanged rules.
+# before the goal is even named, so the last row patches the tokens of the unchanged rules.
 
 # %% tags=["report-194", "folded"]
 known = {
@@ -286,7 +282,8 @@ traces = {
     name: depth.trace(planner, depth.chains(planner, LENGTH, count), places)
     for name, planner in known.items()
 }
-traces |= {name: depth.trace(planner, problems[:count], places) for name, planner in models.items()}
+for name, planner in ({"GPT-2 before tuning": base} | models).items():
+    traces[name] = depth.trace(planner, problems[:count], places)
 
 # %% tags=["report-194", "folded"]
 rows = {
@@ -295,11 +292,12 @@ rows = {
         "of the start's end": str(trace.lead("start")),
         "problems": len(trace.gap),
         "searches": trace.direction(),
+        **{f"rule {k} follows rule {k - 1} by": str(delay) for k, delay in trace.delays().items()},
         "most news on other rules' tokens": str(trace.most_relayed()),
     }
     for name, trace in traces.items()
 }
-pd.DataFrame(rows).T
+pd.DataFrame(rows)
 
 # %% tags=["report-194"]
 fig, axes = drawing.figure(1, len(models), (5.2 * len(models), 3), sharey=True, squeeze=False)
@@ -417,14 +415,18 @@ pd.concat(strongest).round(2)
 # ## The answer
 
 # %% tags=["report-197"]
-arrivals = listed(f"{layer.value:.1f}" for layer in traces[first].arrivals().values())
+trace = traces[first]
+arrivals = listed(f"{layer.value:.1f}" for layer in trace.arrivals().values())
+in_turn = all(delay.low > 0 for delay in trace.delays().values())
+after, before = (points[name][LENGTH] for name in (first, "before tuning"))
 display(
     finding(
-        f"GPT-2, tuned on such problems in English, searches **{traces[first].direction()}**: on "
-        f"average it takes in the rules 1, 2 and 3 steps from the goal at layers {arrivals}. "
-        f"Up to {traces[first].most_relayed().value:.0%} of that news passes by way of other "
-        f"rules. It writes {points[first][LENGTH].value:.0%} of {LENGTH}-step proofs rightly, against "
-        f"{points['before tuning'][LENGTH].value:.0%} before tuning."
+        f"GPT-2, tuned on such problems in English, searches **{trace.direction()}**: it takes in "
+        f"the rules 1, 2 and 3 steps from the goal at layers {arrivals}, on average over "
+        f"{len(trace.gap)} problems. {'Each comes' if in_turn else 'Not each comes'} clearly later "
+        f"than the one before. It writes {after.value:.1%} of {after.n} proofs of {LENGTH} steps "
+        f"rightly (95% interval {after.low:.1%} to {after.high:.1%}), against {before.value:.0%} "
+        f"of {before.n} before tuning."
     )
 )
 

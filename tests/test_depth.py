@@ -37,7 +37,17 @@ def test_news_that_reaches_the_middle_last_is_a_search_from_both_ends():
     held = torch.arange(6) >= torch.tensor([1, 3, 4, 2])[:, None]
     trace = depth.Trace({depth.QUERY: held.float().expand(8, -1, -1)}, torch.ones(8, 4))
     assert trace.direction() == "both ways" and list(trace.last_to_arrive()) == [3]
-    assert [trace.reach(end)[5].value for end in depth.ENDS] == [3, 1]
+    assert [trace.reach()[end][5].value for end in depth.ENDS] == [3, 1]
+    assert [delay.value for delay in trace.delays().values()] == [2, 1, -2]
+
+
+def test_a_wide_interval_does_not_move_edges_to_the_other_end():
+    arrivals = torch.tensor([[1, 3, 4, 0], [1, 3, 4, 5]]).repeat(2, 1)
+    trace = depth.Trace(
+        {depth.QUERY: (torch.arange(6) >= arrivals[..., None]).float()}, torch.ones(4, 4)
+    )
+    assert trace.direction() == "backward"
+    assert trace.reach()["start"][0].value == 0.5
 
 
 def test_other_graphs_are_refused(trees):

@@ -125,7 +125,7 @@ def test_it_loads_and_saves_like_any_model(tmp_path):
     planner.save(tmp_path / "copy.safetensors")
     batch = planner.encode(f"{CHAINS}|4:0")
     assert torch.equal(helpers.load(tmp_path / "copy.safetensors").run(batch), planner.run(batch))
-    with pytest.raises(ValueError, match="handbuilt records that task is trees"):
+    with pytest.raises(ValueError, match="records that task is trees"):
         helpers.load("handbuilt", task="scc")
 
 

@@ -16,9 +16,10 @@ from tokenizers import ByteLevelBPETokenizer
 
 import helpers
 from helpers import files
-from helpers.analysis import circuits, pairs
+from helpers.analysis import circuits, depth, pairs
 from helpers.analysis.interventions import Edit, Site, intervene
 from helpers.models import checkpoints
+from helpers.running.bench.language import unpacked
 from helpers.tasks import words
 from helpers.training import tuning
 from helpers.training.recipes import make_recipe
@@ -127,6 +128,8 @@ def test_labels_of_several_words_and_other_scripts_come_back_whole(tiny):
     problem = helpers.Problem([("New York", "東京"), ("東京", END)], "New York", END)
     tokens = tiny.encode(problem).tokens[0, tiny.encode(problem).start + 1 :].tolist()
     assert tiny.encoder.read(problem, tokens + tiny.encoder.ending) == problem.path
+    labels = "".join(tiny.encode(problem).labels())
+    assert "東" in labels and "京" in labels and "\ufffd" not in labels
 
 
 @torch.no_grad()
@@ -182,6 +185,49 @@ def test_words_of_different_lengths_are_not_patched(tiny):
         helpers.patch(tiny, *(helpers.Problem(edges, "cat", goal) for goal in ("dog", "zqxjk")))
 
 
+def test_steps_that_begin_alike_are_not_blamed_on_the_model(tiny):
+    edges = [("cat", "hen dog"), ("cat", "hen fox")]
+    with pytest.raises(ValueError, match="begin with the same token"):
+        helpers.patch(tiny, *(helpers.Problem(edges, "cat", goal) for _, goal in edges))
+
+
+def test_first_mistakes_name_their_remedy(tiny, gpt2, tmp_path):
+    with pytest.raises(ValueError, match="helpers.Problem"):
+        tiny.solve(TEXT)
+    with pytest.raises(FileNotFoundError, match="task='language'"):
+        helpers.load("openai-community/gpt2")
+    plain(gpt2).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no tokenizer"):
+        helpers.load(tmp_path, task="language")
+
+
+def test_it_is_scored_beyond_its_training_and_traced_like_the_small_models(tiny):
+    table = helpers.lookahead(tiny, 1, graphs="2 arms", orders="shuffled", distances=[6, 8]).table
+    assert list(table["distance"]) == [6, 8]
+    assert depth.trace(tiny, depth.chains(tiny, 2, 2), [depth.QUERY]).gap.shape == (2, 1)
+
+
+@torch.no_grad()
+def test_anyones_peft_adapter_loads(gpt2, tmp_path):
+    settings = peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True)
+    theirs = peft.get_peft_model(plain(gpt2), settings)
+    theirs.save_pretrained(tmp_path)
+    planner = helpers.load(tmp_path, task="language")
+    batch = planner.encode_prompts(PROBLEM)
+    expected = theirs(batch.tokens).logits[:, -1]
+    torch.testing.assert_close(planner.last_logits(batch), expected, atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="merge it into its model"):
+        helpers.train("language", "smoke", init=tmp_path, checkpoint=tmp_path / "new")
+
+
+def test_an_adapter_on_a_local_model_opens_from_anywhere(gpt2, tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(gpt2).parent)
+    helpers.train("language", "smoke", init="gpt2", family="chains", checkpoint=tmp_path / "new")
+    monkeypatch.chdir(tmp_path)
+    planner = helpers.load("new")
+    assert planner.is_as_stored and not planner.worded(examples=OTHER).is_as_stored
+
+
 def test_with_no_network_the_error_says_so(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
@@ -219,6 +265,8 @@ def test_packed_queries_have_the_logits_of_each_alone(folder):
         tokens, segments = group.tokens[row, : column + 1], group.segments[row, : column + 1]
         alone = tokens[(segments == 0) | (segments == segments[-1])]
         torch.testing.assert_close(logits, model(alone[None]).logits[0, -1], atol=1e-4, rtol=0)
+    ours = torch.nn.functional.cross_entropy(learner.logits(group), group.answers)
+    torch.testing.assert_close(ours, model(**unpacked(group)).loss)  # the benchmark's peer
 
 
 def test_a_run_resumes_exactly_and_leaves_an_adapter_that_peft_opens(folder, tmp_path, monkeypatch):
@@ -263,3 +311,4 @@ def test_the_stored_results_are_those_of_the_shipped_adapters():
     assert all(files.sha256(path) in notebook and path.stat().st_size < 10e6 for path in adapters)
     stored = files.read_record(files.ROOT / "data" / "language.json")
     assert stored["sha256"] == files.sha256(files.checkpoint_path("language"))
+    assert stored["sha256"] in (files.ROOT / "notebooks" / "depth.ipynb").read_text("utf-8")

@@ -19,9 +19,10 @@ from helpers.analysis import patching
 from helpers.analysis.pairs import line_up
 from helpers.analysis.search import cross
 from helpers.models.batches import Batch, Mask
+from helpers.models.english import English
 from helpers.models.planner import Planner
 from helpers.stats import UNDEFINED, Estimate, estimate
-from helpers.tasks import forks
+from helpers.tasks import forks, words
 from helpers.tasks.problems import Problem, distances
 
 QUERY, OTHER_EDGES = "query", "other edges"
@@ -73,6 +74,10 @@ class Trace:
         """The layer that brings each edge's news to the query, on average."""
         return dict(zip(self.edges, map(estimate, self._waits().T), strict=True))
 
+    def delays(self) -> dict[int, Estimate]:
+        """By how many layers each edge's news follows that of the next edge toward the goal."""
+        return dict(zip(self.edges[1:], map(estimate, self._waits().diff().T), strict=True))
+
     def last_to_arrive(self) -> range:
         """The stretch of edges whose news is the last to reach the query: where the ends meet."""
         waits = self._waits().mean(0).nan_to_num()
@@ -91,31 +96,33 @@ class Trace:
     def direction(self) -> str:
         return DIRECTIONS[self.ends()]
 
-    def _side(self, end: str) -> slice:
-        """An end's edges. If both ends search, or neither, they share those that come last."""
-        late, ends = self.last_to_arrive(), self.ends()
-        if len(ends) == 1:
-            return slice(None) if end in ends else slice(0)
+    def _sides(self) -> dict[str, slice]:
+        """Each end's edges. If the last news is of one end only, all are the other end's."""
+        late = self.last_to_arrive()
+        at_goal, at_start = self.edges[0] in late, self.edges[-1] in late
+        if at_goal != at_start or len(self.edges) == 1:
+            return {"goal" if at_start else "start": slice(None)}
         middle = late[(len(late) - 1) // 2]
-        return slice(middle) if end == "goal" else slice(middle, None)
+        return {"goal": slice(middle), "start": slice(middle, None)}
 
     def _in_edges(self, recovered: Float[Tensor, "graph edge"], side: slice) -> Estimate:
-        if not self.edges[side]:
-            return Estimate(0, 0, 0, len(self.gap))
         return estimate(recovered[:, side].sum(1), per=self.gap[:, side].mean(1))
 
-    def reach(self, end: str, place: str = QUERY) -> dict[int, Estimate]:
-        """How many edges' news a place holds after each layer, on one end's side of the meeting."""
-        held, side = self.recovered[place], self._side(end)
-        return {layer: self._in_edges(held[..., layer], side) for layer in self.layers}
+    def reach(self, place: str = QUERY) -> dict[str, dict[int, Estimate]]:
+        """How many edges' news a place holds after each layer, on each side of the meeting."""
+        held = self.recovered[place]
+        return {
+            end: {layer: self._in_edges(held[..., layer], side) for layer in self.layers}
+            for end, side in self._sides().items()
+        }
 
     def gains(self) -> dict[tuple[str, int], Estimate]:
         """How many edges each layer adds to the query's reach, by end and layer."""
         held = self.recovered[QUERY]
         added = held.diff(prepend=torch.zeros_like(held[..., :1]))
         return {
-            (end, layer): self._in_edges(added[..., layer], self._side(end))
-            for end in ENDS
+            (end, layer): self._in_edges(added[..., layer], side)
+            for end, side in self._sides().items()
             for layer in self.layers
         }
 
@@ -156,8 +163,19 @@ def _places(batch: Batch, length: int, crossed: Int[Tensor, " batch"]) -> dict[s
 
 
 def chains(planner: Planner, length: int, n: int, order: str = "shuffled") -> list[Problem]:
-    """Held-out pairs of chains, each of `length` edges."""
-    return planner.sample(partial(forks.star, arms=2, length=length), n, seed="trace", order=order)
+    """Held-out pairs of chains, each of `length` edges.
+
+    In English, the nouns are those of one token that take "a", so that any two can be swapped.
+    """
+    draw = partial(forks.star, arms=2, length=length)
+    problems = planner.sample(draw, n, seed="trace", order=order)
+    if not isinstance(planner.encoder, English):
+        return problems
+    short = [noun for noun in words.nouns("unseen") if len(planner.encoder.step_tokens(noun)) == 1]
+    nouns, rng = [noun for noun in short if noun[0] not in "aeiou"], Random(0)
+    return [
+        Problem(*words.in_words(rng, (list(p.edges), p.start, p.goal), nouns)) for p in problems
+    ]
 
 
 def trace(planner: Planner, problems: Sequence[Problem], only: Sequence[str] = ()) -> Trace:
@@ -168,7 +186,7 @@ def trace(planner: Planner, problems: Sequence[Problem], only: Sequence[str] = (
 
     >>> planner = helpers.load("handbuilt")
     >>> result = trace(planner, chains(planner, length=4, n=8))
-    >>> [round(edges.value) for edges in result.reach("goal").values()]
+    >>> [round(edges.value) for edges in result.reach()["goal"].values()]
     [0, 1, 2, 3, 3, 3]
     >>> result.direction(), result.growth()
     ('backward', 'steps')

@@ -110,7 +110,8 @@ def lookahead(
             them; `rival routes`; and `rival routes, closed`, in which the goal leads back to the
             start. Kinds that the model cannot take are left out.
         orders: The edge orders: `shuffled`, `backward` and `forward`.
-        distances: Only these. For rival routes, it is the length of the shorter.
+        distances: Only these. For rival routes, it is the length of the shorter. A language
+            model can be given longer ones than it was trained on.
 
     >>> result = lookahead(helpers.load("trees"), 20, graphs="2 arms", orders="shuffled")
     >>> int(result.reach().loc["2 arms", "shuffled"])
@@ -123,16 +124,19 @@ def lookahead(
     wanted = (
         None if distances is None else {read("distances", k, Whole) for k in _several(distances)}
     )
-    check_count(n, config.edges)
+    nodes, edges = config.nodes, config.edges
+    if wanted and planner.task.in_words:
+        nodes, edges = max(nodes, 2 * max(wanted) + 1), max(edges, 2 * max(wanted))
+    check_count(n, edges)
 
     rows = []
-    for cell in cells(config.nodes, config.edges):
+    for cell in cells(nodes, edges):
         if cell.graphs not in graphs or (wanted is not None and cell.distance not in wanted):
             continue
-        if any(map(planner.task.fault, problems_of(cell, 50, config.nodes))):
+        if any(map(planner.task.fault, problems_of(cell, 50, nodes))):
             continue
         for order in orders:
-            problems = planner.sample(cell.draw, n, **_choices(cell, config.nodes, order, seed))
+            problems = planner.sample(cell.draw, n, **_choices(cell, nodes, order, seed))
             solved = list(zip(problems, planner.solve(problems), strict=True))
             whole = proportion(sum(problem.is_shortest(path) for problem, path in solved), n)
             first = sum(path[:2] == problem.path[:2] for problem, path in solved) / n

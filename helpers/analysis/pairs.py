@@ -132,7 +132,7 @@ def unscored(planner: Planner, posed: Sequence[tuple[Posed, Posed]]) -> Pairs:
     problems = [(planner.check(clean), planner.check(corrupted)) for clean, corrupted in posed]
     for pair in problems:
         _check_numbering(planner, *pair)
-        _check_lengths(planner, *pair)
+        _check_words(planner, *pair)
     paths, *steps = zip(*(fork(*pair) for pair in problems), strict=True)
     clean, corrupted = (planner.encode(side, paths) for side in zip(*problems, strict=True))
     ids = torch.stack([clean.step_ids(steps[0]), corrupted.step_ids(steps[1])], 1)
@@ -145,13 +145,17 @@ def _check_numbering(planner: Planner, clean: Problem, corrupted: Problem) -> No
         raise Unusable("the prompts do not line up", "Give both graphs the same nodes.")
 
 
-def _check_lengths(planner: Planner, *pair: Problem) -> None:
-    """In English, one word can take more tokens than another."""
-    if planner.task.in_words:
-        ours, theirs = (planner.encoder.write(problem, [problem.start]) for problem in pair)
-        if (ours.edges, ours.parts) != (theirs.edges, theirs.parts):
-            advice = "Swap a word only for one of as many tokens."
-            raise Unusable("the prompts do not line up", advice)
+def _check_words(planner: Planner, *pair: Problem) -> None:
+    """In English, one word can take more tokens than another, and two can begin alike."""
+    if not planner.task.in_words:
+        return
+    ours, theirs = (planner.encoder.write(problem, [problem.start]) for problem in pair)
+    if (ours.edges, ours.parts) != (theirs.edges, theirs.parts):
+        advice = "Swap a word only for one of as many tokens."
+        raise Unusable("the prompts do not line up", advice)
+    _, one, other = fork(*pair)
+    if planner.encoder.step_ids(pair[0])[one] == planner.encoder.step_ids(pair[1])[other]:
+        raise Unusable("the two steps begin with the same token", f"Rename {one!r} or {other!r}.")
 
 
 @checked
@@ -227,7 +231,7 @@ def _paired(
         try:
             corrupted = change(clean, rng)
             fork(clean, corrupted)
-            _check_lengths(planner, clean, corrupted)
+            _check_words(planner, clean, corrupted)
             found.append(
                 _held_out(planner, rng, clean, corrupted) if hold_out else (clean, corrupted)
             )

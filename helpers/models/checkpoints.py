@@ -76,10 +76,11 @@ def write(
     about: Info,
     notes: Info,
     optimiser: Mapping[str, Tensor] | None,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
     """`about` has the `config` and the `vocab`, which the digest covers too."""
     tensors = {**weights, **{OPTIMISER + name: t for name, t in (optimiser or {}).items()}}
-    tensors = {name: tensor.detach().cpu().float().contiguous() for name, tensor in tensors.items()}
+    tensors = {name: t.detach().to("cpu", dtype).contiguous() for name, t in tensors.items()}
     fields = {"format_version": files.FORMAT_VERSION, **UNTRAINED, **notes, **about}
     fields |= {
         "commit": notes.get("commit") or files.code_commit(),
@@ -93,7 +94,8 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     if not path.is_file():
         shipped = ", ".join(map(repr, files.SHIPPED))
         raise FileNotFoundError(
-            f"There is no checkpoint at {path}. Give {shipped} or a .safetensors file."
+            f"There is no checkpoint at {path}. Give {shipped} or a .safetensors file. For a "
+            "Hugging Face model, also give task='language'."
         )
     require_memory(2 * path.stat().st_size, f"Reading {path}", "Use a larger machine.")
     try:

@@ -8,6 +8,7 @@ The model chooses each step at the comma before it, so a step's tokens are its n
 
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 from itertools import accumulate
@@ -135,7 +136,13 @@ class English:
         self.write(problem, problem.path)
 
     def names(self, problem: Problem) -> dict[int, str]:
-        return {}  # the tokens are the labels already
+        """The tokens are their own labels, but for those that hold only part of a character."""
+        parts_of = defaultdict(set)
+        for text in (f" {word(node)}" for node in problem.children):
+            for token, end in self._split(text):
+                if "\N{REPLACEMENT CHARACTER}" in self.vocab[token]:
+                    parts_of[token].add(text[end - 1])
+        return {token: "/".join(sorted(characters)) for token, characters in parts_of.items()}
 
     def step_ids(self, problem: Problem) -> dict[Node, int]:
         """Of a word of several tokens, the first."""

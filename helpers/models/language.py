@@ -15,7 +15,7 @@ from helpers.models import checkpoints, pretrained
 from helpers.models.checkpoints import Info
 from helpers.models.english import English
 from helpers.models.planner import Planner
-from helpers.models.posing import Posed, as_problem
+from helpers.models.posing import Posed, as_problem, check_problems
 from helpers.models.transformer import Config, Transformer
 from helpers.tasks import words
 from helpers.tasks.catalogue import LANGUAGE
@@ -41,6 +41,11 @@ class LanguagePlanner(Planner):
     encoder: English
 
     def check(self, posed: Posed) -> Problem:
+        if isinstance(posed, str) and any(map(str.isalpha, posed)):
+            raise ValueError(
+                "Give a problem in words as its rules, and the planner writes the text: "
+                'helpers.Problem([("cat", "dog"), ("dog", "fox")], start="cat", goal="fox").'
+            )
         problem = as_problem(posed)
         self.encoder.check(problem)
         return problem
@@ -55,7 +60,7 @@ class LanguagePlanner(Planner):
         return (Problem.unchecked(*words.in_words(rng, shape, unseen)) for shape in shapes)
 
     def worded(
-        self, wording: str = words.WORDINGS[0], examples: Iterable[Posed] = ()
+        self, wording: str = words.WORDINGS[0], examples: Posed | Iterable[Posed] = ()
     ) -> "LanguagePlanner":
         """The same model, told its problems another way.
 
@@ -64,7 +69,8 @@ class LanguagePlanner(Planner):
             examples: Problems that are worked out in the prompt, before each question.
         """
         other = copy(self)
-        other.encoder = self.encoder.worded(wording, [self.check(posed) for posed in examples])
+        other.encoder = self.encoder.worded(wording, check_problems(self.check, examples))
+        other._as_loaded = None  # so that its scores are never stored as the adapter's own
         return other
 
     def _together(self, problems: Sequence[Problem]) -> Iterator[list[int]]:

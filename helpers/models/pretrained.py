@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import PreTrainedModel
 
-RANK = 16
+RANK = 64
 ATTENTION = (
     r".*\.(attn|self_attn|attention|self_attention)\.(\w+_proj|c_attn|query_key_value|dense)"
 )
@@ -44,7 +44,8 @@ def fetch(name: str) -> tuple["PreTrainedModel", English]:
         model = AutoModelForCausalLM.from_pretrained(
             place, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
         )
-        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        # An adapter's folder seldom holds a tokenizer, and its base model's does.
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise OSError(
             f"Cannot load the language model {name!r}. It is downloaded from Hugging Face on first "
@@ -53,6 +54,8 @@ def fetch(name: str) -> tuple["PreTrainedModel", English]:
         ) from None
     finally:
         logging.set_tqdm_hook(usual_bars)
+    if not tokenizer.tokenize("word"):
+        raise ValueError(f"{name} has no tokenizer. Add it: `tokenizer.save_pretrained(folder)`.")
     if model.config.model_type == "gpt2" and model.config.activation_function == "gelu_new":
         for block in model.transformer.h:
             block.mlp.act = torch.nn.GELU("tanh")  # the same function, in one step and not eight
@@ -109,4 +112,5 @@ def write_adapter(
 ) -> None:
     if path.name == files.ADAPTER:
         files.write(path.with_name("adapter_config.json"), json.dumps(config["lora"], indent=2))
-    checkpoints.write(path, weights, {"config": config, "vocab": []}, notes, optimiser)
+    dtype = torch.float32 if optimiser else torch.float16  # only resuming needs every digit
+    checkpoints.write(path, weights, {"config": config, "vocab": []}, notes, optimiser, dtype)

@@ -16,15 +16,14 @@ Population = Annotated[Whole, Field(ge=8, description="a whole number, 8 or more
 
 
 class Study(Declared):
-    """The parameters that notebooks take beyond `train`'s settings and options."""
+    """The parameters that notebooks take beyond `train`'s settings and options.
+
+    A name added here would take over any parameter of that name in a user's copy of a notebook.
+    """
 
     preset: Text = "shipped"
     trees: MaybeText = "trees"
     scc: MaybeText = "scc"
-    graphs: Text = "graphs"
-    language: Text = "language"
-    second: MaybeText = "shipped"
-    prosqa: MaybeText = None
     table: Text = "shipped"
     no_growth: Text = "shipped"
     n: Population = 1000

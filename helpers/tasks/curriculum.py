@@ -114,6 +114,7 @@ def _dags(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
 
 LESSONS: dict[str, Callable[[Random, Reach, int, int], Draw]] = {
     "two arms": _two_arms,
+    "chains": _two_arms,  # the family that they are scored on
     "stars": _stars,
     "rivals": _rivals,
     "dag": _dags,

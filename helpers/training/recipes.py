@@ -168,7 +168,9 @@ def _size(task: Task, settings: Settings) -> Config:
 def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
     size, tuned = _size(task, settings), preset != "original"
     grow = (
-        tuned and (task.in_words or not settings.init) if settings.grow is None else settings.grow
+        tuned and bool(task.grown_from or not settings.init)
+        if settings.grow is None
+        else settings.grow
     )
     stages, cooldown = _schedule(task, preset, size.layers, size.nodes, grow)
     if settings.order:

@@ -20,6 +20,11 @@ def init_digest(recipe: Recipe) -> str | None:
         return None
     if checkpoints.is_adapter(path):
         return checkpoints.digest(checkpoints.read_stored(path).weights)
+    if recipe.in_words:
+        raise ValueError(
+            f"init is {recipe.init}. Give a Hugging Face model, or an adapter that `train` wrote. "
+            "To start from another adapter, first merge it into its model and save that."
+        )
     return checkpoints.digest(checkpoints.read_model(path)[0].state_dict())
 
 

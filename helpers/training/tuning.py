@@ -127,6 +127,8 @@ class Tuning:
             weights, info, _ = checkpoints.read_stored(source)
             settings = info["config"]["lora"]
             base = settings["base_model_name_or_path"]
+        elif files.expand(base).is_dir():  # so that the adapter opens from any other folder
+            base = str(files.expand(base).resolve())
         model, self.encoder = pretrained.fetch(base)
         settings = settings or pretrained.new_settings(base, model)
         self.config = {"task": recipe.task, "nodes": recipe.nodes, "edges": recipe.edges}

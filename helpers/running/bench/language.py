@@ -1,60 +1,69 @@
-"""The speed of tuning GPT-2, against a plain peft loop."""
+"""The speed of tuning GPT-2, against a plain peft loop on the same queries."""
 
-from collections.abc import Callable
-from random import Random
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from helpers.models import pretrained
-from helpers.models.batches import Batch
 from helpers.running.bench.timing import Figures, best_times
-from helpers.tasks import forks, words
-from helpers.tasks.problems import Problem
 from helpers.training.optimisers import make_optimisers
+from helpers.training.packing import EDGES
 from helpers.training.recipes import make_recipe
-from helpers.training.tuning import Tuning, pack
+from helpers.training.tuning import Proofs, Tuning, pack
 
-REACH, STEPS, SEQUENCES = 4, 2, 8
+REACH = {"arms": 4}
+NO_LOSS = -100  # the label that Hugging Face's loss passes over
 
 
-def _plain_step(learner: Tuning) -> Callable[[], None]:
-    """As peft's tutorials do it: fp32, AdamW, the model's own loss, and one proof a sequence."""
-    rng, nouns = Random(0), words.nouns("trained")
-    shapes = [words.in_words(rng, forks.star(rng, 2, REACH), nouns) for _ in range(SEQUENCES)]
-    problems = [Problem(*shape) for shape in shapes]
-    batch = Batch(learner.encoder, problems, [problem.path for problem in problems])
-    labels = batch.tokens.masked_fill(~batch.part("step"), -100)
-    model = AutoModelForCausalLM.from_pretrained(learner.recipe.init)
-    tuned = pretrained.adapted(model, pretrained.new_settings(str(learner.recipe.init), model))
+def unpacked(group: Proofs) -> dict[str, Tensor]:
+    """The group's queries, each in a sequence of its own, as a Hugging Face model takes them."""
+    targets = torch.full_like(group.tokens, NO_LOSS)
+    targets[group.places.unbind(1)] = group.answers
+    tokens, labels = [], []
+    for row, segments in enumerate(group.segments):
+        for query in segments[segments > EDGES].unique():
+            own = (segments == EDGES) | (segments == query)
+            tokens.append(torch.cat([group.tokens[row, own], targets[row, own][-1:]]))
+            labels.append(torch.cat([torch.tensor([NO_LOSS]), targets[row, own]]))
+    return {
+        "input_ids": pad_sequence(tokens, batch_first=True),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=NO_LOSS),
+    }
+
+
+def _plain_step(base: str, groups: Sequence[Proofs]) -> Callable[[], None]:
+    """As peft's tutorials do it: fp32, AdamW, the model's own loss, and one query a sequence."""
+    model, batches = AutoModelForCausalLM.from_pretrained(base), list(map(unpacked, groups))
+    tuned = pretrained.adapted(model, pretrained.new_settings(base, model))
     optimiser = torch.optim.AdamW([w for w in tuned.parameters() if w.requires_grad], 1e-4)
 
     def step() -> None:
         optimiser.zero_grad()
-        tuned(batch.tokens, attention_mask=batch.real, labels=labels).loss.backward()
+        for batch in batches:
+            tuned(**batch).loss.backward()
         optimiser.step()
 
     return step
 
 
 def tuning(bf16: bool) -> Figures:
-    """Steps at a lookahead of 4, with sampling and the optimiser included."""
+    """One step at a lookahead of 4. Ours includes the sampling, and the peer's does not."""
     recipe = make_recipe("language")
     learner = Tuning(recipe, None, torch.device("cpu"), bf16)
     (optimiser,) = make_optimisers(learner.matrices, learner.rest, recipe.weight_decay, bf16)
-    queries: list[int] = []
 
-    def steps() -> None:
-        queries.clear()
-        for step in range(STEPS):
-            groups = pack(learner.encoder, recipe, step, {"arms": REACH})
-            learner.backprop(groups)
-            optimiser.step()
-            queries.extend(group.queries for group in groups)
+    def step() -> None:
+        learner.backprop(pack(learner.encoder, recipe, 0, REACH))
+        optimiser.step()
 
-    ours, theirs = best_times(steps, _plain_step(learner), rounds=3)
+    groups = pack(learner.encoder, recipe, 0, REACH)
+    queries = sum(group.queries for group in groups)
+    ours, theirs = best_times(step, _plain_step(str(recipe.init), groups), rounds=3)
     return {
-        "queries a second": sum(queries) / ours,
-        "plain peft": SEQUENCES / theirs,
-        "ratio": sum(queries) / ours / (SEQUENCES / theirs),
+        "queries a second": queries / ours,
+        "plain peft": queries / theirs,
+        "ratio": theirs / ours,
     }
