@@ -197,16 +197,18 @@ HOW = {
 arms, routes = (int(reaches["graphs"][kind]) for kind in KINDS)
 last = trace.last_to_arrive()
 stretch = f"{last[0]} to {last[-1]}" if len(last) > 1 else str(last[0])
-sentences = [f"Six layers can plan **{arms} edges** ahead between two equal chains."]
+done = general.info["step"] / planned
+model = "A general model of six layers" + (f", {done:.0%} through its training," * (done < 1))
+sentences = [f"{model} plans **{arms} edges** ahead between two equal chains."]
 if routes:
-    sentences += [f"They can tell a route of {routes} edges from one of {routes + 1}."]
+    sentences += [f"It tells a route of {routes} edges from one of {routes + 1}."]
 sentences += [f"The bar is 90% of {max(2, n // 10)} paths right, at every length up to there."]
 if trace.ends():
     sentences += [
-        f"That model searches {trace.direction()}, {HOW[trace.growth()]}. One layer gains up to "
+        f"It searches {trace.direction()}, {HOW[trace.growth()]}. One layer gains up to "
         f"{trace.largest_gain().value:.1f} edges, and the last part of the path that it takes in "
         f"is {stretch} edges from the goal (on {len(trace.gap)} graphs)."
     ]
 else:
-    sentences += ["That model's search was not shown to start from either end."]
+    sentences += ["Its search was not shown to start from either end."]
 finding(" ".join(sentences))

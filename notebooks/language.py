@@ -107,11 +107,11 @@ def accuracy(planner, count, distances):
 worked = [worked_example(length) for length in (2, 3, 1)]
 scores = {
     first: pd.concat([accuracy(tuned, n, [2, 3, 4]), accuracy(tuned, n // 4, [5, 6])]),
-    "unseen wording": accuracy(tuned.worded(words.UNSEEN_WORDING), n // 8, range(2, 7)),
+    "unseen wording": accuracy(tuned.worded(words.UNSEEN_WORDING), n // 10, range(2, 7)),
     "before tuning": accuracy(base.worded(examples=worked), n // 12, [2, 3, 4]),
 }
 for name in list(models)[1:]:
-    scores[name] = accuracy(models[name], n // 8, range(2, 7))
+    scores[name] = accuracy(models[name], n // 10, range(2, 7))
 points = {name: accuracy_points(table) for name, table in scores.items()}
 
 # %% tags=["report-191"]
@@ -282,8 +282,8 @@ traces = {
     name: depth.trace(planner, depth.chains(planner, LENGTH, count), places)
     for name, planner in known.items()
 }
-for name, planner in ({"GPT-2 before tuning": base} | models).items():
-    traces[name] = depth.trace(planner, problems[:count], places)
+traces["GPT-2 before tuning"] = depth.trace(base, problems[: count // 2], places)
+traces |= {name: depth.trace(planner, problems[:count], places) for name, planner in models.items()}
 
 # %% tags=["report-194", "folded"]
 rows = {
@@ -423,8 +423,8 @@ display(
     finding(
         f"GPT-2, tuned on such problems in English, searches **{trace.direction()}**: it takes in "
         f"the rules 1, 2 and 3 steps from the goal at layers {arrivals}, on average over "
-        f"{len(trace.gap)} problems. {'Each comes' if in_turn else 'Not each comes'} clearly later "
-        f"than the one before. It writes {after.value:.1%} of {after.n} proofs of {LENGTH} steps "
+        f"{len(trace.gap)} problems. They {'come' if in_turn else 'were not shown to come'} "
+        f"strictly in turn. It writes {after.value:.1%} of {after.n} proofs of {LENGTH} steps "
         f"rightly (95% interval {after.low:.1%} to {after.high:.1%}), against {before.value:.0%} "
         f"of {before.n} before tuning."
     )

@@ -14,6 +14,7 @@ from helpers.drawing.canvas import BLUE, GREEN, GREY, ORANGE, PINK, Figure, titl
 ORDER = ("rest", *reversed(EDGE_ROLES), "goal", "colon", "path", "fork")  # as in a prompt
 READERS = {"fork": BLUE, "path": GREEN, "colon": ORANGE}
 OTHER_READER = PINK
+MOST = 60  # messages drawn; more could not be read
 
 
 def circuit_figure(circuit: Circuit) -> Figure:
@@ -33,7 +34,7 @@ def _width(score: float) -> float:
 
 def _arrows(ax: Axes, circuit: Circuit) -> None:
     """Heads of one layer that join the same two roles share an arrow."""
-    messages, (layers, heads) = circuit.messages, circuit.shifts.shape
+    messages, (layers, heads) = circuit.messages.head(MOST), circuit.shifts.shape
     roles = [role for role in ORDER if role in {*messages["query"], *messages["key"]}]
     labelled = Counter[tuple[int, float]]()
     for (layer, query, key), shared in messages.groupby(["layer", "query", "key"], sort=False):
@@ -60,6 +61,8 @@ def _arrows(ax: Axes, circuit: Circuit) -> None:
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
     name = f"{len(messages)} of {len(circuit.ranking):,} messages, from token read to token reading"
+    if len(circuit.messages) > MOST:
+        name = f"The strongest {MOST} of the {len(circuit.messages)} messages kept"
     title(ax, name + "; heads are boxed at the tail" * (heads > 1))
 
 
