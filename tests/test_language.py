@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from random import Random
 
 import networkx as nx
 import pandas as pd
@@ -253,6 +254,21 @@ def test_training_never_meets_an_unseen_noun_or_wording_and_its_targets_are_righ
             goal, start = re.fullmatch(r" (\w+)\. Proof: (\w+),", asked).groups()
             path = [start, *re.findall(r"\w+", decode(group.answers[own]).removesuffix("done"))]
             assert any(p[: len(path)] == path for p in nx.all_shortest_paths(graph, start, goal))
+
+
+def test_the_review_starts_the_rate_again_and_adds_words_that_are_in_neither_list(tiny):
+    recipe, unseen = make_recipe("language", "full", steps=100), set(words.nouns("unseen"))
+    rates = [recipe.rate(step) for step in range(100)]
+    assert rates[79] < rates[80] / 5 and rates[80:] == sorted(rates[80:], reverse=True)
+
+    def new_words(steps):
+        groups = (g for step in steps for g in tuning.pack(tiny.encoder, recipe, step, REACH))
+        text = " ".join(tiny.encoder.tokenizer.decode(g.tokens[g.segments == 0]) for g in groups)
+        return set(re.findall(r"(?:Every|Each) (\w+) is", text)) - set(words.nouns("trained"))
+
+    assert not new_words(range(70, 80))
+    assert new_words(range(80, 90))
+    assert not unseen & set(words.made_up(Random(0), 200_000))
 
 
 @torch.no_grad()

@@ -23,6 +23,16 @@ def nouns(kind: str) -> list[str]:
     return list(json.loads((files.ROOT / "data" / "nouns.json").read_bytes())[kind])
 
 
+def made_up(rng: Random, count: int) -> list[str]:
+    """Up to `count` words that no model knows: the front of a trained noun, and another's end."""
+    joined = set()
+    for _ in range(count):
+        front, back = rng.sample(nouns("trained"), 2)
+        joined.add(front[: rng.randint(2, len(front))] + back[-rng.randint(2, len(back)) :])
+    new = joined.difference(nouns("trained"), nouns("unseen"), ["done"])
+    return sorted(new)
+
+
 def in_words(rng: Random, shape: Shape, words: Sequence[str]) -> Shape:
     """The same graph, with a different word for each node."""
     edges, start, goal = shape

@@ -54,6 +54,7 @@ class Recipe:
     small_graphs: float = 0.1  # the share of graphs drawn at a smaller size
     hard_graphs: float = 0  # the share of the last stage given to where the last errors are
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
+    review: bool = False  # the last stage starts the rate again, and adds made-up nouns
     own_family: Family | None = field(default=None, compare=False)  # `families` has its checksum
 
     def stored(self) -> dict[str, object]:
@@ -96,8 +97,17 @@ class Recipe:
             return 50 if step <= 1000 else 100
         return 100 if step <= 3000 else 250 if step <= 9000 else 500
 
+    @property
+    def main_steps(self) -> int:
+        """Those before the review, if there is one."""
+        return self.steps - self.stages[-1].steps if self.review else self.steps
+
     def rate(self, step: int) -> float:
-        left = (self.steps - step) / (self.cooldown * self.steps) if self.cooldown else 1
+        end = self.main_steps
+        if step >= end:
+            left = (self.steps - step) / (self.steps - end)
+        else:
+            left = (end - step) / (self.cooldown * end) if self.cooldown else 1
         return (
             self.learning_rate
             * self.stage(step).rate
@@ -198,6 +208,7 @@ def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
         plain_weight=task.plain_weight,
         init=settings.init or task.grown_from,
         warmup=20 if task.in_words else 100,
+        review=task.in_words and preset == "full",
     )
 
 

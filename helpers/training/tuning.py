@@ -30,6 +30,7 @@ from helpers.training.packing import EDGES, PADDING
 from helpers.training.recipes import Recipe, Stage
 
 GROUP = 384  # about so many tokens of like graphs are run together
+MADE_UP = 200  # words that join the trained nouns in each step of the review
 
 
 class Proofs(NamedTuple):
@@ -98,12 +99,15 @@ def _length(written: Sequence[Written]) -> int:
 def pack(encoder: English, recipe: Recipe, step: int, reach: Reach) -> list[Proofs]:
     """The batch of one step, as groups of like graphs in one wording."""
     rng, groups = Random(f"train {recipe.seed} {step}"), []
+    nouns = words.nouns("trained")
+    if step >= recipe.main_steps:  # a word that it cannot know must be copied token by token
+        nouns = nouns + words.made_up(rng, MADE_UP)
     for lesson in packing.lessons(rng, recipe, recipe.stage(step).batch):
         draw = packing.lesson_graphs(rng, recipe, reach, lesson)
         worded = encoder.worded(rng.choice(words.WORDINGS))
         rows: list[list[Written]] = []
         while sum(map(_length, rows)) < GROUP - sum(map(_length, rows[-1:])) // 2:
-            edges, start, goal = words.in_words(rng, draw(rng), words.nouns("trained"))
+            edges, start, goal = words.in_words(rng, draw(rng), nouns)
             edges = arrange(rng, edges, packing.pick(rng, recipe.orders), start)
             asked = list(queries.hard_forks(rng, (edges, start, goal)))[: len(edges)]
             problems = [(Problem.unchecked(edges, q.start, q.goal), q.whole) for q in asked]
