@@ -60,6 +60,8 @@ class Recipe:
     def stored(self) -> dict[str, object]:
         """As plain data, the way that a checkpoint holds it."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
+        if not self.in_words:  # a small model's recipe keeps the fields of format version 1
+            del plain["review"]
         return dict(json.loads(json.dumps(plain)))
 
     @property

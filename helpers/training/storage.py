@@ -36,7 +36,7 @@ def differences(info: Info, recipe: Recipe) -> list[str]:
     changed = [
         f"{'steps by stage' if name == 'stages' else name} ({stored[name]} there, {value} here)"
         for name, value in recipe.stored().items()
-        if stored[name] != value
+        if stored.get(name, value) != value
     ]
     if (
         not changed
