@@ -40,3 +40,8 @@ def test_the_benchmark_tells_a_trained_model_from_an_untrained_one(trees):
     assert blank.reach().loc["2 arms"].tolist() == [0, 0, 0]
     with pytest.raises(ValueError, match="takes no such graphs"):
         helpers.lookahead(trees, graphs="rival routes")
+
+
+def test_the_graphs_model_sees_further_than_sixteen_nodes_allow():
+    result = helpers.lookahead(helpers.load("graphs"), 40, graphs="2 arms", distances=12)
+    assert result.table["low"].min() > 0.7

@@ -15,7 +15,7 @@ from helpers.models import checkpoints
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer, causal
 from helpers.tasks.sampling import is_held_out
-from helpers.training import small
+from helpers.training import small, storage
 from helpers.training.acceleration import Backprop
 from helpers.training.optimisers import Muon
 from helpers.training.packing import EDGES, pack
@@ -274,6 +274,11 @@ def test_the_presets_and_their_batches_are_the_released_ones():
             tensors = {"tokens": batch.tokens, "targets": batch.targets, "visible": batch.visible()}
             digests.append(checkpoints.digest(tensors, recipe.stored()))
     assert checkpoints.digest({}, digests)[:16] == "910b89c11ad77031"
+
+
+def test_the_shipped_graphs_model_is_a_run_of_the_full_preset():
+    info = checkpoints.read_stored(files.checkpoint_path("graphs")).info
+    assert storage.differences(info, make_recipe("graphs", "full")) == []
 
 
 def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_out():
