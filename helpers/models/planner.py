@@ -184,6 +184,8 @@ class Planner:
             edges = family.edges_within(nodes, self.config.edges) if edges is None else edges
         elif nodes > self.config.nodes and not self.task.in_words:
             raise ValueError(f"nodes is {nodes}, and this model's limit is {self.config.nodes}.")
+        elif edges is None and not self.task.in_words:  # the paper's density, if that fits
+            edges = min(family.edge_count(nodes, None), self.config.edges)
         labels = labels or self.config.nodes
         return sampling.stream(
             family, seed=seed, order=order, nodes=nodes, edges=edges, labels=labels, lengths=lengths
