@@ -42,6 +42,13 @@ def test_the_benchmark_tells_a_trained_model_from_an_untrained_one(trees):
         helpers.lookahead(trees, graphs="rival routes")
 
 
-def test_the_graphs_model_sees_further_than_sixteen_nodes_allow():
-    result = helpers.lookahead(helpers.load("graphs"), 40, graphs="2 arms", distances=12)
-    assert result.table["low"].min() > 0.7
+@pytest.mark.parametrize(("kind", "distance"), [("2 arms", 20), ("rival routes", 12)])
+def test_the_graphs_model_sees_further_than_sixteen_nodes_allow(kind, distance):
+    result = helpers.lookahead(helpers.load("graphs"), 30, graphs=kind, distances=distance)
+    assert result.table["accuracy"].min() >= 0.9
+
+
+@pytest.mark.parametrize(("nodes", "edges"), [(16, 24), (37, 55), (38, 56), (41, 56)])
+def test_a_sample_has_the_papers_density_as_far_as_the_model_takes_it(nodes, edges):
+    (problem,) = helpers.load("graphs").sample("scc", 1, nodes=nodes)
+    assert len(problem.edges) == edges

@@ -18,7 +18,7 @@ from helpers.tasks.sampling import is_held_out
 from helpers.training import small, storage
 from helpers.training.acceleration import Backprop
 from helpers.training.optimisers import Muon
-from helpers.training.packing import EDGES, pack
+from helpers.training.packing import EDGES, lesson_graphs, lessons, pack
 from helpers.training.recipes import make_recipe
 from helpers.training.settings import Settings
 from helpers.training.widening import widened
@@ -276,17 +276,17 @@ def test_the_presets_and_their_batches_are_the_released_ones():
     assert checkpoints.digest({}, digests)[:16] == "910b89c11ad77031"
 
 
-def test_the_shipped_graphs_model_is_a_run_of_the_full_preset():
+def test_the_shipped_graphs_model_is_a_whole_run_of_the_full_preset():
     info = checkpoints.read_stored(files.checkpoint_path("graphs")).info
     assert storage.differences(info, make_recipe("graphs", "full")) == []
+    assert info["step"] == make_recipe("graphs", "full").steps
 
 
 def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_out():
     recipe = make_recipe("graphs", "full")
     planner = Planner(Transformer.random(replace(recipe.config, layers=2, width=16), 0))
-    groups = [
-        group for step in range(2) for group in pack(recipe, step, {"arms": 20, "rivals": 12})
-    ]
+    steps = 0, recipe.main_steps - 1, recipe.main_steps
+    groups = [group for step in steps for group in pack(recipe, step, {"arms": 20, "rivals": 12})]
     for group in groups:
         packed = planner.net(group.tokens, group.position_ids, group.visible())
         for problem, path, row, columns in list(unpack(planner, group))[::5]:
@@ -300,8 +300,22 @@ def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_
             torch.testing.assert_close(packed[row, columns][-1], alone, atol=1e-4, rtol=0)
 
 
+def test_the_review_lowers_the_rate_and_turns_to_the_graphs_where_errors_are_left():
+    recipe, reach = make_recipe("graphs", "full"), {"arms": 20, "rivals": 18}
+    first = recipe.main_steps
+    assert recipe.rate(first - 1) == recipe.rate(first) > 1000 * recipe.rate(recipe.steps - 1) > 0
+
+    def full_size_trees(review):
+        rng = Random(0)
+        names = [name for name in lessons(rng, recipe, 2000, review) if name == "deep"]
+        graphs = [lesson_graphs(rng, recipe, reach, name, review)(rng)[0] for name in names]
+        return sum(len(edges) == 40 for edges in graphs)
+
+    assert full_size_trees(review=True) > 3 * full_size_trees(review=False) > 0
+
+
 def test_a_widened_model_is_the_old_one_on_the_old_graphs(scc):
-    config = make_recipe("graphs").config
+    config = make_recipe("graphs", init="scc").config
     wide = Planner(widened(scc.net, scc.vocab, config))
     problems = scc.sample("scc", 8)
     old_tokens = [wide.vocab.index(token) for token in scc.vocab]
@@ -312,12 +326,15 @@ def test_a_widened_model_is_the_old_one_on_the_old_graphs(scc):
         widened(wide.net, wide.vocab, scc.config)
 
 
-def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch):
-    start = helpers.train("scc", "smoke", checkpoint=tmp_path / "start", layers=2, nodes=8, **SMALL)
-    settings = {"init": start.path, "layers": 2, "nodes": 20, "grow": True, **SMALL}
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, tied):
+    settings = {"layers": 2, "nodes": 12, "heads": 2, "width": 40, "device": "cpu"}
+    if not tied:
+        start = helpers.train("scc", "smoke", checkpoint=tmp_path / "start", **settings)
+        settings = {"init": start.path, "nodes": 20, "device": "cpu"}
     monkeypatch.setattr("helpers.tasks.curriculum.PASS_MARK", 0)
     whole = helpers.train("graphs", "smoke", checkpoint=tmp_path / "whole", **settings)
-    assert [entry["reach"]["arms"] for entry in whole.info["log"]] == [8, 9]
+    assert [entry["reach"]["arms"] for entry in whole.info["log"]] == [4, 5]
     with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
         fail_at(patch, 6, interrupt)
         helpers.train("graphs", "smoke", checkpoint=tmp_path / "cut", **settings)

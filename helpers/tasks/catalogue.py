@@ -27,6 +27,7 @@ class Task:
     order_mix: tuple[float, float, float]  # shuffled, backward and forward
     schedules: dict[str, Schedule]
     heads: int
+    width: int = 128
     seed: int = 0
     nodes: int = 16
     edges: int | None = None  # None is the paper's density
@@ -35,7 +36,8 @@ class Task:
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
     second_layer: int | None = None  # the one that growth begins with, beside 0; None is the last
     hard_graphs: float = 0  # the share of the last stage of `full` given to the hardest trees
-    grown_from: str | None = None  # the model to start from, and to teach by the curriculum
+    has_curriculum: bool = False  # its graphs grow as the model gets further
+    pretrained: str | None = None  # the model to start from
     in_words: bool = False  # it is told in English, to a pretrained language model
     pairs: int = 1000  # that the circuit finder draws by default
 
@@ -102,27 +104,28 @@ GRAPHS = Task(
     extra_sets=("paper's size", "trivial"),
     queries=queries.hard_forks,
     family_mix={
-        "two arms": 0.26,
-        "stars": 0.15,
-        "rivals": 0.25,
-        "dag": 0.18,
-        "scc": 0.08,
-        "deep": 0.05,
-        "twin": 0.015,
+        "two arms": 0.2,
+        "stars": 0.17,
+        "rivals": 0.21,
+        "dag": 0.15,
+        "scc": 0.17,
+        "deep": 0.06,
+        "twin": 0.025,
         "uniform": 0.015,
     },
     order_mix=(0.7, 0.15, 0.15),
     schedules={
-        "quick": ([(2000, 6, 1.0)], 0.3),
-        "full": ([(5500, 6, 1.0), (54_500, 6, 0.4)], 0.3),
+        "quick": ([(3000, 2, 1.0)], 0.3),
+        "full": ([(2000, 2, 1.0), (3000, 4, 0.7), (5000, 4, 0.7)], 0),
     },
     heads=4,
+    width=192,
     nodes=41,
     edges=56,
-    learning_rate=1.5e-3,
-    weight_decay=0.05,
+    learning_rate=4e-3,
+    weight_decay=0.02,
     plain_weight=0.15,
-    grown_from="scc",
+    has_curriculum=True,
 )
 LANGUAGE = Task(
     name="language",
@@ -141,7 +144,8 @@ LANGUAGE = Task(
     nodes=13,
     edges=12,
     learning_rate=8e-4,
-    grown_from="openai-community/gpt2",
+    has_curriculum=True,
+    pretrained="openai-community/gpt2",
     in_words=True,
     pairs=200,
 )

@@ -16,9 +16,10 @@ from helpers.tasks.problems import Shape
 
 Reach = Mapping[str, int]
 Draw = Callable[[Random], Shape]
-FIRST_REACH = {"arms": 7, "rivals": 3}  # what is left of the `scc` model's skill once it is widened
+FIRST_REACH = {"arms": 3, "rivals": 2}
 FIRST_IN_WORDS = {"arms": 2}  # a pretrained language model follows one rule, and no more
 PASS_MARK = 0.85  # the share of first steps that must be right before the graphs grow
+REVIEW_WEIGHTS = {"two arms": 0.5, "stars": 0.6, "rivals": 1.3, "deep": 2.3, "scc": 1.5}
 
 
 def longest(nodes: int, edges: int) -> dict[str, int]:
@@ -94,18 +95,21 @@ def _rivals(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
 
 
 def _from_family(name: str, rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
-    """Half at the paper's size, and the rest at any size up to that of the present stars."""
+    """At the size of the present stars, at the paper's size, or at any size up to the stars'."""
     family, chance = FAMILIES[name], rng.random()
     most = min(nodes, edges, 2 * reach["arms"] + 1)
-    size = min(16, most) if chance < 0.55 else rng.randint(2, 6 if chance < 0.65 else most)
+    if chance < 0.55:
+        size = most if chance < 0.33 else min(16, most)
+    else:
+        size = rng.randint(2, 6 if chance < 0.65 else most)
     low, high = family.edge_range(size)
     wanted = size * 3 // 2 if chance < 0.55 else rng.randint(low, 2 * size)
     return partial(family.draw, nodes=size, edges=max(low, min(wanted, high, edges)))
 
 
 def _dags(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
-    """At every size from the first step, so that no label or position is left untrained."""
-    most = min(nodes, edges)
+    """Mostly of 14 to 30 nodes, where the edges allowed make them dense."""
+    most = min(nodes, edges, 2 * reach["arms"] + 4)
     size = rng.randint(min(14, most), min(30, most)) if rng.random() < 0.8 else rng.randint(2, most)
     low, high = FAMILIES["dag"].edge_range(size)
     wanted = rng.randint(size * 5 // 4, size * 9 // 4)
@@ -120,6 +124,16 @@ LESSONS: dict[str, Callable[[Random, Reach, int, int], Draw]] = {
     "dag": _dags,
     **{name: partial(_from_family, name) for name in ("uniform", "deep", "twin", "scc")},
 }
+
+
+def reviewed(name: str, rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    """A lesson of the last stage, which goes back over the graphs where the errors are left."""
+    if name == "rivals":  # shorter routes are not kept up by practice on the longest
+        reach = {**reach, "rivals": rng.randint(1 + reach["rivals"] // 3, reach["rivals"])}
+    if name in ("deep", "scc") and rng.random() < 0.5:
+        family, size = FAMILIES[name], min(nodes, edges)
+        return partial(family.draw, nodes=size, edges=family.edges_within(size, edges))
+    return LESSONS[name](rng, reach, nodes, edges)
 
 
 def watched_size(family: str, nodes: int, edges: int) -> tuple[int, int]:

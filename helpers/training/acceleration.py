@@ -6,7 +6,7 @@ import platform
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from torch import Tensor
 from helpers import files
 from helpers.models.transformer import Block, Transformer
 from helpers.training.packing import Packed, next_token_loss
+from helpers.training.tied import Tied
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -104,10 +105,10 @@ class Backprop:
     """Call it on a batch to set the model's gradients. One serves one stage's shapes and depth."""
 
     def __init__(
-        self, net: Transformer, bf16: bool, example: Sequence[Packed], speed_up: bool
+        self, net: Transformer | Tied, bf16: bool, example: Sequence[Packed], speed_up: bool
     ) -> None:
-        self.net, self.bf16, self.device = net, bf16, net.embed.weight.device
-        self.run: Callable[..., Tensor] = Block.forward
+        self.net, self.bf16, self.device = net, bf16, next(net.parameters()).device
+        self.run: Callable[..., Tensor] = net
         self.graph: torch.cuda.CUDAGraph | None = None
         self.mode = "eager"
         if speed_up and self.device.type == "cuda":
@@ -134,7 +135,7 @@ class Backprop:
         def one(group: Packed) -> tuple[Tensor, tuple[Tensor | None, ...]]:
             skip = group.tokens.shape[1] - group.targets.shape[1]
             with torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
-                logits = self.net(group.tokens, group.position_ids, group.visible(), skip, self.run)
+                logits = self.run(group.tokens, group.position_ids, group.visible(), skip)
             loss = next_token_loss(logits, group.targets) / total_weight
             return loss.detach(), torch.autograd.grad(loss, weights, allow_unused=True)
 
@@ -147,12 +148,12 @@ class Backprop:
 
     def _compile(self, example: Sequence[Packed]) -> None:
         """One block serves every layer, so it compiles in a fraction of the whole model's time."""
-        compiled = torch.compile(Block.forward, dynamic=False)
+        compiled = partial(self.net, run=torch.compile(Block.forward, dynamic=False))
 
         def helps() -> bool:
             # Neighbouring steps are compared, since a shared machine's speed drifts within seconds.
             clock = [time.process_time()]
-            for candidate in (Block.forward, compiled) * 10:
+            for candidate in (self.net, compiled) * 10:
                 self.run = candidate
                 self(example)
                 clock.append(time.process_time())
@@ -168,7 +169,7 @@ class Backprop:
                 return
         except Exception as error:  # a missing compiler surfaces as many kinds of error
             print(f"Compilation failed ({type(error).__name__}); falling back to {self}.")
-        self.run = Block.forward
+        self.run = self.net
 
     def _record(self, example: Sequence[Packed]) -> None:
         """On a GPU, so small a model is bound by kernel launches: replay them as one graph."""

@@ -73,9 +73,9 @@ class _Run:
         self.has_written = self.step > 0
         if self.step:
             print(f"Resuming from step {self.step}.")
-        tuned = self.recipe.preset != "original"
-        bf16 = tuned and bf16_helps(device)
-        if tuned and not bf16:
+        wanted = self.recipe.preset != "original" and not self.recipe.tied
+        bf16 = wanted and bf16_helps(device)
+        if wanted and not bf16:
             print("bf16 does not help on this machine; falling back to fp32.")
         kind = Tuning if self.recipe.in_words else small.Small
         self.learner: Learner = kind(self.recipe, stored.state if saved else None, device, bf16)

@@ -29,7 +29,7 @@ from helpers.training.recipes import Recipe, Stage
 
 PADDING, EDGES = -1, 0  # segments; queries count from 1
 GROUP = 1024  # under a curriculum, about so many tokens of like graphs are run together
-ROUND = 16  # and their length is a multiple of this: each new shape costs the CPU a compilation
+ROUND = 16  # and their length is a multiple of this: in bf16, a new shape costs a compilation
 
 
 class Packed(NamedTuple):
@@ -177,33 +177,39 @@ def _one_size(rng: Random, recipe: Recipe, stage: Stage, layout: Layout) -> Pack
     return _stack(rows, layout.list_length(recipe.stage_edges(stage)), room)
 
 
-def lessons(rng: Random, recipe: Recipe, groups: int) -> list[str]:
+def lessons(rng: Random, recipe: Recipe, groups: int, review: bool = False) -> list[str]:
     """Evenly spaced draws give each lesson nearly its share of a step, which steadies the loss."""
-    ends = np.cumsum(list(recipe.families.values())) / sum(recipe.families.values())
+    weights = curriculum.REVIEW_WEIGHTS if review else {}
+    shares = [share * weights.get(name, 1) for name, share in recipe.families.items()]
+    ends = np.cumsum(shares) / sum(shares)
     chosen = np.searchsorted(ends[:-1], (np.arange(groups) + rng.random()) / groups)
     return [list(recipe.families)[index] for index in chosen]
 
 
-def lesson_graphs(rng: Random, recipe: Recipe, reach: Reach, name: str) -> Draw:
+def lesson_graphs(
+    rng: Random, recipe: Recipe, reach: Reach, name: str, review: bool = False
+) -> Draw:
     if recipe.own_family:
         return partial(_own, recipe)
+    if review:
+        return curriculum.reviewed(name, rng, reach, recipe.nodes, recipe.edges)
     return curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
 
 
-def _lesson(rng: Random, recipe: Recipe, reach: Reach, layout: Layout, name: str) -> Packed:
+def _lesson(rng: Random, recipe: Recipe, layout: Layout, draw: Draw) -> Packed:
     """A few graphs of one kind and size, with no more padding than they need."""
-    draw = lesson_graphs(rng, recipe, reach, name)
     rows: list[_Row] = []
     offset = room = 0
+    multiple = 1 if recipe.tied else ROUND
     for _ in range(GROUP):
         if shape := _named(rng, recipe, draw, pick(rng, recipe.orders)):
             rows.append(_fill(rng, recipe, layout, shape, room=9 + len(shape[0])))
             offset, room = max(offset, len(rows[-1].listed)), max(room, len(rows[-1].tokens))
-            if len(rows) >= min(32, GROUP // (offset + room + -(offset + room) % ROUND)):
+            if len(rows) >= min(32, GROUP // (offset + room + -(offset + room) % multiple)):
                 break
-    group = _stack(rows, offset, room + -(offset + room) % ROUND)
+    group = _stack(rows, offset, room + -(offset + room) % multiple)
     # Logits are computed for as many columns as the targets have, so that number is rounded too.
-    more = -group.targets.shape[1] % ROUND
+    more = -group.targets.shape[1] % multiple
     return group._replace(targets=torch.nn.functional.pad(group.targets, (0, 0, more, 0)))
 
 
@@ -213,4 +219,8 @@ def pack(recipe: Recipe, step: int, reach: Reach = curriculum.FIRST_REACH) -> li
     layout = recipe.config.layout
     if not recipe.has_curriculum:
         return [_one_size(rng, recipe, stage, layout)]
-    return [_lesson(rng, recipe, reach, layout, name) for name in lessons(rng, recipe, stage.batch)]
+    review = step >= recipe.main_steps
+    return [
+        _lesson(rng, recipe, layout, lesson_graphs(rng, recipe, reach, name, review))
+        for name in lessons(rng, recipe, stage.batch, review)
+    ]

@@ -4,12 +4,15 @@ import json
 from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
+from helpers import files
 from helpers.arguments import choose, misspelt
+from helpers.models import checkpoints
 from helpers.models.transformer import Config
 from helpers.tasks.catalogue import Task, find_task
 from helpers.tasks.families import FAMILIES, Family, find_family, fingerprint
 from helpers.tasks.sampling import ORDERS
 from helpers.training.settings import Settings
+from helpers.training.tied import check_room
 
 PRESETS = ("smoke", "quick", "full", "original")
 ARCHITECTURE = {"layers", "heads", "width", "sinusoids"}
@@ -54,13 +57,13 @@ class Recipe:
     small_graphs: float = 0.1  # the share of graphs drawn at a smaller size
     hard_graphs: float = 0  # the share of the last stage given to where the last errors are
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
-    review: bool = False  # the last stage starts the rate again, and adds made-up nouns
+    review: bool = False  # the last stage has lessons of its own, and its rate falls to zero
     own_family: Family | None = field(default=None, compare=False)  # `families` has its checksum
 
     def stored(self) -> dict[str, object]:
         """As plain data, the way that a checkpoint holds it."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
-        if not self.in_words:  # a small model's recipe keeps the fields of format version 1
+        if not self.has_curriculum:  # the paper's tasks keep the fields of format version 1
             del plain["review"]
         return dict(json.loads(json.dumps(plain)))
 
@@ -70,7 +73,12 @@ class Recipe:
 
     @property
     def has_curriculum(self) -> bool:
-        return find_task(self.task).grown_from is not None
+        return find_task(self.task).has_curriculum
+
+    @property
+    def tied(self) -> bool:
+        """Under a curriculum, random weights are tied across labels: see `training.tied`."""
+        return self.has_curriculum and not self.init and self.preset != "original"
 
     @property
     def in_words(self) -> bool:
@@ -136,7 +144,7 @@ def _schedule(
     task: Task, preset: str, layers: int, nodes: int, grow: bool
 ) -> tuple[list[Stage], float]:
     """The stages, and the share of steps over which the rate falls."""
-    growth = [] if task.grown_from else _growth(task, layers, nodes)
+    growth = [] if task.has_curriculum else _growth(task, layers, nodes)
     if preset == "smoke":
         growth = [stage._replace(steps=4, batch=8) for stage in growth[:1]]
         schedule, cooldown = [(8, 1 if task.in_words else 8, 1.0)], 0.5
@@ -160,8 +168,17 @@ def _stretched(stages: list[Stage], steps: int) -> list[Stage]:
     return [*early, last._replace(steps=steps - sum(stage.steps for stage in early))]
 
 
+def _usual_blocks(task: Task, init: str | None) -> tuple[int, int, int]:
+    """Layers, heads and width. A task that is wider than the others takes those of `init`."""
+    if init and task.width != Task.width and (path := files.checkpoint_path(init)).is_file():
+        config = checkpoints.read(path).net.config
+        return config.layers, config.heads, config.width
+    return 6, task.heads, task.width
+
+
 def _size(task: Task, settings: Settings) -> Config:
-    heads, width = settings.heads or task.heads, settings.width or 128
+    layers, heads, width = _usual_blocks(task, settings.init)
+    heads, width = settings.heads or heads, settings.width or width
     if width % heads or width % 2:
         raise ValueError(f"width is {width}. Choose an even multiple of heads, which is {heads}.")
     nodes = settings.nodes or task.nodes
@@ -174,13 +191,13 @@ def _size(task: Task, settings: Settings) -> Config:
         )
     if task.in_words:  # its sizes are those of the pretrained model
         return Config(task.name, 0, 0, 0, nodes, edges)
-    return Config(task.name, settings.layers or 6, heads, width, nodes, edges)
+    return Config(task.name, settings.layers or layers, heads, width, nodes, edges)
 
 
 def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
     size, tuned = _size(task, settings), preset != "original"
     grow = (
-        tuned and bool(task.grown_from or not settings.init)
+        tuned and (task.has_curriculum or not settings.init)
         if settings.grow is None
         else settings.grow
     )
@@ -208,9 +225,9 @@ def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
         hard_graphs=task.hard_graphs if preset == "full" and unchanged_mix else 0,
         weight_decay=task.weight_decay if tuned else 0.01,
         plain_weight=task.plain_weight,
-        init=settings.init or task.grown_from,
+        init=settings.init or task.pretrained,
         warmup=20 if task.in_words else 100,
-        review=task.in_words and preset == "full",
+        review=task.has_curriculum and preset == "full",
     )
 
 
@@ -226,6 +243,8 @@ def make_recipe(task: str, preset: str = "quick", **changes: object) -> Recipe:
             "another model with `init`."
         )
     recipe = _from_settings(record, preset, settings)
+    if recipe.tied:
+        check_room(recipe.config)
     if isinstance(settings.family, str):
         choose("family", settings.family, record.families)
         recipe = replace(recipe, families={settings.family: 1.0})

@@ -1,6 +1,7 @@
 """The small models' side of the training loop: their weights, batches and measurements."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -19,9 +20,11 @@ from helpers.training import monitor
 from helpers.training.acceleration import Backprop
 from helpers.training.packing import Packed, pack
 from helpers.training.recipes import Recipe, Stage
+from helpers.training.tied import Tied
 from helpers.training.widening import widened
 
 WORTH_COMPILING = 4e6  # of a stage's work; less would not repay the wait
+TIED = "tied."  # prefix of the tied weights in a state, where they lie beside the optimiser's
 
 
 def check_memory(recipe: Recipe, device: torch.device) -> None:
@@ -35,11 +38,22 @@ def check_memory(recipe: Recipe, device: torch.device) -> None:
     require_memory(size, what, "Lower width, layers, heads or nodes.")
 
 
-def _fresh(recipe: Recipe) -> Transformer:
+def _fresh(recipe: Recipe) -> Transformer | Tied:
+    if recipe.tied:
+        return Tied.random(recipe.config, recipe.seed)
     if recipe.init:
         source, info = checkpoints.read_model(files.checkpoint_path(recipe.init))
         return widened(source, info["vocab"], recipe.config)
     return Transformer.random(recipe.config, recipe.seed, recipe.sinusoids, recipe.stage(0).layers)
+
+
+def _resumed(recipe: Recipe, state: Path) -> Transformer | Tied:
+    net, _, extras = checkpoints.read(state)
+    if not recipe.tied:
+        return net
+    tied = Tied.random(recipe.config, recipe.seed)
+    tied.load_state_dict({name: extras[TIED + name] for name in tied.state_dict()})
+    return tied
 
 
 class Small:
@@ -49,10 +63,13 @@ class Small:
         self, recipe: Recipe, state: Path | None, device: torch.device, bf16: bool
     ) -> None:
         self.recipe, self.device, self.bf16 = recipe, device, bf16
-        self.net = (checkpoints.read(state).net if state else _fresh(recipe)).to(device)
+        self.net = (_resumed(recipe, state) if state else _fresh(recipe)).to(device)
         muon = recipe.optimiser == "muon"
-        blocks = self.net.blocks.parameters()
-        self.matrices: list[Tensor] = [weight for weight in blocks if muon and weight.ndim == 2]
+        self.matrices: list[Tensor] = [
+            weight
+            for name, weight in self.net.blocks.named_parameters()
+            if muon and weight.ndim == 2 and (name.endswith("plain") or not recipe.tied)
+        ]
         others = (w for w in self.net.parameters() if not any(w is m for m in self.matrices))
         self.rest: list[Tensor] = list(others)
 
@@ -72,7 +89,8 @@ class Small:
         return iter(loader)
 
     def begin(self, stage: Stage, example: Sequence[Packed]) -> None:
-        self.net.in_use = stage.layers
+        if isinstance(self.net, Transformer):
+            self.net.in_use = stage.layers
         long = stage.steps * stage.work > WORTH_COMPILING or self.device.type == "cuda"
         speed_up = long and self.recipe.preset != "original" and not self.recipe.has_curriculum
         self._backprop = Backprop(self.net, self.bf16, example, speed_up)
@@ -80,12 +98,21 @@ class Small:
     def backprop(self, groups: Sequence[Packed]) -> Float[Tensor, ""]:
         return self._backprop(groups).clone()
 
+    def _ordinary(self) -> Transformer:
+        if isinstance(self.net, Transformer):
+            return self.net
+        return deepcopy(self.net).cpu().untied().to(self.device)
+
     def measure(self, stage: Stage, reach: Reach) -> monitor.Entry:
-        entry = monitor.measure(self.net, self.recipe, stage)
+        net = self._ordinary()
+        entry = monitor.measure(net, self.recipe, stage)
         if self.recipe.has_curriculum:
-            entry |= monitor.examine(self.net, self.recipe, reach, 2 * entry["n"])
+            entry |= monitor.examine(net, self.recipe, reach, 2 * entry["n"])
         return entry
 
     def save(self, path: Path, notes: Info, optimiser: Mapping[str, Tensor] | None) -> None:
-        self.net.in_use = self.recipe.stage(notes["step"] - 1).layers
-        checkpoints.save(path, self.net, notes, optimiser)
+        net = self._ordinary()
+        net.in_use = self.recipe.stage(notes["step"] - 1).layers
+        if optimiser is not None and self.recipe.tied:
+            optimiser = {**optimiser, **self.net.state_dict(prefix=TIED)}
+        checkpoints.save(path, net, notes, optimiser)

@@ -35,10 +35,12 @@ def report(out: Path, minutes: float, scaling: bool) -> None:
         )
         show(f"the circuit finder, {name}", circuits.finder(name))
     bf16 = bf16_helps(torch.device("cpu"))
-    for task in ("trees", "scc", "graphs"):
+    for task in ("trees", "scc"):
         show(f"training, {task}", training.training(task, bf16))
+    show("training, graphs", training.training("graphs", bf16=False))
+    show("training, graphs, untied", training.training("graphs", bf16, init="graphs"))
     if bf16:
-        show("training, graphs, in fp32", training.training("graphs", bf16=False))
+        show("training, graphs, untied, in fp32", training.training("graphs", False, init="graphs"))
     try:
         show("tuning GPT-2", language.tuning(bf16))
         if bf16:

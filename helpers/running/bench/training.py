@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 
 import torch
 from torch.nn.functional import cross_entropy
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from helpers import drawing
 from helpers.models.planner import Planner
@@ -16,6 +17,7 @@ from helpers.models.transformer import Transformer
 from helpers.running.bench.timing import Figures, best_times
 from helpers.running.train import train
 from helpers.tasks import curriculum
+from helpers.tasks.problems import Problem
 from helpers.training.acceleration import Backprop
 from helpers.training.optimisers import make_optimisers
 from helpers.training.packing import Packed, pack
@@ -23,6 +25,13 @@ from helpers.training.recipes import Recipe, make_recipe
 from helpers.training.small import Small
 
 STEPS = 4  # different batches, timed together
+FUSED = "_scaled_dot_product_flash_attention_for_cpu"
+CPU_ATTENTION = {  # torch counts the matmuls inside fused attention on a GPU only
+    getattr(torch.ops.aten, FUSED): lambda *shapes, **_: sdpa_flop_count(*shapes[:3]),
+    getattr(torch.ops.aten, f"{FUSED}_backward"): (
+        lambda *shapes, **_: 2 * sdpa_flop_count(*shapes[1:4])
+    ),
+}
 
 
 def _decisions(groups: list[Packed]) -> int:
@@ -36,12 +45,15 @@ def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], N
     The graphs are those of our own batches. With it come its queries and its fork decisions.
     """
     planner = Planner(Transformer.random(recipe.config, 0))
-    model, vocab, problems = planner.model.train(), planner.vocab, []
-    for group in pack(recipe, recipe.steps, reach):
+    model, vocab = planner.model.train(), planner.vocab
+    problems: list[Problem] = []
+    groups = (group for step in count(recipe.steps) for group in pack(recipe, step, reach))
+    while len(problems) < 64:
+        group = next(groups)
         for tokens, segments in zip(group.tokens, group.segments, strict=True):
             listed = (segments == 0) | (segments == 1)
             problems.append(planner.check("".join(vocab[token] for token in tokens[listed])))
-    batch = planner.encode(Random(0).sample(problems, min(64, len(problems))))
+    batch = planner.encode(Random(0).sample(problems, 64))
     optimiser = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.99), weight_decay=0.01)
 
     def step() -> None:
@@ -55,9 +67,9 @@ def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], N
     return step, len(batch), forks
 
 
-def training(task: str, bf16: bool) -> Figures:
+def training(task: str, bf16: bool, init: str | None = None) -> Figures:
     """Full-size steps of `quick`, sampling and optimiser included."""
-    recipe = make_recipe(task)
+    recipe = make_recipe(task, init=init)
     learner = Small(recipe, None, torch.device("cpu"), bf16)
     net, reach = learner.net, curriculum.longest(recipe.nodes, recipe.edges)
     optimisers = make_optimisers(learner.matrices, learner.rest, recipe.weight_decay, bf16)
@@ -73,7 +85,7 @@ def training(task: str, bf16: bool) -> Figures:
 
     example = batches()
     backprop = Backprop(net, bf16, example[0], speed_up=False)
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False, custom_mapping=CPU_ATTENTION) as counter:
         for groups in example:
             for group in groups:  # one at a time, since the counter does not see other threads
                 backprop([group])
