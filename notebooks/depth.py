@@ -84,8 +84,7 @@ described(
 
 # %% [markdown] tags=["report-188", "folded"]
 # **How the lookahead grew.** Training adds an edge to the graphs whenever most first steps are
-# right. The curves come from the log in the checkpoint, and leave out the training of the `scc`
-# model, from which this one was grown.
+# right. The curves come from the log in the checkpoint.
 
 
 # %% tags=["report-188"]
