@@ -50,6 +50,37 @@ def test_renaming_the_nodes_only_renames_the_answer():
     assert change_from_renaming(Planner(Transformer.random(config, 0))) > 0.1
 
 
+def test_a_default_dtype_of_float64_changes_nothing_in_the_written_model():
+    tied = shaken(Config("graphs", 1, 2, 24, 6, 8))
+    expected = tied.untied().state_dict()
+    torch.set_default_dtype(torch.float64)
+    try:
+        written = tied.untied().state_dict()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(written, expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "width", "tied", "grow"),
+    [
+        ({}, 192, True, True),
+        ({"family": "dag"}, 192, True, False),
+        ({"init": "scc"}, 128, False, True),
+        ({"init": "moved/away"}, 128, False, True),
+        ({"init": "graphs"}, 192, False, False),
+    ],
+)
+def test_the_defaults_follow_the_start_and_the_family(settings, width, tied, grow):
+    recipe = make_recipe("graphs", **settings)
+    assert (recipe.width, recipe.tied, recipe.grow) == (width, tied, grow)
+
+
+def test_a_setting_that_tied_training_cannot_follow_is_refused():
+    with pytest.raises(ValueError, match="Leave out sinusoids"):
+        make_recipe("graphs", sinusoids=False)
+
+
 def test_the_weights_depend_on_the_seed_alone():
     config, before = Config("graphs", 1, 2, 24, 6, 8), torch.get_rng_state()
     first, again, other = (Tied.random(config, seed).embed_label for seed in (0, 0, 1))

@@ -331,7 +331,7 @@ def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, tied)
     settings = {"layers": 2, "nodes": 12, "heads": 2, "width": 40, "device": "cpu"}
     if not tied:
         start = helpers.train("scc", "smoke", checkpoint=tmp_path / "start", **settings)
-        settings = {"init": start.path, "nodes": 20, "device": "cpu"}
+        settings |= {"init": start.path, "nodes": 20}
     monkeypatch.setattr("helpers.tasks.curriculum.PASS_MARK", 0)
     whole = helpers.train("graphs", "smoke", checkpoint=tmp_path / "whole", **settings)
     assert [entry["reach"]["arms"] for entry in whole.info["log"]] == [4, 5]

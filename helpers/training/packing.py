@@ -219,7 +219,7 @@ def pack(recipe: Recipe, step: int, reach: Reach = curriculum.FIRST_REACH) -> li
     layout = recipe.config.layout
     if not recipe.has_curriculum:
         return [_one_size(rng, recipe, stage, layout)]
-    review = step >= recipe.main_steps
+    review = recipe.review and step >= recipe.main_steps
     return [
         _lesson(rng, recipe, layout, lesson_graphs(rng, recipe, reach, name, review))
         for name in lessons(rng, recipe, stage.batch, review)

@@ -4,9 +4,7 @@ import json
 from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
-from helpers import files
 from helpers.arguments import choose, misspelt
-from helpers.models import checkpoints
 from helpers.models.transformer import Config
 from helpers.tasks.catalogue import Task, find_task
 from helpers.tasks.families import FAMILIES, Family, find_family, fingerprint
@@ -168,17 +166,10 @@ def _stretched(stages: list[Stage], steps: int) -> list[Stage]:
     return [*early, last._replace(steps=steps - sum(stage.steps for stage in early))]
 
 
-def _usual_blocks(task: Task, init: str | None) -> tuple[int, int, int]:
-    """Layers, heads and width. A task that is wider than the others takes those of `init`."""
-    if init and task.width != Task.width and (path := files.checkpoint_path(init)).is_file():
-        config = checkpoints.read(path).net.config
-        return config.layers, config.heads, config.width
-    return 6, task.heads, task.width
-
-
 def _size(task: Task, settings: Settings) -> Config:
-    layers, heads, width = _usual_blocks(task, settings.init)
-    heads, width = settings.heads or heads, settings.width or width
+    # A model to start from is taken to have the usual width, unless it is this task's own.
+    usual = task.width if settings.init in (None, task.name) else Task.width
+    heads, width = settings.heads or task.heads, settings.width or usual
     if width % heads or width % 2:
         raise ValueError(f"width is {width}. Choose an even multiple of heads, which is {heads}.")
     nodes = settings.nodes or task.nodes
@@ -191,16 +182,19 @@ def _size(task: Task, settings: Settings) -> Config:
         )
     if task.in_words:  # its sizes are those of the pretrained model
         return Config(task.name, 0, 0, 0, nodes, edges)
-    return Config(task.name, settings.layers or layers, heads, width, nodes, edges)
+    return Config(task.name, settings.layers or 6, heads, width, nodes, edges)
+
+
+def _grows(task: Task, settings: Settings) -> bool:
+    if not task.has_curriculum:
+        return not settings.init
+    # One family alone would never pass the exams on stars, and the task's own model has done so.
+    return task.in_words or (settings.family is None and settings.init != task.name)
 
 
 def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
     size, tuned = _size(task, settings), preset != "original"
-    grow = (
-        tuned and (task.has_curriculum or not settings.init)
-        if settings.grow is None
-        else settings.grow
-    )
+    grow = tuned and _grows(task, settings) if settings.grow is None else settings.grow
     stages, cooldown = _schedule(task, preset, size.layers, size.nodes, grow)
     if settings.order:
         choose("order", settings.order, ORDERS)
@@ -245,6 +239,8 @@ def make_recipe(task: str, preset: str = "quick", **changes: object) -> Recipe:
     recipe = _from_settings(record, preset, settings)
     if recipe.tied:
         check_room(recipe.config)
+        if not recipe.sinusoids:
+            raise ValueError("This task's positions are always made of waves. Leave out sinusoids.")
     if isinstance(settings.family, str):
         choose("family", settings.family, record.families)
         recipe = replace(recipe, families={settings.family: 1.0})

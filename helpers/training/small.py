@@ -65,6 +65,7 @@ class Small:
         self.recipe, self.device, self.bf16 = recipe, device, bf16
         self.net = (_resumed(recipe, state) if state else _fresh(recipe)).to(device)
         muon = recipe.optimiser == "muon"
+        # A tied model's other matrices, which act on a few channels, are too small for Muon.
         self.matrices: list[Tensor] = [
             weight
             for name, weight in self.net.blocks.named_parameters()

@@ -3,7 +3,7 @@
 Renaming a graph's nodes does not change its shortest paths, but an ordinary model has to learn
 that, and the labels that it confuses are its main source of errors. Here the stream has a *plain*
 part, and a few *channels* that each hold one number for every label. A weight on a channel is one
-number too, shared by all labels. The weights start random, and nothing here knows about graphs.
+number too, shared by all labels. The weights start random, and nothing here knows about paths.
 
 Labels that a prompt does not use stay at zero, so they are left out of the computation.
 `Tied.untied` writes out the ordinary transformer that computes the same logits.
@@ -22,10 +22,11 @@ from helpers.models.encoders import PUNCTUATION
 from helpers.models.transformer import Bias, Config, Logits, Transformer, Visible, as_bias
 
 Matrix = Float[Tensor, "outputs inputs"]
-PERIODS = (3, 4.7, 7.3, 13, 29, 71, 170, 500)  # in tokens, of the waves that mark positions
+PERIODS = (3, 4.7, 7.3, 13, 29, 71, 170, 500)  # of the waves that mark positions; an edge is 3
 SPARE = 6  # the fewest dimensions that a head needs, beside the labels, to find positions
 POOLING = 0.1  # a sum over the labels is far larger than the other inputs
-BARE, STEP = len(PUNCTUATION), len(PUNCTUATION) + 1  # the kinds of token after the marks
+MARKS = len(PUNCTUATION)  # they come first in the vocabulary, and each is a kind of token
+KINDS = MARKS + 2  # the other two kinds are a bare label, as in `4`, and a step, as in `>4`
 
 
 class Size(NamedTuple):
@@ -86,7 +87,7 @@ class TiedLinear(nn.Module):
 
     def untied(self, labels: int) -> tuple[Matrix, Float[Tensor, " outputs"]]:
         """The matrix and bias, for vectors that list the plain part and then each channel."""
-        matrix = torch.block_diag(self.plain, torch.kron(self.mix, torch.eye(labels)))
+        matrix = torch.block_diag(self.plain, torch.kron(self.mix, torch.eye(labels).float()))
         if self.pool is not None:
             outputs, inputs = self.plain.shape
             matrix[:outputs, inputs:] = POOLING * self.pool.repeat_interleave(labels, 1)
@@ -100,7 +101,7 @@ class TiedBlock(nn.Module):
         super().__init__()
         self.config = config
         heads = Size(config.heads * (config.d_head - config.nodes), config.heads)
-        hidden = _split(config.d_mlp, config.nodes + 1)
+        hidden = _split(config.d_mlp, config.nodes + 1)  # `untied` needs one more neuron a channel
         self.q, self.k, self.v = (TiedLinear(stream, heads, 0.6) for _ in "qkv")
         self.o = TiedLinear(heads, stream, 0.3, pools=True)
         self.up = TiedLinear(stream, hidden, 0.6, pools=True)
@@ -117,6 +118,7 @@ class TiedBlock(nn.Module):
             return torch.cat([plain, y.labels], -1)
 
         q, k, v = by_head(self.q(x.after(skip))), by_head(self.k(x)), by_head(self.v(x))
+        # With the unused labels left out, the vectors are shorter than `d_head`.
         mask, scale = bias[:, :, skip:].transpose(0, 1), self.config.d_head**-0.5
         z = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
         plain, labels = z.split([self.config.d_head - self.config.nodes, x.labels.shape[-1]], -1)
@@ -126,20 +128,22 @@ class TiedBlock(nn.Module):
         hidden = self.up(x)
         threshold = self.threshold(x.plain).movedim(-1, 0)[..., None].contiguous()
         # Taking off what an unused label would give keeps such labels at zero.
-        labels = F.gelu(hidden.labels + threshold) + -F.gelu(threshold)
+        offset = -F.gelu(threshold)  # negated here, where the tensor is small
+        labels = F.gelu(hidden.labels + threshold) + offset
         return self.down(Stream(F.gelu(hidden.plain), labels))
 
     def untied(self, basis: Matrix) -> dict[str, Tensor]:
         """An ordinary block's matrices and biases. `basis` turns our stream into its stream."""
         nodes, reads, writes = self.config.nodes, {}, {}
+        # We list every head's plain part and then the channels; an ordinary block, head by head.
         inner = torch.arange(self.config.heads * self.config.d_head)
         parts = inner.tensor_split([len(self.q.plain)])
-        by_head = torch.cat([part.view(self.config.heads, -1) for part in parts], 1).flatten()
+        order = torch.cat([part.view(self.config.heads, -1) for part in parts], 1).flatten()
         for name, linear in zip("qkv", (self.q, self.k, self.v), strict=True):
             matrix, bias = linear.untied(nodes)
-            reads[f"attn.{name}"] = matrix[by_head], bias[by_head]
+            reads[f"attn.{name}"] = matrix[order], bias[order]
         matrix, bias = self.o.untied(nodes)
-        writes["attn.o"] = matrix[:, by_head], bias
+        writes["attn.o"] = matrix[:, order], bias
 
         # Each hidden channel gets one more neuron, which stands for an unused label.
         plain, channels = len(self.up.plain), len(self.up.mix)
@@ -164,7 +168,7 @@ class TiedBlock(nn.Module):
 def _mean_free_basis(width: int) -> Float[Tensor, "width width-1"]:
     """Orthonormal columns that each sum to zero, so that LayerNorm has no mean to take off."""
     normal = F.normalize(torch.eye(width)[-1] + width**-0.5, dim=0)
-    return (torch.eye(width) - 2 * normal.outer(normal))[:, :-1]
+    return (torch.eye(width) - 2 * normal.outer(normal))[:, :-1].float()
 
 
 class Tied(nn.Module):
@@ -175,19 +179,20 @@ class Tied(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, stream = config, _split(config.width - 1, config.nodes)
-        kinds = torch.tensor([*range(BARE), *[BARE] * config.nodes, *[STEP] * config.nodes])
+        self.config = config
+        stream = _split(config.width - 1, config.nodes)  # LayerNorm takes one dimension away
+        kinds = torch.tensor([*range(MARKS), *[MARKS] * config.nodes, *[MARKS + 1] * config.nodes])
         positions = torch.arange(config.positions)[:, None]
         angles = 2 * math.pi * positions / torch.tensor(PERIODS)
         in_query = positions >= config.layout.goal_position
         waves = torch.cat([angles.sin(), angles.cos(), 2.0 * in_query], 1)
         self.register_buffer("kinds", kinds, persistent=False)
         self.register_buffer("waves", waves, persistent=False)
-        self.embed_kind = nn.Parameter(0.7 * torch.randn(STEP + 1, stream.plain))
-        self.embed_label = nn.Parameter(3 * torch.randn(STEP + 1, stream.channels))
+        self.embed_kind = nn.Parameter(0.7 * torch.randn(KINDS, stream.plain))
+        self.embed_label = nn.Parameter(3 * torch.randn(KINDS, stream.channels))
         self.embed_waves = nn.Parameter(0.25 * torch.randn(waves.shape[1], stream.plain))
         self.blocks = nn.ModuleList(TiedBlock(config, stream) for _ in range(config.layers))
-        self.unembed = TiedLinear(stream, Size(STEP + 1, 1), 0.2)
+        self.unembed = TiedLinear(stream, Size(KINDS, 1), 0.2)
 
     @classmethod
     def random(cls, config: Config, seed: int) -> "Tied":
@@ -197,11 +202,12 @@ class Tied(nn.Module):
 
     def _names(self, tokens: Ids) -> Float[Tensor, "*shape label"]:
         """One-hot labels, and zeros for punctuation."""
-        labels = F.one_hot((tokens - BARE) % self.config.nodes, self.config.nodes)
-        return (labels * (tokens >= BARE)[..., None]).float()
+        labels = F.one_hot((tokens - MARKS) % self.config.nodes, self.config.nodes)
+        return (labels * (tokens >= MARKS)[..., None]).float()
 
     def forward(self, tokens: Ids, position_ids: Ids, visible: Visible, skip: int = 0) -> Logits:
         names, kinds = self._names(tokens), self.kinds[tokens]
+        # Each row keeps the labels that it uses, filled up with unused ones to a common number.
         present = names.amax(1, keepdim=True)
         used = present.topk(int(present.sum(-1).max())).indices
         places = F.embedding(position_ids, self.waves @ self.embed_waves)
@@ -211,10 +217,9 @@ class Tied(nn.Module):
         for block in self.blocks:
             x = block(x, bias, skip if block is self.blocks[-1] else 0)
         of_kinds, (of_used,) = self.unembed(x.normalised(self.config.width))
-        first_step = BARE + self.config.nodes
-        return of_kinds[..., self.kinds].scatter_add(
-            -1, first_step + used.expand_as(of_used), of_used
-        )
+        # A token's logit is that of its kind, and a step's has that of its label added.
+        steps = MARKS + self.config.nodes + used.expand_as(of_used)
+        return of_kinds.index_select(-1, self.kinds).scatter_add(-1, steps, of_used)
 
     @torch.no_grad()
     def untied(self) -> Transformer:
@@ -224,11 +229,11 @@ class Tied(nn.Module):
         labels = self.embed_label[self.kinds, :, None] * names[:, None]
         places = self.waves @ self.embed_waves
         matrix, bias = self.unembed.untied(config.nodes)
-        is_step = (self.kinds == STEP)[:, None]
+        is_step = (self.kinds == MARKS + 1)[:, None]
         outputs = torch.cat([F.one_hot(self.kinds).float(), names * is_step], 1)
+        inputs = torch.cat([self.embed_kind[self.kinds], labels.flatten(1)], 1)
         weights = {
-            "embed.weight": torch.cat([self.embed_kind[self.kinds], labels.flatten(1)], 1)
-            @ basis.T,
+            "embed.weight": inputs @ basis.T,
             "pos_embed.weight": places @ basis.T[: places.shape[1]],
             "unembed.weight": outputs @ matrix @ basis.T,
             "unembed.bias": outputs @ bias,
@@ -239,6 +244,6 @@ class Tied(nn.Module):
             weights |= {f"blocks.{layer}.{name}": w for name, w in block.untied(basis).items()}
             norms += [f"blocks.{layer}.ln1", f"blocks.{layer}.ln2"]
         for name in norms:
-            weights[f"{name}.weight"] = torch.ones(config.width)
-            weights[f"{name}.bias"] = torch.zeros(config.width)
+            weights[f"{name}.weight"] = torch.ones(config.width).float()
+            weights[f"{name}.bias"] = torch.zeros(config.width).float()
         return Transformer.holding(config, weights)
