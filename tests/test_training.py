@@ -1,4 +1,5 @@
 import json
+import math
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -285,7 +286,7 @@ def test_the_shipped_graphs_model_is_a_whole_run_of_the_full_preset():
 def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_out():
     recipe = make_recipe("graphs", "full")
     planner = Planner(Transformer.random(replace(recipe.config, layers=2, width=16), 0))
-    steps = 0, recipe.main_steps - 1, recipe.main_steps
+    steps = 0, recipe.main_steps - 1, recipe.main_steps, recipe.steps - 1
     groups = [group for step in steps for group in pack(recipe, step, {"arms": 20, "rivals": 12})]
     for group in groups:
         packed = planner.net(group.tokens, group.position_ids, group.visible())
@@ -305,13 +306,29 @@ def test_the_review_lowers_the_rate_and_turns_to_the_graphs_where_errors_are_lef
     first = recipe.main_steps
     assert recipe.rate(first - 1) == recipe.rate(first) > 1000 * recipe.rate(recipe.steps - 1) > 0
 
-    def full_size_trees(review):
+    def full_size(family, review):
         rng = Random(0)
-        names = [name for name in lessons(rng, recipe, 2000, review) if name == "deep"]
+        names = [name for name in lessons(rng, recipe, 2000, review) if name == family]
         graphs = [lesson_graphs(rng, recipe, reach, name, review)(rng)[0] for name in names]
-        return sum(len(edges) == 40 for edges in graphs)
+        return sum(len(nx.DiGraph(edges)) == 41 for edges in graphs)
 
-    assert full_size_trees(review=True) > 3 * full_size_trees(review=False) > 0
+    assert full_size("deep", review=1) > 3 * full_size("deep", review=0) > 0
+    for family in ("twin", "scc"):
+        assert full_size(family, review=2) > 2 * full_size(family, review=1) > 0
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 30, None])
+def test_each_review_starts_at_its_own_rate_and_falls_evenly(steps):
+    recipe = make_recipe("graphs", "full", steps=steps)
+    *main, first, second = recipe.stages
+    start = sum(stage.steps for stage in main)
+    for review, stage in enumerate([first, second], 1):
+        for done in range(stage.steps):
+            step = start + done
+            share = min(1 - done / stage.steps, (step + 1) / recipe.warmup)
+            assert recipe.review_at(step) == review
+            assert math.isclose(recipe.rate(step), recipe.learning_rate * stage.rate * share)
+        start += stage.steps
 
 
 def test_a_widened_model_is_the_old_one_on_the_old_graphs(scc):

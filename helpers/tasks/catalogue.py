@@ -36,6 +36,7 @@ class Task:
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
     second_layer: int | None = None  # the one that growth begins with, beside 0; None is the last
     hard_graphs: float = 0  # the share of the last stage of `full` given to the hardest trees
+    reviews: int = 0  # the last stages of `full` that go back over where errors are left
     has_curriculum: bool = False  # its graphs grow as the model gets further
     pretrained: str | None = None  # the model to start from
     in_words: bool = False  # it is told in English, to a pretrained language model
@@ -116,8 +117,9 @@ GRAPHS = Task(
     order_mix=(0.7, 0.15, 0.15),
     schedules={
         "quick": ([(3000, 2, 1.0)], 0.3),
-        "full": ([(2000, 2, 1.0), (3000, 4, 0.7), (5000, 4, 0.7)], 0),
+        "full": ([(2000, 2, 1.0), (3000, 4, 0.7), (5000, 4, 0.7), (5000, 4, 0.5)], 0),
     },
+    reviews=2,
     heads=4,
     width=192,
     nodes=41,
@@ -140,6 +142,7 @@ LANGUAGE = Task(
         "quick": ([(393, 2, 1.0), (657, 2, 0.5)], 1 / 3),
         "full": ([(900, 2, 1.0), (1500, 2, 0.5), (600, 2, 0.25)], 1 / 3),
     },
+    reviews=1,
     heads=1,
     nodes=13,
     edges=12,

@@ -19,7 +19,11 @@ Draw = Callable[[Random], Shape]
 FIRST_REACH = {"arms": 3, "rivals": 2}
 FIRST_IN_WORDS = {"arms": 2}  # a pretrained language model follows one rule, and no more
 PASS_MARK = 0.85  # the share of first steps that must be right before the graphs grow
-REVIEW_WEIGHTS = {"two arms": 0.5, "stars": 0.6, "rivals": 1.3, "deep": 2.3, "scc": 1.5}
+# Each review multiplies the lessons' usual shares by these.
+REVIEW_WEIGHTS = {
+    1: {"two arms": 0.5, "stars": 0.6, "rivals": 1.3, "deep": 2.3, "scc": 1.5},
+    2: {"two arms": 0.4, "stars": 0.35, "rivals": 0.7, "dag": 0.4, "twin": 5.5, "scc": 2.7},
+}
 
 
 def longest(nodes: int, edges: int) -> dict[str, int]:
@@ -126,8 +130,14 @@ LESSONS: dict[str, Callable[[Random, Reach, int, int], Draw]] = {
 }
 
 
-def reviewed(name: str, rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
-    """A lesson of the last stage, which goes back over the graphs where the errors are left."""
+def reviewed(review: int, name: str, rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    """A lesson of the first or second review, which go back over where the errors are left."""
+    if review == 2 and name in ("twin", "scc") and rng.random() < 0.8:
+        family, size = FAMILIES[name], min(nodes, edges)
+        most = family.edges_within(size, edges)
+        # A sparser graph has more forks that lie far from the goal.
+        fewer = rng.randint(0, max(0, most - size) // 2)
+        return partial(family.draw, nodes=size, edges=most - fewer)
     if name == "rivals":  # shorter routes are not kept up by practice on the longest
         reach = {**reach, "rivals": rng.randint(1 + reach["rivals"] // 3, reach["rivals"])}
     if name in ("deep", "scc") and rng.random() < 0.5:

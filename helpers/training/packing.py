@@ -177,32 +177,35 @@ def _one_size(rng: Random, recipe: Recipe, stage: Stage, layout: Layout) -> Pack
     return _stack(rows, layout.list_length(recipe.stage_edges(stage)), room)
 
 
-def lessons(rng: Random, recipe: Recipe, groups: int, review: bool = False) -> list[str]:
+def lessons(rng: Random, recipe: Recipe, groups: int, review: int = 0) -> list[str]:
     """Evenly spaced draws give each lesson nearly its share of a step, which steadies the loss."""
-    weights = curriculum.REVIEW_WEIGHTS if review else {}
+    weights = curriculum.REVIEW_WEIGHTS.get(review, {})
     shares = [share * weights.get(name, 1) for name, share in recipe.families.items()]
     ends = np.cumsum(shares) / sum(shares)
     chosen = np.searchsorted(ends[:-1], (np.arange(groups) + rng.random()) / groups)
     return [list(recipe.families)[index] for index in chosen]
 
 
-def lesson_graphs(
-    rng: Random, recipe: Recipe, reach: Reach, name: str, review: bool = False
-) -> Draw:
+def lesson_graphs(rng: Random, recipe: Recipe, reach: Reach, name: str, review: int = 0) -> Draw:
     if recipe.own_family:
         return partial(_own, recipe)
     if review:
-        return curriculum.reviewed(name, rng, reach, recipe.nodes, recipe.edges)
+        return curriculum.reviewed(review, name, rng, reach, recipe.nodes, recipe.edges)
     return curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
 
 
-def _lesson(rng: Random, recipe: Recipe, layout: Layout, draw: Draw) -> Packed:
+def _lesson(
+    rng: Random, recipe: Recipe, layout: Layout, reach: Reach, name: str, review: int
+) -> Packed:
     """A few graphs of one kind and size, with no more padding than they need."""
+    draw, orders = lesson_graphs(rng, recipe, reach, name, review), recipe.orders
+    if review == 2 and name == "twin" and "backward" in orders:  # the order that is learnt last
+        orders = {"backward": 1.0}
     rows: list[_Row] = []
     offset = room = 0
     multiple = 1 if recipe.tied else ROUND
     for _ in range(GROUP):
-        if shape := _named(rng, recipe, draw, pick(rng, recipe.orders)):
+        if shape := _named(rng, recipe, draw, pick(rng, orders)):
             rows.append(_fill(rng, recipe, layout, shape, room=9 + len(shape[0])))
             offset, room = max(offset, len(rows[-1].listed)), max(room, len(rows[-1].tokens))
             if len(rows) >= min(32, GROUP // (offset + room + -(offset + room) % multiple)):
@@ -219,8 +222,8 @@ def pack(recipe: Recipe, step: int, reach: Reach = curriculum.FIRST_REACH) -> li
     layout = recipe.config.layout
     if not recipe.has_curriculum:
         return [_one_size(rng, recipe, stage, layout)]
-    review = recipe.review and step >= recipe.main_steps
+    review = recipe.review_at(step)
     return [
-        _lesson(rng, recipe, layout, lesson_graphs(rng, recipe, reach, name, review))
+        _lesson(rng, recipe, layout, reach, name, review)
         for name in lessons(rng, recipe, stage.batch, review)
     ]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field, fields, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from helpers.arguments import choose, misspelt
@@ -55,7 +56,7 @@ class Recipe:
     small_graphs: float = 0.1  # the share of graphs drawn at a smaller size
     hard_graphs: float = 0  # the share of the last stage given to where the last errors are
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
-    review: bool = False  # the last stage has lessons of its own, and its rate falls to zero
+    review: int = 0  # so many last stages have their own lessons, and a rate that falls to zero
     own_family: Family | None = field(default=None, compare=False)  # `families` has its checksum
 
     def stored(self) -> dict[str, object]:
@@ -107,13 +108,19 @@ class Recipe:
 
     @property
     def main_steps(self) -> int:
-        """Those before the review, if there is one."""
-        return self.steps - self.stages[-1].steps if self.review else self.steps
+        """Those before the reviews."""
+        return sum(stage.steps for stage in self.stages[: len(self.stages) - self.review])
+
+    def review_at(self, step: int) -> int:
+        """Which review a step belongs to, counting from 1, or 0 if it comes before them."""
+        starts = accumulate((stage.steps for stage in self.stages[:-1]), initial=0)
+        return sum(step >= start for start in list(starts)[len(self.stages) - self.review :])
 
     def rate(self, step: int) -> float:
         end = self.main_steps
-        if step >= end:
-            left = (self.steps - step) / (self.steps - end)
+        if review := self.review_at(step):
+            so_far = self.stages[: len(self.stages) - self.review + review]
+            left = (sum(stage.steps for stage in so_far) - step) / so_far[-1].steps
         else:
             left = (end - step) / (self.cooldown * end) if self.cooldown else 1
         return (
@@ -221,7 +228,7 @@ def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
         plain_weight=task.plain_weight,
         init=settings.init or task.pretrained,
         warmup=20 if task.in_words else 100,
-        review=task.has_curriculum and preset == "full",
+        review=task.reviews if preset == "full" else 0,
     )
 
 
