@@ -75,8 +75,7 @@ class _Run:
             print(f"Resuming from step {self.step}.")
         wanted = self.recipe.preset != "original" and not self.recipe.tied
         bf16 = wanted and bf16_helps(device)
-        if wanted and not bf16:
-            print("bf16 does not help on this machine; falling back to fp32.")
+        self.fell_back = wanted and not bf16
         kind = Tuning if self.recipe.in_words else small.Small
         self.learner: Learner = kind(self.recipe, stored.state if saved else None, device, bf16)
         weights = self.learner.matrices, self.learner.rest
@@ -121,7 +120,8 @@ class _Run:
         self.learner.begin(stage, example)
         if not self.machine.endswith(how := str(self.learner)):
             self.machine = f"{self.machine}, then {how}" if self.machine else how
-            print(f"Training: {how}.", flush=True)
+            why = " bf16 does not help on this machine; falling back to fp32." * self.fell_back
+            print(f"Training: {how}.{why}", flush=True)
 
     def _finite_mean(self, losses: list[Tensor]) -> float:
         loss = torch.stack(losses).mean().item()
