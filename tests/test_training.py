@@ -371,7 +371,7 @@ def test_a_snapshot_or_a_namesake_is_not_taken_for_the_run(tmp_path):
 @pytest.mark.parametrize("helps", [False, True])
 def test_a_run_first_says_how_it_trains_with_or_without_bf16(helps, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("helpers.training.loop.bf16_helps", lambda device: helps)
-    helpers.train("trees", "smoke", checkpoint=tmp_path / "m", layers=2, width=16, steps=2)
+    tiny(tmp_path / "m", steps=2)
     first = capsys.readouterr().out.splitlines()[0]
     assert first.startswith(f"Training: eager {'bf16' if helps else 'fp32'}")
     assert ("falling back to fp32" in first) != helps

@@ -146,6 +146,13 @@ def reviewed(review: int, name: str, rng: Random, reach: Reach, nodes: int, edge
     return LESSONS[name](rng, reach, nodes, edges)
 
 
+def lesson_orders(review: int, name: str, usual: dict[str, float]) -> dict[str, float]:
+    """The second review lists `twin` trees backward, which is the order that is learnt last."""
+    if review == 2 and name == "twin" and "backward" in usual:
+        return {"backward": 1.0}
+    return usual
+
+
 def watched_size(family: str, nodes: int, edges: int) -> tuple[int, int]:
     """The size at which a family is scored during training."""
     nodes = min(nodes, 24 if family == "dag" else 16)

@@ -198,9 +198,8 @@ def _lesson(
     rng: Random, recipe: Recipe, layout: Layout, reach: Reach, name: str, review: int
 ) -> Packed:
     """A few graphs of one kind and size, with no more padding than they need."""
-    draw, orders = lesson_graphs(rng, recipe, reach, name, review), recipe.orders
-    if review == 2 and name == "twin" and "backward" in orders:  # the order that is learnt last
-        orders = {"backward": 1.0}
+    draw = lesson_graphs(rng, recipe, reach, name, review)
+    orders = curriculum.lesson_orders(review, name, recipe.orders)
     rows: list[_Row] = []
     offset = room = 0
     multiple = 1 if recipe.tied else ROUND

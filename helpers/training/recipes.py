@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, field, fields, replace
-from itertools import accumulate
 from typing import NamedTuple
 
 from helpers.arguments import choose, misspelt
@@ -87,11 +86,18 @@ class Recipe:
     def steps(self) -> int:
         return sum(stage.steps for stage in self.stages)
 
+    def _place(self, step: int) -> tuple[int, int]:
+        """The index of a step's stage, and the step at which that stage ends."""
+        end = 0
+        for index, stage in enumerate(self.stages):
+            end += stage.steps
+            if step < end:
+                return index, end
+        return len(self.stages) - 1, end
+
     def stage(self, step: int) -> Stage:
-        for stage in self.stages:
-            if (step := step - stage.steps) < 0:
-                break
-        return stage
+        index, _ = self._place(step)
+        return self.stages[index]
 
     def stage_edges(self, stage: Stage) -> int:
         """As dense as the full-size graphs."""
@@ -113,15 +119,16 @@ class Recipe:
 
     def review_at(self, step: int) -> int:
         """Which review a step belongs to, counting from 1, or 0 if it comes before them."""
-        starts = accumulate((stage.steps for stage in self.stages[:-1]), initial=0)
-        return sum(step >= start for start in list(starts)[len(self.stages) - self.review :])
+        index, _ = self._place(step)
+        later_stages = len(self.stages) - 1 - index
+        return max(0, self.review - later_stages)
 
     def rate(self, step: int) -> float:
-        end = self.main_steps
-        if review := self.review_at(step):
-            so_far = self.stages[: len(self.stages) - self.review + review]
-            left = (sum(stage.steps for stage in so_far) - step) / so_far[-1].steps
+        if self.review_at(step):
+            index, end = self._place(step)
+            left = (end - step) / self.stages[index].steps
         else:
+            end = self.main_steps
             left = (end - step) / (self.cooldown * end) if self.cooldown else 1
         return (
             self.learning_rate
