@@ -118,6 +118,41 @@ class Problem:
         return ",".join(f"{a}>{b}" for a, b in self.edges) + f"|{self.goal}:{self.start}"
 
 
+class Answer(list[Node]):
+    """A model's path. It is a list, which prints as wrong unless it is a shortest path.
+
+    >>> problem = Problem([(0, 1), (0, 2)], start=0, goal=2)
+    >>> [Answer([0, 2], problem), Answer([0, 1], problem)]
+    [[0, 2], [0, 1] (wrong: 0>1 is on no shortest path)]
+    """
+
+    # `dataclasses.asdict` and its like rebuild a list from its items alone.
+    def __init__(self, path: Iterable[Node] = (), problem: Problem | None = None) -> None:
+        super().__init__(path)
+        self.problem = problem
+
+    @property
+    def fault(self) -> str | None:
+        """The first bad step, in words. `None` if the path is right."""
+        if (problem := self.problem) is None or problem.is_shortest(self):
+            return None
+        if self[:1] != [problem.start]:
+            return f"it does not begin at the start, {problem.start!r}"
+        invented = [(a, b) for a, b in pairwise(self) if (a, b) not in problem.edges]
+        for a, b in pairwise(self):
+            if a == problem.goal:
+                return f"{a!r}>{b!r} goes on past the goal"
+            if (a, b) in invented:
+                return f"{a!r}>{b!r} is no edge"
+            if b not in problem.right_steps(a):
+                later = ", and later {!r}>{!r} is no edge".format(*invented[0]) if invented else ""
+                return f"{a!r}>{b!r} is on no shortest path{later}"
+        return f"it stops at {self[-1]!r}, short of the goal"
+
+    def __repr__(self) -> str:
+        return super().__repr__() + (f" (wrong: {fault})" if (fault := self.fault) else "")
+
+
 def _read_edges(graph: nx.DiGraph | Iterable[Edge]) -> tuple[Edge, ...]:
     undirected_view = isinstance(graph, EdgeView | MultiEdgeView)
     if undirected_view or (isinstance(graph, nx.Graph) and not graph.is_directed()):
