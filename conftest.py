@@ -5,6 +5,13 @@ import pytest
 import helpers
 
 
+def pytest_ignore_collect(collection_path, config):
+    """To import a notebook is to run it. Only the modules in folders beside it are collected."""
+    return (
+        collection_path.parent == config.rootpath / "notebooks" and collection_path.is_file()
+    ) or None
+
+
 @pytest.fixture(autouse=True)
 def _docstring_examples(request, doctest_namespace, monkeypatch):
     if isinstance(request.node, pytest.DoctestItem):

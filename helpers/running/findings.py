@@ -1,6 +1,6 @@
 """What a notebook's cell shows in order to speak in the report. See docs/developing.md.
 
-Both are ordinary outputs with a note in their metadata, so the executed notebook holds everything.
+These are ordinary outputs with a note in their metadata, so an executed notebook holds everything.
 """
 
 import io
@@ -9,29 +9,26 @@ from collections.abc import Iterable
 import PIL.Image
 from IPython.display import Image, Markdown
 
-from helpers.arguments import choose
 from helpers.drawing.canvas import Figure
 
-TOPICS = {"main": "The main claim", "differs": "Where our models differ", "new": "What is new"}
 DPI, SHOWN_AT = 135, 90  # the spare pixels are for a reader who enlarges a figure
 
 
-def finding(text: str, topic: str = "new") -> Markdown:
-    """A plain sentence or two in Markdown, for the report's opening and the head of its section.
+def finding(text: str, headline: bool = False) -> Markdown:
+    """The answer to the notebook's question, in Markdown. It begins the report's section.
 
-    Args:
-        topic: `main` for the paper's main claim, `differs` for where our models differ from the
-            paper's, or `new`.
+    With `headline`, it is also in the report's opening.
 
-    >>> finding(f"The model plans {3 + 4} edges ahead.").metadata
-    {'finding': 'new'}
+    >>> finding(f"The model plans {3 + 4} edges ahead.").data
+    'The model plans 7 edges ahead.'
     """
-    choose("topic", topic, TOPICS)
-    return Markdown(text, metadata={"finding": topic})
+    return Markdown(text, metadata={"finding": True, "headline": headline})
 
 
-def described(figure: Figure, description: str) -> Image:
+def described(figure: Figure, caption: str, headline: bool = False) -> Image:
     """A figure, with plain text that says what is drawn: its caption, and its text alternative.
+
+    With `headline`, it is also in the report's opening.
 
     >>> from helpers import drawing
     >>> described(drawing.figure()[0], "Empty axes.").alt
@@ -40,7 +37,8 @@ def described(figure: Figure, description: str) -> Image:
     picture = PIL.Image.open(io.BytesIO(figure.encode(dpi=DPI))).convert("RGB")
     buffer = io.BytesIO()
     picture.quantize(256, PIL.Image.Quantize.MAXCOVERAGE).save(buffer, "png")
-    return Image(buffer.getvalue(), alt=description, width=round(SHOWN_AT * figure.get_figwidth()))
+    width = round(SHOWN_AT * figure.get_figwidth())
+    return Image(buffer.getvalue(), alt=caption, width=width, metadata={"headline": headline})
 
 
 def listed(items: Iterable[object]) -> str:

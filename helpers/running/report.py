@@ -15,7 +15,6 @@ import nbformat
 from nbformat import NotebookNode
 
 from helpers import files
-from helpers.running.findings import TOPICS
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("helpers.running"),
@@ -24,6 +23,7 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+TOPICS = {True: "Findings"}
 HEADING = re.compile(r"^(#{2,3} .*)$", re.M)
 RUN_IN_TITLE = re.compile(r"\*\*(.+?)\.?\*\*\s*")
 _markdown = mistune.create_markdown(escape=True, plugins=["table"])
