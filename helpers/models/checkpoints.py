@@ -20,16 +20,21 @@ from helpers.tasks.catalogue import find_task
 
 FORMAT = "planning-circuits"
 FIELDS = ("config", "vocab", "recipe", "seed", "commit", "step", "log", "machine")
-LATER_FIELDS = ("digest", "init_digest")  # a file may predate these
+HEADER = ("format", "format_version")
+SEAL = "metadata_digest"  # covers the rest of the metadata
+UNSEALED = {*HEADER, *FIELDS, "digest", "init_digest"}  # all that a file from before the seal holds
 UNTRAINED: dict[str, object] = {"recipe": None, "seed": None, "step": 0, "log": [], "machine": ""}
 OPTIMISER = "optimiser."  # prefix of the tensors that make a checkpoint a training state
 Info = dict[str, Any]  # the metadata, as docs/formats.md describes it
 
 
-class Checkpoint(NamedTuple):
-    net: Transformer
-    info: Info
-    optimiser: dict[str, Tensor]  # empty unless it is an unfinished run
+class Damaged(ValueError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(path, cause)
+
+    def __str__(self) -> str:
+        path, cause = self.args
+        return f"{path} is damaged ({cause}). Copy it again, or train it again with overwrite=True."
 
 
 class Stored(NamedTuple):
@@ -37,7 +42,23 @@ class Stored(NamedTuple):
 
     weights: dict[str, Tensor]
     info: Info
-    optimiser: dict[str, Tensor]
+    optimiser: dict[str, Tensor]  # empty unless it is an unfinished run
+
+    @property
+    def is_adapter(self) -> bool:
+        return "lora" in self.info.get("config", ())
+
+    def model(self) -> Transformer:
+        """That of an unfinished run has only the layers then switched on."""
+        net = _build(self.info, self.weights)
+        if not self.optimiser:
+            return net
+        left = self.info["step"]
+        for steps, layers, *_ in self.info["recipe"]["stages"]:
+            net.in_use, left = tuple(layers), left - steps
+            if left <= 0:
+                break
+        return Transformer.holding(net.config, net.weights())
 
 
 def digest(tensors: Mapping[str, Tensor], about: object = None) -> str:
@@ -87,29 +108,34 @@ def write(
         "digest": digest(tensors, about),
     }
     metadata = {"format": FORMAT} | {key: json.dumps(value) for key, value in fields.items()}
-    files.write(path, safetensors.torch.save(tensors, metadata))
+    files.write(path, safetensors.torch.save(tensors, metadata | {SEAL: digest({}, metadata)}))
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    if not path.is_file():
+    try:
+        path.open("rb").close()  # safetensors calls a file that it may not read "not found"
+    except (FileNotFoundError, IsADirectoryError):
         shipped = ", ".join(map(repr, files.SHIPPED))
         raise FileNotFoundError(
             f"There is no checkpoint at {path}. Give {shipped} or a .safetensors file. For a "
             "Hugging Face model, also give task='language'."
-        )
+        ) from None
     require_memory(2 * path.stat().st_size, f"Reading {path}", "Use a larger machine.")
     try:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
             return tensors, dict(file.metadata() or {})
     except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} is truncated or not a safetensors file ({error}). Copy or train it again. "
-            "For someone else's weights, also give `vocab`."
+        raise Damaged(
+            path,
+            f"it is truncated or not a safetensors file: {error}. For someone else's weights, "
+            "also give `vocab`",
         ) from None
 
 
 def _build(info: Info, weights: dict[str, Tensor]) -> Transformer:
+    if "lora" in info["config"]:
+        raise ValueError("That file tunes a language model. Use it with the task 'language'.")
     config = Config(**info["config"])
     # Each of these would be slow to outline if it were huge.
     if config.layers > len(weights) or config.nodes != count_nodes(info["vocab"]):
@@ -117,55 +143,56 @@ def _build(info: Info, weights: dict[str, Tensor]) -> Transformer:
     return Transformer.holding(config, weights)
 
 
-def read_stored(path: Path) -> Stored:
-    """A file's contents, checked."""
+def read_stored(path: Path, foreign: bool = False) -> Stored:
+    """A checkpoint, training state or adapter of ours, checked.
+
+    With `foreign`, someone else's file is not refused: it gives its tensors, and no `info`.
+    """
     tensors, metadata = read_safetensors(path)
+    seal, version = metadata.pop(SEAL, None), metadata.get("format_version", "")
+    if seal is not None and seal != digest({}, metadata):
+        newer = ". Or it is of a newer format: upgrade" * (version != str(files.FORMAT_VERSION))
+        raise Damaged(path, f"its metadata do not match their digest{newer}")
     if metadata.get("format") != FORMAT:
+        if foreign:
+            return Stored(tensors, {}, {})
         raise ValueError(
             f"{path} is not a {FORMAT} checkpoint. Give a file written by `helpers.train` or "
             "`planner.save`; or for someone else's weights, also give `vocab`."
         )
-    version = metadata.get("format_version", "")
     files.check_version(path, int(version) if version.isdigit() else version)
+    if odd := {*FIELDS} - metadata.keys() or (seal is None and metadata.keys() - UNSEALED):
+        raise Damaged(path, f"its metadata lack or should not have {sorted(odd)}")
     try:
-        info = {key: json.loads(metadata[key]) for key in FIELDS}
-        info |= {key: json.loads(metadata[key]) for key in LATER_FIELDS if key in metadata}
-        weights = {name: t.float() for name, t in tensors.items() if not name.startswith(OPTIMISER)}
-        if not find_task(info["config"]["task"]).in_words:
-            _build(info, weights)
-        check_finite(tensors)
-        about = {key: info[key] for key in ("config", "vocab")}
-        if "digest" in info and info["digest"] != digest(tensors, about):
-            raise ValueError("its tensors do not match their digest")
+        info = {key: json.loads(text) for key, text in metadata.items() if key not in HEADER}
+        return _checked(tensors, info)
     except (ArithmeticError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        reason = error if type(error) is ValueError else repr(error)
-        raise ValueError(f"{path} is damaged ({reason}). Copy or train it again.") from None
-    names = [name for name in tensors if name.startswith(OPTIMISER)]
-    return Stored(weights, info, {name.removeprefix(OPTIMISER): tensors[name] for name in names})
+        raise Damaged(path, error if type(error) is ValueError else repr(error)) from None
+
+
+def _checked(tensors: dict[str, Tensor], info: Info) -> Stored:
+    state = {name for name in tensors if name.startswith(OPTIMISER)}
+    weights = {name: tensor.float() for name, tensor in tensors.items() if name not in state}
+    stored = Stored(weights, info, {name.removeprefix(OPTIMISER): tensors[name] for name in state})
+    find_task(info["config"]["task"])
+    if not stored.is_adapter:
+        _build(info, weights)
+    check_finite(tensors)
+    about = {key: info[key] for key in ("config", "vocab")}
+    if "digest" in info and info["digest"] != digest(tensors, about):
+        raise ValueError("its tensors do not match their digest")
+    return stored
 
 
 def is_adapter(path: Path) -> bool:
-    """Whether this is a file of ours that tunes a language model."""
-    if not path.is_file() or read_safetensors(path)[1].get("format") != FORMAT:
-        return False
-    return "lora" in read_stored(path).info["config"]
+    return path.is_file() and read_stored(path, foreign=True).is_adapter
 
 
-def read(path: Path) -> Checkpoint:
+def read(path: Path) -> tuple[Transformer, Info, dict[str, Tensor]]:
     weights, info, optimiser = read_stored(path)
-    if "lora" in info["config"]:
-        raise ValueError(f"{path} tunes a language model. Use it with the task 'language'.")
-    return Checkpoint(_build(info, weights), info, optimiser)
+    return _build(info, weights), info, optimiser
 
 
 def read_model(path: Path) -> tuple[Transformer, Info]:
-    """The model in a file. That of an unfinished run has only the layers then switched on."""
-    net, info, optimiser = read(path)
-    if optimiser:
-        left = info["step"]
-        for steps, layers, *_ in info["recipe"]["stages"]:
-            net.in_use, left = tuple(layers), left - steps
-            if left <= 0:
-                break
-        net = Transformer.holding(net.config, net.weights())
-    return net, info
+    stored = read_stored(path)
+    return stored.model(), stored.info

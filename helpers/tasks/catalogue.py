@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from random import Random
 
 import networkx as nx
 
 from helpers.arguments import choose
 from helpers.tasks import queries
+from helpers.tasks.families import FAMILIES
 from helpers.tasks.problems import Problem, Shape, parents_of
 
 # The stages at full size as (steps, graphs a step, rate), and the share of steps that cools down.
@@ -41,6 +43,12 @@ class Task:
     pretrained: str | None = None  # the model to start from
     in_words: bool = False  # it is told in English, to a pretrained language model
     pairs: int = 1000  # that the circuit finder draws by default
+
+    @cached_property
+    def possible_families(self) -> tuple[str, ...]:
+        """Its own, and any other whose graphs its models can take."""
+        drawn = {name: f.draw(Random(0), 16, f.edge_count(16)) for name, f in FAMILIES.items()}
+        return tuple(name for name, shape in drawn.items() if not self.fault(Problem(*shape)))
 
 
 def _no_fault(problem: Problem) -> None:

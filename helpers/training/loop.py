@@ -11,7 +11,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from helpers import files
-from helpers.limits import keep_freed_memory
 from helpers.models.checkpoints import Info
 from helpers.tasks.curriculum import Reach
 from helpers.training import monitor, optimisers, small
@@ -86,7 +85,6 @@ class _Run:
         self.reach = last.get("reach") or monitor.first_reach(self.recipe)
 
     def fit(self, show: Show | None) -> None:
-        keep_freed_memory()
         recipe, stage, losses = self.recipe, None, []
         progress = Progress(recipe, self.step, show)
         for groups in self.learner.batches(range(self.step, recipe.steps), lambda: self.reach):
