@@ -1,7 +1,7 @@
 """Whole-path accuracy on the fixed evaluation sets, beside what simple rules score."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from random import Random
 
@@ -17,7 +17,7 @@ from helpers.tasks.sampling import ORDERS, NoSuchProblem
 Sets = Iterator[tuple[str, str, list[Problem]]]  # each with its name and edge order
 # Each rule scores a child by the distances to the nodes that it leads to.
 RULES: dict[str, Callable[[list[int]], int]] = {
-    "random walk": lambda reach: 0,
+    "random walk": lambda below: 0,
     "deeper branch": max,
     "larger subtree": len,
 }
@@ -90,13 +90,11 @@ def _trivial(planner: Planner, n: int) -> Sets:
     yield "two nodes", "shuffled", pairs[0] + pairs[1]
 
 
-EXTRA_SETS = {
-    "smaller graphs": _smaller_graphs,
-    "inner nodes": _inner_nodes,
-    "two bare chains": _two_bare_chains,
-    "even lengths": _even_lengths,
-    "paper's size": _papers_size,
-    "trivial": _trivial,
+EXTRA_SETS = {  # by task, beside each of its families in each edge order
+    "trees": (_smaller_graphs, _inner_nodes, _two_bare_chains),
+    "scc": (_smaller_graphs, _even_lengths),
+    "graphs": (_papers_size, _trivial),
+    "language": (_two_bare_chains,),
 }
 
 
@@ -104,8 +102,8 @@ def _sets(planner: Planner, n: int) -> Sets:
     for family in planner.task.families:
         for order in ORDERS:
             yield family, order, planner.sample(family, n, order=order)
-    for name in planner.task.extra_sets:
-        yield from EXTRA_SETS[name](planner, n)
+    for sets in EXTRA_SETS[planner.task.name]:
+        yield from sets(planner, n)
 
 
 def evaluate(planner: Planner, n: int) -> pd.DataFrame:
@@ -147,7 +145,22 @@ def accuracy(counts: pd.DataFrame, by: tuple[str, ...] = ("set", "order")) -> pd
     return (100 * table).round(2).assign(n=totals["n"])
 
 
-def reach(counts: pd.DataFrame) -> int:
-    """How far off a goal can be with 90% right, between two chains that differ in nothing else."""
-    chains = counts[counts["set"] == "two bare chains"].sort_values("length")
-    return 1 + int((chains["right"] >= 0.9 * chains["n"]).cumprod().sum())
+def recheck(planner: Planner, counts: pd.DataFrame, n: int) -> pd.DataFrame:
+    """Accuracy measured now on `n` problems a set, beside that of some stored `counts`."""
+    now = accuracy(evaluate(planner, n))
+    return now[["model", "low", "high", "n"]].assign(stored=accuracy(counts)["model"])
+
+
+def hardest(planner: Planner, counts: pd.DataFrame) -> tuple[pd.Series, list[Problem]]:
+    """The family, order and length with the largest share of errors: its counts, and problems."""
+    main = counts[counts["set"].isin(planner.task.families)]
+    worst = main.loc[(main["right"] / main["n"]).idxmin(), ["set", "order", "length", "n", "right"]]
+    n = main["n"][(main["set"] == worst["set"]) & (main["order"] == worst["order"])].sum()
+    drawn = planner.sample(worst["set"], int(n), order=worst["order"])
+    return worst, [problem for problem in drawn if len(problem.path) - 1 == worst["length"]]
+
+
+def mistakes(planner: Planner, problems: Sequence[Problem]) -> list[tuple[Problem, Path]]:
+    """Each problem for which the model writes no shortest path, with what it writes."""
+    answers = zip(problems, planner.solve(problems), strict=True)
+    return [(problem, path) for problem, path in answers if not problem.is_shortest(path)]

@@ -8,18 +8,19 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from random import Random
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
 from helpers.arguments import Size, Whole, checked, choose, read
-from helpers.display import DrawsItself
 from helpers.models.planner import Planner
 from helpers.stats import proportion
 from helpers.tasks import forks
-from helpers.tasks.curriculum import Draw
-from helpers.tasks.problems import Node, Problem, distances, parents_of
-from helpers.tasks.sampling import ORDERS, check_count, sample
+from helpers.tasks.problems import Problem, Shape
+from helpers.tasks.sampling import ORDERS, check_count
+
+if TYPE_CHECKING:
+    from helpers.drawing.canvas import Figure
 
 ARMS = range(2, 6)
 KINDS = (
@@ -32,12 +33,12 @@ KINDS = (
 class Cell(NamedTuple):
     graphs: str
     distance: int
-    draw: Draw
+    draw: Callable[[Random], Shape]
     chance: float  # of a guess at the fork
 
 
 @dataclass(frozen=True)
-class Lookahead(DrawsItself):
+class Lookahead:
     """`table` has a row for each kind of `graphs`, edge `order` and `distance`.
 
     `accuracy` is the share of whole paths that are right, between `low` and `high` with 95%
@@ -56,15 +57,23 @@ class Lookahead(DrawsItself):
         groups = self.table.groupby(["graphs", "order"], sort=False)[["distance", "accuracy"]]
         return groups.apply(farthest).unstack(sort=False)
 
+    def figure(self) -> "Figure":
+        """A panel for each kind of graph, with a line for each edge order."""
+        from helpers.drawing.lookahead import lookahead_figure
+
+        return lookahead_figure(self)
+
+    def _repr_png_(self) -> bytes:
+        return self.figure()._repr_png_()
+
 
 def cells(nodes: int, edges: int) -> Iterator[Cell]:
     """Every kind of graph, at every distance that fits in so many nodes and edges."""
     room = min(nodes - 1, edges)
     for arms in ARMS:
         for distance in range(1, room // arms + 1):
-            yield Cell(
-                f"{arms} arms", distance, partial(forks.star, arms=arms, length=distance), 1 / arms
-            )
+            draw = partial(forks.star, arms=arms, length=distance)
+            yield Cell(f"{arms} arms", distance, draw, 1 / arms)
     for arms in ARMS:
         for distance in range(1, (room - 1) // arms + 1):
             extras = min(room - arms * distance, arms * distance)
@@ -77,16 +86,28 @@ def cells(nodes: int, edges: int) -> Iterator[Cell]:
         yield Cell("rival routes, closed", distance, draw, 1 / 2)
 
 
-def problems_of(
-    cell: Cell, n: int, nodes: int, order: str = "shuffled", seed: int = 0
-) -> list[Problem]:
-    """Held-out problems, with labels below `nodes`."""
-    return sample(cell.draw, n, **_choices(cell, nodes, order, seed))
+def _takes(planner: Planner, cell: Cell) -> bool:
+    """Extras are hung on at random, so one draw that happens to be a tree would not tell."""
+    rng = Random(0)
+    return not any(planner.task.fault(Problem(*cell.draw(rng))) for _ in range(50))
 
 
-def _choices(cell: Cell, nodes: int, order: str, seed: int) -> dict[str, Any]:
+def _score(planner: Planner, cell: Cell, order: str, n: int, nodes: int, seed: int) -> dict:
     own_seed = f"{seed} {cell.graphs} {cell.distance}"
-    return {"seed": own_seed, "order": order, "nodes": nodes, "labels": nodes}
+    problems = planner.sample(cell.draw, n, seed=own_seed, order=order, nodes=nodes, labels=nodes)
+    solved = list(zip(problems, planner.solve(problems), strict=True))
+    whole = proportion(sum(problem.is_shortest(path) for problem, path in solved), n)
+    return {
+        "graphs": cell.graphs,
+        "order": order,
+        "distance": cell.distance,
+        "accuracy": whole.value,
+        "low": whole.low,
+        "high": whole.high,
+        "n": n,
+        "first step": sum(path[:2] == problem.path[:2] for problem, path in solved) / n,
+        "chance": cell.chance,
+    }
 
 
 def _several(value: object) -> list:
@@ -113,7 +134,7 @@ def lookahead(
         distances: Only these. For rival routes, it is the length of the shorter. A language
             model can be given longer ones than it was trained on.
 
-    >>> result = lookahead(helpers.load("trees"), 20, graphs="2 arms", orders="shuffled")
+    >>> result = lookahead(helpers.load("trees"), 10, graphs="2 arms", orders="shuffled")
     >>> int(result.reach().loc["2 arms", "shuffled"])
     7
     """
@@ -131,58 +152,14 @@ def lookahead(
 
     rows = []
     for cell in cells(nodes, edges):
-        if cell.graphs not in graphs or (wanted is not None and cell.distance not in wanted):
-            continue
-        if any(map(planner.task.fault, problems_of(cell, 50, nodes))):
-            continue
-        for order in orders:
-            problems = planner.sample(cell.draw, n, **_choices(cell, nodes, order, seed))
-            solved = list(zip(problems, planner.solve(problems), strict=True))
-            whole = proportion(sum(problem.is_shortest(path) for problem, path in solved), n)
-            first = sum(path[:2] == problem.path[:2] for problem, path in solved) / n
-            rows.append((cell.graphs, order, cell.distance, *whole, first, cell.chance))
+        asked_for = cell.graphs in graphs and (wanted is None or cell.distance in wanted)
+        if asked_for and _takes(planner, cell):
+            rows += [_score(planner, cell, order, n, nodes, seed) for order in orders]
     if not rows:
         raise ValueError(f"{planner} takes no such graphs. Choose other `graphs` or `distances`.")
-    columns = [
-        "graphs",
-        "order",
-        "distance",
-        "accuracy",
-        "low",
-        "high",
-        "n",
-        "first step",
-        "chance",
-    ]
-    return Lookahead(pd.DataFrame(rows, columns=columns))
+    return Lookahead(pd.DataFrame(rows))
 
 
-# Rules that do not search, as controls. Each scores a child of the start, and the best is taken.
-
-
-def _two_ahead(problem: Problem, child: Node) -> float:
-    """Takes a child from which the goal is in sight, and avoids a dead end that is."""
-    ahead = distances(problem.children, child)
-    if ahead.get(problem.goal, 3) <= 2:
-        return 3 - ahead[problem.goal]
-    return 0 if max(ahead.values()) >= 2 else -1
-
-
-def _two_back(problem: Problem, child: Node) -> float:
-    return -min(3, distances(parents_of(problem.edges), problem.goal).get(child, 3))
-
-
-RULES: dict[str, Callable[[Problem, Node], float]] = {
-    "deeper branch": lambda problem, child: max(distances(problem.children, child).values()),
-    "larger branch": lambda problem, child: len(distances(problem.children, child)),
-    "first listed": lambda problem, child: -problem.edges.index((problem.start, child)),
-    "two edges ahead": _two_ahead,
-    "two edges back": _two_back,
-}
-
-
-def rule_is_right(rule: str, problem: Problem, rng: Random) -> bool:
-    """Whether a rule takes the right first step, with ties broken at random."""
-    children = problem.children[problem.start]
-    best = max(children, key=lambda child: (RULES[rule](problem, child), rng.random()))
-    return best in problem.right_steps(problem.start)
+def reach(planner: Planner, n: int = 100) -> int:
+    """The longest lookahead up to which two shuffled arms are 90% right, on `n` graphs a length."""
+    return int(lookahead(planner, n, graphs="2 arms", orders="shuffled").reach().iloc[0, 0])

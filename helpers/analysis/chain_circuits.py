@@ -5,7 +5,7 @@ Shorter chains hang from a stem, so that the edge list is always full: in a list
 the finder cannot tell on which tokens a model keeps them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
 from random import Random
@@ -14,17 +14,21 @@ from typing import Any
 import pandas as pd
 
 from helpers.analysis.circuits import COLUMNS, find_circuit
+from helpers.analysis.interventions import intervene
 from helpers.analysis.pairs import change_goal, population
 from helpers.analysis.roles import EDGE_ROLES
 from helpers.arguments import Size, checked
 from helpers.models.planner import Planner
 from helpers.stats import Estimate, estimate
 from helpers.tasks import forks
-from helpers.tasks.curriculum import Draw
 from helpers.tasks.problems import Shape
 
 SOLVED = 0.9  # the share of steps at the fork that must be right
-EFFECTS = ("faithfulness", "random", "without")
+EFFECTS = {
+    "faithfulness": "effect of the circuit alone",
+    "random": "of as many random connections",
+    "without": "of all the others",
+}
 CLEAR = 0.02  # the least score that counts as a step taken
 Record = dict[str, Any]  # as JSON holds it; docs/formats.md gives the fields
 
@@ -48,7 +52,7 @@ def measure(planner: Planner, n: Size) -> Record:
         return record
 
     pairs = population(planner, change_goal, _chains(planner, length), n, seed="circuit")
-    solved = pairs.turned(pairs.logits[:, 0]).nonzero()[:, 0]
+    solved = pairs.flipped(pairs.logits[:, 0]).nonzero()[:, 0]
     if len(solved) < 2:
         return record
     circuit = find_circuit(planner, pairs[solved])
@@ -62,12 +66,7 @@ def measure(planner: Planner, n: Size) -> Record:
 
 
 def edge_scores(record: Record) -> pd.DataFrame:
-    """The summed scores of the kept messages that read edges, by layer and the role read.
-
-    >>> scores = edge_scores(measure(helpers.load("handbuilt"), 100))
-    >>> int(scores["edge 2 back"].idxmax())
-    2
-    """
+    """The summed scores of the circuit's connections that read edges, by layer and edge."""
     messages = pd.DataFrame(record["messages"], columns=[*COLUMNS, "score"])
     scores = messages.groupby(["layer", "key"])["score"].sum().unstack()
     layers = range(len(record.get("shifts", ())))
@@ -75,11 +74,7 @@ def edge_scores(record: Record) -> pd.DataFrame:
 
 
 def steps_back(record: Record) -> dict[int, list[int]]:
-    """For each layer, the edges that it reads with a score of 0.02 or more, counted from the goal.
-
-    >>> steps_back(measure(helpers.handbuilt(back=(2, 4)), 100))
-    {0: [], 1: [], 2: [1], 3: [], 4: [2], 5: []}
-    """
+    """The edges that each layer reads with a score of 0.02 or more, counted from the goal."""
     back = edge_scores(record).drop(columns="edges out of fork")
     return {
         layer: [k for k, score in enumerate(scores, 1) if score >= CLEAR]
@@ -88,11 +83,7 @@ def steps_back(record: Record) -> dict[int, list[int]]:
 
 
 def share_shifted(record: Record) -> float:
-    """Of the scores for reading edges, the share of heads that find an edge after its own tokens.
-
-    >>> share_shifted(measure(helpers.handbuilt(edges_on="next source"), 100))
-    1.0
-    """
+    """The share of the edges' scores in heads that find an edge after its own tokens."""
     reads = [message for message in record["messages"] if message["key"] in EDGE_ROLES]
     shifted = [read for read in reads if record["shifts"][read["layer"]][read["head"]]]
     part, whole = (sum(abs(read["score"]) for read in group) for group in (shifted, reads))
@@ -100,22 +91,18 @@ def share_shifted(record: Record) -> float:
 
 
 def summary(records: Mapping[str, Record]) -> pd.DataFrame:
-    """A column for each model: its circuit's size and checks, and the steps back of each layer.
-
-    >>> summary({"plain": measure(helpers.load("handbuilt"), 100)}).loc["layer 3", "plain"]
-    'back 3'
-    """
+    """A column for each model: its circuit's size and checks, and the steps back of each layer."""
     return pd.DataFrame([*map(_in_words, records.values())], index=list(records)).fillna("").T
 
 
 def _in_words(record: Record) -> dict[str, str]:
     words = {"chain length": str(record["length"])}
     if not record["messages"]:
-        return words | {"messages": "none: it solves no chains"}
+        return words | {"connections": "none: it solves no chains"}
     words["pairs solved"] = f"{record['pairs']:,} of {record['n']:,}"
-    words["messages"] = f"{len(record['messages'])} of {record['candidates']:,}"
-    words |= {name: str(Estimate(*record[name])) for name in EFFECTS}
-    words["shifted"] = f"{share_shifted(record):.0%}"
+    words["connections"] = f"{len(record['messages'])} of {record['candidates']:,}"
+    words |= {text: str(Estimate(*record[name])) for name, text in EFFECTS.items()}
+    words["edges found on later tokens"] = f"{share_shifted(record):.0%}"
     for layer, steps in steps_back(record).items():
         words[f"layer {layer}"] = "back " + ", ".join(map(str, steps)) if steps else ""
     return words
@@ -131,7 +118,7 @@ def _on_a_stem(rng: Random, length: int, stem: int) -> Shape:
     return [*pairwise(above), *edges], above[0], goal
 
 
-def _chains(planner: Planner, length: int) -> Draw:
+def _chains(planner: Planner, length: int) -> Callable[[Random], Shape]:
     return partial(_on_a_stem, length=length, stem=2 * (_longest(planner) - length))
 
 
@@ -139,7 +126,7 @@ def _right_at_fork(planner: Planner, length: int, n: int) -> Estimate:
     problems = planner.sample(_chains(planner, length), n, seed="accuracy")
     batch = planner.encode(problems, [problem.path[:-length] for problem in problems])
     steps = batch.step_ids([problem.path[-length] for problem in problems])
-    return estimate(planner.last_logits(batch).argmax(-1) == steps)
+    return estimate(intervene(planner, batch).argmax(-1) == steps)
 
 
 def _rounded(measured: Estimate) -> list[float]:

@@ -1,4 +1,4 @@
-"""Hand-built models that search in other ways than the paper's: controls for `analysis.depth`."""
+"""Hand-built models that search in other ways than the paper's: controls for a trace."""
 
 import torch
 

@@ -1,0 +1,169 @@
+"""Which edges of the path the query knows after each layer, found by patching.
+
+The graphs are two equal arms from the start. To *cross* them at an edge is to swap its source with
+its twin's: two tokens change, and the other first step becomes right. Tokens *know* the edge if
+patching them from the uncrossed run brings back the old step. notebooks/depth.py gives the tests.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from helpers.analysis import patching
+from helpers.analysis.pairs import line_up
+from helpers.models.batches import Batch, Mask
+from helpers.models.planner import Planner
+from helpers.stats import Estimate, estimate
+from helpers.tasks import forks
+from helpers.tasks.changes import cross
+from helpers.tasks.problems import Problem, distances
+
+QUERY, OTHER_EDGES = "query", "other edges"  # the tokens that are patched
+ENDS = ("goal", "start")
+DIRECTIONS = {("goal",): "backward", ("start",): "forward", ENDS: "both ways", (): "neither way"}
+JUMP = 1.5  # edges gained at one end in one layer: half way between one step and two
+SHARED = 0.25  # the effect on other edges' tokens that counts as edges informing each other
+TOGETHER = 0.5  # an edge that arrives within so many layers of the last counts as coming last
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The logit differences that patches recover. Edge k back from the goal has index k - 1."""
+
+    recovered: dict[str, Float[Tensor, "graph edge layer"]]  # by place, after each layer
+    gap: Float[Tensor, "graph edge"]  # between the two unpatched runs
+
+    @property
+    def edges(self) -> range:
+        """Those that can be crossed, counted back from the goal: all but the start's own."""
+        return range(1, self.gap.shape[1] + 1)
+
+    @property
+    def layers(self) -> range:
+        return range(self.recovered[QUERY].shape[2])
+
+    def effects(self, place: str = QUERY) -> pd.DataFrame:
+        """The effect of patching a place, by layer and crossed edge."""
+        shares = self.recovered[place].sum(0) / self.gap.sum(0)[:, None]
+        table = pd.DataFrame(shares.T.numpy(), self.layers, self.edges)
+        return table.rename_axis(index="after layer", columns="edges back from the goal")
+
+    def _waits(self) -> Float[Tensor, "graph edge"]:
+        """For how many layers the query goes without knowing each edge.
+
+        That is a ratio of means. It is spread over the graphs to first order, so that differences
+        between edges can have intervals.
+        """
+        missing = (self.gap[..., None] - self.recovered[QUERY]).sum(-1)
+        mean = missing.sum(0) / self.gap.sum(0)
+        return mean + (missing - mean * self.gap) / self.gap.mean(0)
+
+    def arrivals(self) -> dict[int, Estimate]:
+        """The layer in which the query learns each edge, on average."""
+        return dict(zip(self.edges, map(estimate, self._waits().T), strict=True))
+
+    def delays(self) -> dict[int, Estimate]:
+        """By how many layers each edge follows the next one toward the goal."""
+        return dict(zip(self.edges[1:], map(estimate, self._waits().diff().T), strict=True))
+
+    def last_to_arrive(self) -> range:
+        """The stretch of edges that the query learns last, where the two ends meet."""
+        waits = self._waits().mean(0).nan_to_num()
+        late = (waits >= waits.max() - TOGETHER).nonzero()
+        return self.edges[int(late.min()) : int(late.max()) + 1]
+
+    def lead(self, end: str) -> Estimate:
+        """By how many layers the edge nearest an end arrives before the last edge to arrive."""
+        waits = self._waits()
+        return estimate(waits[:, waits.mean(0).argmax()] - waits[:, 0 if end == "goal" else -1])
+
+    def direction(self) -> str:
+        """A search starts from each end whose edge clearly leads."""
+        return DIRECTIONS[tuple(end for end in ENDS if self.lead(end).low > TOGETHER)]
+
+    def _count(self, known: Float[Tensor, "graph edge layer"]) -> dict[str, dict[int, Estimate]]:
+        """Effects summed into a number of edges, by layer, on each side of where the ends meet."""
+        late = self.last_to_arrive()
+        at_goal, at_start = self.edges[0] in late, self.edges[-1] in late
+        middle = late[(len(late) - 1) // 2]
+        sides = {"goal": slice(middle), "start": slice(middle, None)}
+        if at_goal != at_start or len(self.edges) == 1:  # one end comes last: all is the other's
+            sides = {"goal" if at_start else "start": slice(None)}
+        return {
+            end: {
+                layer: estimate(known[:, side, layer].sum(1), per=self.gap[:, side].mean(1))
+                for layer in self.layers
+            }
+            for end, side in sides.items()
+        }
+
+    def edges_known(self) -> dict[str, dict[int, Estimate]]:
+        """From each end, how many edges the query knows after each layer."""
+        return self._count(self.recovered[QUERY])
+
+    def largest_gain(self) -> Estimate:
+        """The most edges that one layer adds at one end."""
+        known = self.recovered[QUERY]
+        gains = self._count(known.diff(prepend=torch.zeros_like(known[..., :1])))
+        return max(gain for by_layer in gains.values() for gain in by_layer.values())
+
+    def effect_on_other_edges(self) -> Estimate:
+        """The largest effect, after any layer, of patching the edges that were not crossed."""
+        by_layer = self.recovered[OTHER_EDGES].sum(1).T
+        return max(estimate(recovered, per=self.gap.sum(1)) for recovered in by_layer)
+
+    def growth(self) -> str:
+        """The search grows by "steps" or by "merging"; it is "unclear" if the two signs differ."""
+        gain, shared = self.largest_gain(), self.effect_on_other_edges()
+        if gain.low > JUMP and shared.low > SHARED:
+            return "merging"
+        return "steps" if gain.high < JUMP and shared.high < SHARED else "unclear"
+
+
+def two_arms(planner: Planner, length: int, n: int, order: str = "shuffled") -> list[Problem]:
+    """Held-out problems to trace, with a lookahead of `length`."""
+    return planner.sample(partial(forks.star, arms=2, length=length), n, seed="trace", order=order)
+
+
+def _other_edges(batch: Batch, length: int, crossed: Int[Tensor, " batch"]) -> Mask:
+    """The tokens of all edges but the two that were crossed."""
+    depths = {problem: distances(problem.children, problem.start) for problem in {*batch.problems}}
+    back = batch.per_edge(lambda problem, edge: length - depths[problem][edge[0]])
+    changed = back == crossed[:, None]
+    # A model may keep an edge on the token that follows it in the list, which tells nothing new.
+    return batch.edges() & ~changed & ~changed.roll(1, 1)
+
+
+def trace_search(
+    planner: Planner, problems: Sequence[Problem], places: Sequence[str] = (QUERY, OTHER_EDGES)
+) -> Trace:
+    """Cross two arms at each edge, and patch each place after each layer.
+
+    Choose a length that the model solves: a guess has no search to trace. `QUERY` alone tells the
+    direction, and is much the quicker.
+
+    >>> planner = helpers.load("handbuilt")
+    >>> trace = trace_search(planner, two_arms(planner, length=4, n=8))
+    >>> [round(edges.value) for edges in trace.edges_known()["goal"].values()]
+    [0, 1, 2, 3, 3, 3]
+    """
+    n, length = len(problems), len(problems[0].path) - 1
+    if length < 2 or {(len(p.path) - 1, len(p.edges)) for p in problems} != {(length, 2 * length)}:
+        raise ValueError("Give two arms of one length, 2 or more, as `two_arms` draws them.")
+    edges = range(1, length)
+    pairs = line_up(planner, [(p, cross(p, Random(0), k)) for p in problems for k in edges])
+    others = _other_edges(pairs.clean, length, torch.tensor(edges).repeat(n))
+    masks = {QUERY: pairs.clean.query, OTHER_EDGES: others}
+    entering, gap = patching.sweep(planner, pairs, [masks[place] for place in places]), pairs.gap
+
+    # What leaves a layer enters the next. After the last, only the query is read.
+    is_read = torch.tensor([place == QUERY for place in places])
+    after = torch.cat([entering[:, 1:], gap[:, None, None] * is_read], 1)
+    after = (after * gap.sign()[:, None, None]).unflatten(0, (n, -1))  # as `Pairs.effect` does
+    return Trace(dict(zip(places, after.unbind(-1), strict=True)), gap.abs().view(n, -1))
