@@ -12,11 +12,12 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     pip = [sys.executable, "-m", "pip", "install", "--quiet"]
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
-# %% [markdown] tags=["report-187"]
-# ## How far can six layers search?
+# %% [markdown]
+# # How far can six layers search?
 #
-# At one edge a layer, six layers could go back only a few edges. The `graphs` model has six layers
-# too, and is trained on graphs of up to 41 nodes. Here we measure how far it sees, and how.
+# At one edge a layer, six layers could go back only a few edges from the goal. Here we measure how
+# far each model gets, and find how the farthest does it. The [glossary](../docs/glossary.md)
+# defines the terms.
 
 # %% tags=["parameters"]
 trees = "trees"  # a shipped model's name, or a checkpoint's path
@@ -32,182 +33,216 @@ parameters.check(globals())
 
 # %%
 import pandas as pd
+from IPython.display import Markdown, display
 
 import helpers
 from helpers import drawing, files
-from helpers.analysis import depth
-from helpers.analysis.lookahead import Lookahead
+from helpers.analysis.tracing import ENDS, OTHER_EDGES, QUERY, trace_search, two_arms
 from helpers.drawing.lookahead import accuracy_points
-from helpers.models import controls
-from helpers.running.findings import described, finding
-from helpers.tasks.curriculum import PASS_MARK
+from helpers.models import handbuilt_controls
+from helpers.running.findings import described, finding, listed
 
-# %% tags=["report-187", "folded"]
-models = {"trees": helpers.load(trees), "scc": helpers.load(scc), "graphs": helpers.load(graphs)}
-general = models["graphs"]
-planned = sum(stage[0] for stage in general.info["recipe"]["stages"])
-print(f"The graphs model has had {general.info['step']:,} of its {planned:,} steps of training.")
+# %%
+models = {
+    "the tree model": helpers.load(trees),
+    "the cycle model": helpers.load(scc),
+    "the graphs model": helpers.load(graphs),
+}
+graphs_model = models["the graphs model"]
 
-# %% [markdown] tags=["report-187", "folded"]
-# The **lookahead** is the distance from the deciding fork to the goal. We measure it on graphs
-# whose shape tells nothing, with the edges shuffled. *Two arms* are equal chains, one of which ends
-# at the goal. *Rival routes* both lead to the goal, and one is an edge longer; an edge from the
-# goal back to the start makes the two branches equally large. The tree model cannot take those.
+# %% [markdown] tags=["report"]
+# The **graphs model** has six layers like the others, and is trained on graphs of up to 41 nodes.
+# The **lookahead** is the number of edges from the deciding fork to the goal. We measure it on
+# graphs whose shape tells nothing, with the edges shuffled. *Two arms* are equal chains, one of
+# which ends at the goal. *Rival routes* both lead to the goal, and one is an edge longer.
+
+# %% [markdown]
+# ## How far
 #
-# GPT-2's curve is loaded from the stored run of `make language`.
+# This is how to ask for two arms with a given lookahead:
+
+# %%
+(problem,) = graphs_model.sample("chains", 1, lengths=[3])
+print(problem, "is answered with", graphs_model.solve(problem)[0])
+
+# %% [markdown]
+# `helpers.lookahead` scores the lengths that a model has room for; past 8 we ask for every other
+# one. The rival routes are `closed` by an edge from the goal back to the start, which makes the two
+# branches equally large. The tree model cannot take those. A model's **reach** is the longest
+# lookahead up to which it is 90% right.
 
 # %%
 KINDS = {"2 arms": "two arms", "rival routes, closed": "rival routes"}
+LENGTHS = [*range(1, 9), *range(10, 33, 2)]
+count = max(2, n // 10)
 scores = {
-    name: helpers.lookahead(planner, max(2, n // 10), graphs=KINDS, orders="shuffled")
+    name: helpers.lookahead(planner, count, graphs=KINDS, orders="shuffled", distances=LENGTHS)
     for name, planner in models.items()
 }
-stored = files.read_record(files.ROOT / "data" / "language.json")
-scores["language (stored)"] = Lookahead(pd.DataFrame(stored["lookahead"]))
-print("The stored curve is that of the adapter with SHA-256", stored["sha256"])
+reach = pd.DataFrame({name: score.reach()["shuffled"] for name, score in scores.items()})
+reach.astype("Int64").astype(object).fillna("").rename_axis("reach")
 
-# %% tags=["report-187"]
-fig, axes = drawing.figure(1, 2, (11, 3.2), sharey=True)
-for ax, (kind, title) in zip(axes, KINDS.items(), strict=True):
+
+# %% tags=["report"]
+def draw_accuracy(ax, table, title):
+    """A line for each kind of graph in a lookahead's table."""
     series = {
-        name: accuracy_points(result.table[result.table["graphs"] == kind])
-        for name, result in scores.items()
+        KINDS[kind]: accuracy_points(rows) for kind, rows in table.groupby("graphs", sort=False)
     }
     ax.axhline(0.5, color="grey", linestyle=":", label="a guess at the fork")
-    labels = {"xlabel": "lookahead", "ylabel": "whole path right", "ylim": (-0.03, 1.03)}
-    drawing.curves(ax, series, title=title, **labels)
-described(
-    fig,
-    "Accuracy against lookahead for each shipped model, as far as its size allows, with 95% "
-    f"intervals ({scores['graphs'].table['n'].min()} graphs a point for the small models).",
-)
-
-# %% [markdown] tags=["report-188", "folded"]
-# **How the lookahead grew.** Training adds an edge to the graphs whenever most first steps are
-# right. The curves come from the log in the checkpoint.
+    labels = {"xlabel": "edges from the fork to the goal", "ylabel": "whole path right"}
+    drawing.curves(ax, series, title=title, ylim=(0, 1.04), **labels)
+    ax.yaxis.set_major_formatter("{x:.0%}")
 
 
-# %% tags=["report-188"]
-def passed_so_far(log, exam):
-    """The longest lookahead passed, by millions of queries."""
-    lengths, longest = {}, 0
-    for entry in log:
-        length, right, count = entry["exams"][exam]
-        longest = length if right >= PASS_MARK * count else longest
-        lengths[entry["queries"] / 1e6] = longest
-    return lengths
+gpt2 = files.read_record(files.ROOT / "data" / "language.json")
+tables = {name: scores[name].table for name in ("the tree model", "the cycle model")}
+tables["GPT-2, tuned in English"] = pd.DataFrame(gpt2["lookahead"])
+fig, axes = drawing.figure(1, 3, (11, 3), sharey=True)
+for ax, (name, table) in zip(axes, tables.items(), strict=True):
+    draw_accuracy(ax, table, name)
+    ax.label_outer()
+others_figure = fig
 
+# %% [markdown]
+# GPT-2's curve is stored, and so are two larger tests of the shipped graphs model. Each file names
+# the weights that it was made with.
 
-log = general.info["log"]
-growth = {"two arms": passed_so_far(log, "arms"), "rival routes": passed_so_far(log, "rivals")}
-passed = f"lookahead at {PASS_MARK:.0%} right"
-fig, ax = drawing.figure(size=(6, 3))
-drawing.curves(ax, growth, xlabel="millions of training queries", ylabel=passed)
-described(fig, "The lookahead that the graphs model had reached, against its training examples.")
+# %%
+stored = files.read_record(files.ROOT / "data" / "graphs.json")
+is_shipped = graphs_model.path is not None and files.sha256(graphs_model.path) == stored["sha256"]
+print("GPT-2's adapter has the SHA-256", gpt2["sha256"])
+print(f"The stored tests {'are' if is_shipped else 'are not'} of this graphs model.")
+farthest = pd.DataFrame(stored["lookahead"])
+farthest if is_shipped else None
 
-# %% [markdown] tags=["report-189"]
-# ### A step at a time, or by merging paths?
-
-# %% [markdown] tags=["report-189", "folded"]
-# We take two arms of the greatest length up to which a model is right 90% of the time, and
-# **cross** them at one edge: it swaps sources with its twin in the other arm, so that the other
-# first step becomes right. We then patch a group of tokens from the uncrossed run, after one layer.
-# The share of the old answer that comes back is how much **news** of that edge the group holds.
+# %% [markdown]
+# ## How it gets there
 #
-# The **query** is the goal, the colon and the fork. A search that starts from an end brings the
-# query news of that end first. We say that it does if the lead is over half a layer. Where the news
-# comes last, the two ends meet.
+# We take two arms as long as a model's reach, and **cross** them at one edge: it swaps sources with
+# its twin in the other arm, so that the other first step becomes right. We then patch some tokens
+# from the uncrossed run, after one layer. If that brings back the old step, those tokens **know**
+# the edge. We patch the **query** (the goal, the colon and the fork), and apart from it the tokens
+# of the other edges.
 #
-# A search by **steps** gains one edge a layer at each end, and needs no token to carry news of
-# another's edge. We say that a model **merges** paths if some layer gains more than 1.5 edges at
-# one end, and other edges' tokens hold more than a quarter of the news after some layer. We say
-# that it steps if neither is so. Each bound must hold over the whole 95% interval.
+# - **Direction.** The search starts from an end if the query knows the edge at that end more than
+#   half a layer before the last edge that it learns.
+# - **Steps or merging.** A search by *steps* gains one edge a layer, and needs no edge to know of
+#   another. A model *merges* paths if some layer gains more than 1.5 edges at one end, and patching
+#   the other edges has an effect above 0.25 after some layer. It steps if neither is so.
 #
-# These criteria were fixed on the models in the first three rows below, which are written by hand.
-# Both signs are the largest over the layers, which makes their intervals a little generous. On very
-# long arms the first sign is bound to show, since six layers must cover them somehow.
+# Each bound must hold over the whole 95% interval. The criteria were fixed on the first three
+# models below, whose weights are written by hand. Both signs of merging are the largest over the
+# layers, which makes their intervals a little generous. On very long arms the first is bound to
+# show, since six layers must cover them somehow.
 
 
 # %%
 def traced(planner, length, count, order="shuffled"):
-    return depth.trace(planner, depth.chains(planner, length, max(2, count), order))
+    return trace_search(planner, two_arms(planner, length, max(2, count), order))
 
 
-reaches = {name: scores[name].reach()["shuffled"] for name in models}
 traces = {
     "written to step backward": traced(helpers.handbuilt(), 4, n // 50),
-    "written to step forward": traced(controls.forward(), 4, n // 50),
-    "written to merge": traced(controls.doubling(), 7, n // 50, order="forward"),
+    "written to step forward": traced(handbuilt_controls.forward(), 4, n // 50),
+    "written to merge": traced(handbuilt_controls.doubling(), 7, n // 50, order="forward"),
 }
-for name, planner in models.items():
-    if (length := int(reaches[name]["2 arms"])) >= 2:
-        traces[name] = traced(planner, length, n // 80)
+for name, length in reach.loc["2 arms"].items():
+    if length >= 2:  # a guess has no search to trace
+        traces[name] = traced(models[name], int(length), n // 80)
 
-# %% tags=["report-189", "folded"]
+# %%
 rows = {
     name: {
-        "arms": len(trace.edges) + 1,
+        "lookahead": len(trace.edges) + 1,
         "graphs": len(trace.gap),
-        **{f"lead of the {end}": str(trace.lead(end)) for end in depth.ENDS},
+        **{f"layers by which the {end} leads": str(trace.lead(end)) for end in ENDS},
         "searches": trace.direction(),
         "most edges gained in a layer": str(trace.largest_gain()),
-        "most news on other edges": str(trace.most_relayed()),
+        "effect of other edges": str(trace.effect_on_other_edges()),
         "grows by": trace.growth(),
     }
     for name, trace in traces.items()
 }
 pd.DataFrame(rows).T
 
-# %% tags=["report-189"]
-trace = traces.get("graphs") or traced(general, 2, n // 80)
+# %% tags=["report"]
+trace = traces.get("the graphs model")
+fig, (left, right) = drawing.figure(1, 2, (10, 3.3))
+draw_accuracy(left, scores["the graphs model"].table, "how far the graphs model searches")
+known = {f"from the {end}": edges for end, edges in trace.edges_known().items()} if trace else {}
+layers = range(graphs_model.config.layers)
+right.plot(layers, layers, color="grey", linestyle=":", label="at one edge a layer")
+drawing.curves(right, known, title="how it gets there", xlabel="after layer", ylabel="edges known")
 described(
-    drawing.heatmaps(
-        {
-            "on the query's tokens": trace.effects(depth.QUERY),
-            "on other edges' tokens": trace.effects(depth.OTHER_EDGES),
-        },
-        "share of the news held",
-    ),
-    "Where the graphs model holds news of each edge of the path (across), after each layer (down).",
+    fig.save(out, "lookahead"),
+    f"Left: accuracy as the goal gets farther from the fork ({count} graphs a point). Two arms are "
+    "equal chains; rival routes both reach the goal, and differ by one edge. Right: how many edges "
+    "of the path have reached the tokens that choose the step, found by patching. Bands are 95% "
+    "intervals.",
+    headline=True,
 )
 
-# %% [markdown] tags=["report-189", "folded"]
-# **Which tokens hold the news.** The left panel counts how many edges' news the query holds, on
-# each side of the meeting. If the last news is of one end, that end has no side and no curve. The
-# right panel splits the tokens into groups, which may overlap. `2 or 3 toward the goal` means the
-# tokens of the edges that lie so many steps past the crossed one.
+# %% [markdown] tags=["report"]
+# To see how it gets there, we change one edge of the path so that the other step becomes right. We
+# then patch tokens from the unchanged run. Where that brings back the old step, they **know** the
+# edge. If edges come to know of other edges before the query (the goal and the start) does, the
+# model is **merging paths**: the edges join up into stretches, which the query can read at once.
 
-# %% tags=["report-189", "folded"]
-fig, (left, right) = drawing.figure(1, 2, (11, 3.6), width_ratios=[2, 3])
-ends = {f"from the {end}": edges for end, edges in trace.reach().items()}
-drawing.curves(left, ends, xlabel="after layer", ylabel="edges known to the query")
-places = [place for place in trace.recovered if place not in (depth.QUERY, depth.OTHER_EDGES)]
-shares = [[trace.share(place, layer).value for place in places] for layer in trace.layers]
-fig.colorbar(drawing.heatmap(right, shares, places), label="share of the news held")
-right.set(xlabel="tokens patched", ylabel="after layer")
-described(fig, "How far the graphs model has got after each layer, and on which tokens.")
+# %% tags=["report"]
+if trace:
+    maps = {
+        "the query's tokens": trace.effects(QUERY),
+        "the other edges' tokens": trace.effects(OTHER_EDGES),
+    }
+    caption = (
+        "Which tokens of the graphs model know each edge of the path (across), after each layer "
+        f"(down), on {len(trace.gap)} graphs."
+    )
+    display(described(drawing.heatmaps(maps, "effect of patching"), caption))
 
-# %% tags=["report-189"]
+# %% tags=["report"]
+described(
+    others_figure,
+    "The other models, as far as their size or training goes. GPT-2's curve is stored: make "
+    "language recomputes it.",
+)
+
+# %% [markdown]
+# ## The answer
+
+# %% tags=["report"]
 HOW = {
-    "merging": "by merging paths that the edges' tokens have already joined up",
-    "steps": "a step at a time",
-    "unclear": "in a way that is neither plain steps nor plain merging",
+    "merging": "by **merging paths**, and not a step at a time",
+    "steps": "**a step at a time**",
+    "unclear": "neither plainly a step at a time nor plainly by merging paths",
 }
-arms, routes = (int(reaches["graphs"][kind]) for kind in KINDS)
-last = trace.last_to_arrive()
-stretch = f"{last[0]} to {last[-1]}" if len(last) > 1 else str(last[0])
-done = general.info["step"] / planned
-model = "A general model of six layers" + (f", {done:.0%} through its training," * (done < 1))
-sentences = [f"{model} plans **{arms} edges** ahead between two equal chains."]
-if routes:
-    sentences += [f"It tells a route of {routes} edges from one of {routes + 1}."]
-sentences += [f"The bar is 90% of {max(2, n // 10)} paths right, at every length up to there."]
-if trace.ends():
-    sentences += [
-        f"It searches {trace.direction()}, {HOW[trace.growth()]}. One layer gains up to "
-        f"{trace.largest_gain().value:.1f} edges, and the last part of the path that it takes in "
-        f"is {stretch} edges from the goal (on {len(trace.gap)} graphs)."
-    ]
+if is_shipped:
+    worst = farthest.loc[farthest["accuracy"].idxmin()]
+    text = (
+        f"A six-layer model trained on larger graphs finds a goal **{worst['distance']} edges** "
+        f"beyond the fork **{worst['accuracy']:.1%}** of the time, in a stored run. "
+    )
 else:
-    sentences += ["Its search was not shown to start from either end."]
-finding(" ".join(sentences))
+    arms = reach.loc["2 arms", "the graphs model"]
+    text = f"This graphs model is 90% right up to **{arms:.0f} edges** beyond the fork. "
+if trace:
+    total = trace.effects().sum(axis=1).iloc[1:]
+    text += (
+        f"It searches {trace.direction()}, {HOW[trace.growth()]}: from layer 1 on, it has taken in "
+        f"about {listed(f'{edges:z.0f}' for edges in total)} edges. "
+    )
+if is_shipped:
+    text += "Its weights were tied across node labels, so an ordinary model may search otherwise."
+finding(text, headline=True)
+
+# %% tags=["report"]
+if is_shipped:
+    note = (
+        f"The stored figure is for two arms, in the worst of three edge orders, on {worst['n']:,} "
+        f"graphs (95% interval {worst['low']:.1%} to {worst['high']:.1%}). In the same run the "
+        f"model wrote {stored['prosqa']['right']} of the {stored['prosqa']['n']} validation proofs "
+        "of the logic benchmark ProsQA, given their rules as an edge list and the true conclusion "
+        "as the goal. To remake both: `python scripts/score_graphs.py prosqa_valid.json`."
+    )
+    display(Markdown(note))

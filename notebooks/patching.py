@@ -13,25 +13,10 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
 # %% [markdown]
-# # Finding what decides a fork
+# # Which tokens decide the step at a fork?
 #
 # [attention-viz](attention-viz.ipynb) showed where the models look. This notebook changes what they
 # hold, to find what their answers depend on. The [glossary](../docs/glossary.md) defines the terms.
-
-# %% [markdown] tags=["report-30"]
-# ## Patching the goal
-#
-# Patching copies part of one run of the model into another, to find what decides a choice.
-
-# %% [markdown] tags=["report-30", "folded"]
-# Take two problems whose paths part at a fork, and call them **clean** and **corrupted**. The
-# **residual stream** is the vector that each token carries from layer to layer. To **patch** it, we
-# run the corrupted problem, and overwrite that vector at one layer and token with the clean run's.
-#
-# We then see how far the choice at the fork has moved. We take the logit of the clean problem's
-# step, less that of the corrupted problem's step. The **effect** is this difference, scaled so that
-# the corrupted run is 0 and the clean run is 1. A place with an effect near 1 holds what decides
-# the choice.
 
 # %% tags=["parameters"]
 trees = "trees"  # a shipped model's name, or a checkpoint's path
@@ -45,134 +30,103 @@ from helpers.running import parameters
 parameters.check(globals())
 
 # %% tags=["figures"]
-from typing import NamedTuple
-
 import pandas as pd
 
 import helpers
 from helpers import drawing, files
 from helpers.analysis import patching
 from helpers.analysis.interventions import Edit, Site, intervene
-from helpers.analysis.pairs import Pairs, change_edge, change_goal, population
-from helpers.drawing.views import View
-from helpers.running.findings import described
+from helpers.analysis.pairs import change_edge, change_goal, population
+from helpers.running.findings import described, finding
 
 # %% tags=["figures"]
 tree_model = helpers.load(trees)
-scc_model = helpers.load(scc)
+cycle_model = helpers.load(scc)
 example = files.example("tree")
 print(example)
 
-# %% [markdown]
-# `helpers.patch` takes a clean and a corrupted problem, and patches every layer and token in turn.
-# First we corrupt the goal.
+# %% [markdown] tags=["report"]
+# Take two problems whose paths part at a fork, and call them **clean** and **corrupted**. The
+# **residual stream** is the vector that each token carries from layer to layer. To **patch** it, we
+# run the corrupted problem, and overwrite that vector at one layer and token with the clean run's.
+#
+# The **effect** is how far that moves the choice at the fork, from 0 (the corrupted run) to 1 (the
+# clean run). It is measured by the difference between the logits of the two steps. A place with an
+# effect near 1 holds what decides the choice.
 
-# %% tags=["report-31", "figures"]
+# %% [markdown]
+# ## One pair
+#
+# `helpers.patch` takes a clean and a corrupted problem, and patches every layer and token in turn.
+# First we corrupt the goal, and then an edge.
+
+# %% tags=["report", "figures"]
 goal_patch = helpers.patch(tree_model, example, files.example("tree, other goal"))
 described(
     goal_patch.figure().save(out, "figure-2"),
-    "One tree with two different goals, and a map of the effect of patching each token (across) "
-    "at each layer (down). A strong cell holds what decides the fork.",
+    "Figure 2. The goal is changed from 4 to 11 in the running example (a reconstruction), so the "
+    "fork is node 0. The map gives the effect of patching each token (across) as it enters each "
+    "layer (down). The paper found the effect on the goal at layer 0, and on the fork after.",
 )
 
-# %% [markdown] tags=["report-32"]
-# **Figure 2.** The goal is changed from 4 to 11 in the running example (a reconstruction), and the
-# fork is node 0. The paper found the effect on the goal's token at layer 0, and on the fork after.
-
-# %% [markdown] tags=["report-50"]
-# ## Patching one edge
-
-# %% tags=["report-50", "figures"]
+# %% tags=["report", "figures"]
 edge_patch = helpers.patch(tree_model, example, files.example("tree, one edge changed"))
 described(
     edge_patch.figure().save(out, "figure-4"),
-    "Two trees that differ in one edge, and a map of the effect of patching each token (across) "
-    "at each layer (down).",
+    "Figure 4. One edge is changed, which moves the goal under the root's other branch. The paper "
+    "found the effect on the changed edge, and on the path by layer 5.",
 )
 
-# %% [markdown] tags=["report-50"]
-# **Figure 4.** One edge is changed, which moves the goal under the root's other branch. The paper
-# found the effect on the changed edge, and on the path by layer 5.
-
-# %% [markdown] tags=["report-52", "folded"]
-# Below are the same two experiments on many pairs of graphs, for both models. Positions differ from
-# graph to graph, so we group the tokens by their **role**, such as the goal or the edge 2 back from
-# it, and patch each group together. Tokens with no other role are the `rest`. The effect is the
+# %% [markdown]
+# ## Many pairs
+#
+# `population` draws unseen problems, and corrupts each with a function such as `change_goal`.
+# Positions differ from graph to graph, so `roles` groups the tokens by their **role**, such as the
+# goal or the edge 2 back from it. `sweep` patches each group at each layer. The effect is then the
 # mean logit difference that a patch recovers, over the mean gap between the two runs.
 
-# %% [markdown]
-# ## Populations
-#
-# `population` draws held-out problems, and corrupts each with a function such as `change_goal`.
-# `roles` gives a mask of positions for each role, and `sweep` patches each mask at each layer.
-
 
 # %%
-class Experiment(NamedTuple):
-    pairs: Pairs
-    effects: pd.DataFrame  # by layer and role: the `value`, and its interval from `low` to `high`
-
-
-def patch_roles(planner, change, family, n):
-    """Draw `n` pairs, and find the effect of patching each role at each layer."""
-    pairs = population(planner, change, family, n)
+def role_effects(planner, pairs):
+    """The effect of patching each role at each layer, with its 95% interval."""
     roles = patching.roles(pairs)
     recovered = patching.sweep(planner, pairs, roles)  # pair, layer, role
-    rows = [
-        {"layer": layer, "role": role, **pairs.effect(recovered[:, layer, column])._asdict()}
-        for layer in range(planner.config.layers)
-        for column, role in enumerate(roles)
-    ]
-    return Experiment(pairs, pd.DataFrame(rows))
+    effects = [[pairs.effect(column) for column in layer.T] for layer in recovered.unbind(1)]
+    return pd.DataFrame(effects, columns=list(roles)).rename_axis(index="layer", columns="role")
+
+
+def draw_effects(effects):
+    """A map for each model, and the widest of all their intervals."""
+    maps = {name: table.map(lambda effect: effect.value) for name, table in effects.items()}
+    widest = pd.concat(effects).map(lambda effect: effect.high - effect.low).max(axis=None)
+    return drawing.heatmaps(maps, "effect (0 corrupted, 1 clean)", signed=True), widest
 
 
 # %%
-experiments = {
-    "deep, change goal": patch_roles(tree_model, change_goal, "deep", n),
-    "deep, change edge": patch_roles(tree_model, change_edge, "deep", n),
-    "scc, change goal": patch_roles(scc_model, change_goal, "scc", n),
-    "scc, change edge": patch_roles(scc_model, change_edge, "scc", n),
-}
+tree_pairs = population(tree_model, change_goal, "deep", n)
+goal_effects = {"the tree model": role_effects(tree_model, tree_pairs)}
+cycle_pairs = population(cycle_model, change_goal, "scc", n)
+goal_effects["the cycle model"] = role_effects(cycle_model, cycle_pairs)
 
-
-# %% tags=["report-52"]
-def draw_experiments(experiments):
-    """A map for each experiment, with a row for each layer and a column for each role."""
-    maps = {}
-    for name, (pairs, effects) in experiments.items():
-        grid = effects.pivot(index="layer", columns="role", values="value")
-        maps[f"{name}: {len(pairs):,} pairs"] = grid[effects["role"].unique()]
-    return drawing.heatmaps(maps, "effect (0 corrupted, 1 clean)", signed=True)
-
-
-all_effects = pd.concat(experiment.effects for experiment in experiments.values())
-print(f"No 95% interval is wider than {(all_effects['high'] - all_effects['low']).max():.2f}.")
+# %% tags=["report"]
+fig, widest = draw_effects(goal_effects)
 described(
-    draw_experiments(experiments),
-    "The two experiments on many pairs of graphs, for the tree model (above) and the strongly "
-    "connected model (below). Each map gives the effect of patching one group of tokens (across) "
-    "at one layer (down).",
+    fig,
+    f"Figure 2's change of goal, on {n:,} pairs of graphs for each model. Tokens are patched in "
+    "groups, by their role: the colon is the token between goal and start, and the rest have no "
+    f"other role. No 95% interval is wider than {widest:.2f}.",
 )
-
-# %% [markdown]
-# Some graphs give no usable pair: a single chain, for one, has no fork. The table counts them, by
-# reason.
-
-# %%
-tally = {name: {"used": len(pairs), **pairs.excluded} for name, (pairs, _) in experiments.items()}
-pd.DataFrame(tally).fillna(0).astype(int)
 
 # %% [markdown]
 # ## Which heads?
 #
-# The strongly connected model has several heads a layer, and the maps above cannot tell them apart.
-# `helpers.patch_heads` patches one head's output at a time, at every position. Here it runs on the
-# pairs with a changed goal, so a head has an effect if it carries something about the goal that the
-# choice depends on.
+# The cycle model has several heads a layer, and that map cannot tell them apart.
+# `helpers.patch_heads` patches one head's output at a time, at every position. A head has an effect
+# if it carries something about the goal that the choice depends on.
 
 # %%
-head_map = helpers.patch_heads(scc_model, experiments["scc, change goal"].pairs)
-head_map
+head_map = helpers.patch_heads(cycle_model, cycle_pairs)
+head_map.figure()
 
 # %% [markdown]
 # These are the five largest effects, with their 95% intervals. Effects need not add up to 1. Heads
@@ -187,9 +141,9 @@ head_map.table.nlargest(5, "effect").round(2)
 # For any other experiment, describe the patch yourself. A `Site` is a place in the model, an `Edit`
 # says what to put there, and `intervene` runs a batch with a list of edits.
 #
-# We return to the trees with a changed goal, and patch each layer's attention output at the fork in
-# three ways. *In full*, everything later sees the patch. With `into`, only one receiver does: the
-# next layer's query, or the logits. Such a **direct path** leaves out the MLPs between.
+# We return to the trees, and patch each layer's attention output at the fork in three ways. *In
+# full*, everything later sees the patch. With `into`, only one receiver does: the next layer's
+# attention query, or the logits. Such a **direct path** leaves out the MLPs between.
 
 
 # %%
@@ -214,32 +168,65 @@ def effects_by_receiver(planner, pairs):
 
 
 # %%
-goal_pairs = experiments["deep, change goal"].pairs[:250]
-receiver_effects = effects_by_receiver(tree_model, goal_pairs)
-
-# %%
+some_pairs = tree_pairs[:250]
 fig, ax = drawing.figure(size=(6, 3))
 drawing.curves(
     ax,
-    receiver_effects,
-    title=f"{len(goal_pairs)} pairs, with 95% intervals",
+    effects_by_receiver(tree_model, some_pairs),
+    title=f"{len(some_pairs)} pairs, with 95% intervals",
     xlabel="layer patched",
     ylabel="effect",
 )
 fig
 
 # %% [markdown]
+# ## Many changed edges
+#
+# `change_edge` gives one edge of the path a new source. It picks that edge at random, so at layer 0
+# the effect is shared among the edges' roles by how often each was picked.
+
+# %% tags=["report"]
+edge_effects = {
+    name: role_effects(planner, population(planner, change_edge, family, n))
+    for name, planner, family in [
+        ("the tree model", tree_model, "deep"),
+        ("the cycle model", cycle_model, "scc"),
+    ]
+}
+fig, widest = draw_effects(edge_effects)
+described(
+    fig,
+    f"Figure 4's change of one edge, on {n:,} pairs for each model. The edge is anywhere on the "
+    "path, so the effect begins spread over the edges. Where a column fades, the fork has read "
+    f"that edge. No 95% interval is wider than {widest:.2f}.",
+)
+
+# %% [markdown]
 # ## Explore
 #
-# In the explorer, compare the problem with another goal, or with one edge moved. A map like the
-# next one then appears in the picture. Switch off a head or an MLP to see whether the path changes.
-
-# %%
-last_layer = tree_model.config.layers - 1
-View(tree_model, edge_patch.clean, last_layer, other=edge_patch.corrupted).comparison()
+# In the explorer, compare the problem with another goal, or with one edge moved. A map like Figure
+# 2 or 4 then appears in the picture. Switch off a head or an MLP to see whether the path changes.
 
 # %%
 helpers.explore(tree_model, example)
+
+# %% [markdown]
+# ## The answer
+
+
+# %% tags=["report"]
+def main_role(layer):
+    """The role whose patch has the largest effect in the tree model, and that effect."""
+    effects = goal_effects["the tree model"].iloc[layer].map(lambda effect: effect.value)
+    return f"**the {effects.idxmax()}** ({effects.max():.2f})"
+
+
+last = tree_model.config.layers - 1
+finding(
+    f"When the goal changes, the tree model's choice depends most on {main_role(0)} as it enters "
+    f"layer 0, on {main_role(min(1, last))} one layer later, and on {main_role(last)} at the last "
+    "layer. The numbers are effects of patching those tokens: 1 means that they alone decide it."
+)
 
 # %% [markdown]
 # Next, [claims](claims.ipynb) puts these tools to work on each of the paper's claims.

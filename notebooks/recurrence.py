@@ -12,20 +12,11 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     pip = [sys.executable, "-m", "pip", "install", "--quiet"]
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
-# %% [markdown] tags=["report-170", "folded"]
-# ## Does it recur?
+# %% [markdown]
+# # Does the same search appear in other training runs?
 #
-# **Other seeds, depths and recipes.** One model's circuit may be an accident of any of these. This
-# part loads a stored sweep of `quick` models, each tested by the `claims` notebook. To remake it:
-#
-#     make sweep GRID=data/sweeps/recurrence.yaml
-#     cp results/sweeps/recurrence/results.csv data/recurrence.csv
-#
-# Our recipe uses *growth*: the model starts with two layers and gains the others one at a time. Its
-# position embeddings start as *sinusoids*. Some of the runs do without both.
-#
-# With so few seeds, a count shows what can happen; it is no precise rate. The recipe was chosen on
-# tree seed 0, and the strongly connected seed 3 for its attention. The others were not selected.
+# One model's circuit may be an accident of its seed, its depth or its recipe. Here we compare many
+# `quick` models. The [glossary](../docs/glossary.md) defines the terms.
 
 # %% tags=["parameters"]
 trees = "trees"  # the model to set beside the sweep's, and whose training log to plot
@@ -39,127 +30,182 @@ from helpers.running import parameters
 parameters.check(globals())
 
 # %%
+import re
 import textwrap
 from pathlib import Path
 
 import pandas as pd
-from IPython.display import display
+from IPython.display import Markdown, display
 
 import helpers
 from helpers import drawing, files
-from helpers.analysis import chains
-from helpers.analysis.verdicts import versions
+from helpers.analysis import chain_circuits
+from helpers.analysis.measurements import TARGETS
 from helpers.running.findings import described, finding
+from helpers.running.sweep_table import versions
 
-# %% [markdown]
-# The sweep's table has a row for each run. The [glossary](../docs/glossary.md) explains the
-# families of graphs, such as `deep` and `twin`, that its columns name.
+# %% [markdown] tags=["report"]
+# Our recipe uses **growth**: the model starts with two layers and gains the others one at a time.
+# Its position embeddings start as **sinusoids**. Some runs do without both, and some have other
+# depths. They take hours to train, so this section reads a stored table of them. To remake it:
+#
+#     make sweep GRID=data/sweeps/recurrence.yaml
+#     cp results/sweeps/recurrence/results.csv data/recurrence.csv
+#
+# With so few seeds, a count shows what can happen, and is no precise rate. The recipe was chosen on
+# tree seed 0, and the cycle model's seed 3 for its attention. The others were not selected.
+
+# %%
+WORDS = {
+    r"_(seed|n|evaluation_size)=[^_]*|_quick": "",
+    "^trees": "tree model",
+    "^scc": "cycle model",
+    "grow=False": "no growth",
+    "sinusoids=False": "no sinusoids",
+    r"layers=(\d+)": r"\1 layers",
+    "(?<!learning)_": ", ",
+}
+
+
+def recipe_of(folder):
+    """What a run shares with its other seeds, in words."""
+    for pattern, words in WORDS.items():
+        folder = re.sub(pattern, words, folder)
+    return folder
+
+
+recipe_of("trees_quick_layers=3_seed=0_n=250")
 
 
 # %%
 def finished_runs(path):
-    runs = pd.read_csv(path).query("status == 'done'")
-    runs = runs.convert_dtypes()  # the gaps of failed runs had turned whole numbers into floats
+    """A row for each finished run of a tree model or a cycle model."""
+    runs = pd.read_csv(path).query("status == 'done' and notebook in ['train-trees', 'train-scc']")
+    if runs.empty:
+        raise ValueError(f"{path} has no finished run of train-trees or train-scc.")
     files.check_version(path, runs["format_version"].max())
-    return runs
+    runs = runs.convert_dtypes()  # the gaps of failed runs had turned whole numbers into floats
+    return runs.assign(recipe=runs["run"].map(recipe_of))
 
 
 table_path = files.ROOT / "data" / "recurrence.csv" if table == "shipped" else Path(table)
 runs = finished_runs(table_path)
 
-# %%
-TREE_SETTINGS = ["grow", "layers", "seed"]
-tree_runs = runs.query("notebook == 'train-trees'").sort_values(TREE_SETTINGS)
-scc_runs = runs.query("notebook == 'train-scc'").sort_values("seed")
-groups = {
-    "trees, our recipe": tree_runs.query("grow and layers == 6"),
-    "trees, no growth or sinusoids": tree_runs.query("not grow"),
-    "strongly connected": scc_runs,
-}
+# %% [markdown]
+# ## Where each run looks
+#
+# The table holds what the start node attends to most in each layer. In the paper's search that is
+# the goal in layer 0, the edge into the goal (1 back) in layer 1, and the edge 2 back in layer 2.
 
-# %% tags=["report-171", "folded"]
-print(f"Claims on {runs['n'].min()} graphs a run, accuracy on {runs['evaluation_size'].min():,}.")
+
+# %% tags=["report"]
+def draw_targets(runs):
+    """A row for each run. A cell names the layer's main target, and is shaded by its attention."""
+    targets = runs.filter(regex="target$").dropna(axis=1, how="all")
+    shares = runs[targets.columns.str.replace("target", "mass")].astype(float)
+    names = [f"{run.recipe}, seed {run.seed}" for run in runs.itertuples()]
+    fig, ax = drawing.figure(size=(10, 1 + 0.28 * len(runs)))
+    image = drawing.heatmap(ax, shares, range(shares.shape[1]), names, numbers=False)
+    for row, cells in enumerate(targets.to_numpy()):
+        for layer, target in enumerate(cells[pd.notna(cells)]):
+            text = target.replace("edges out of start", "children").removeprefix("edge ")
+            ink = "white" if shares.iloc[row, layer] > 0.6 else "black"
+            ax.text(layer, row, text, ha="center", va="center", size=8, color=ink)
+    ax.set(xlabel="layer")
+    fig.colorbar(image, pad=0.01, label="attention")
+    return fig
+
+
 described(
-    drawing.sweep_summary(runs).save(out, "recurrence"),
-    "A row for each trained model of the sweep. The left panel marks its accuracy on each family "
-    "of graphs, and the right its verdict on each claim.",
+    draw_targets(runs).save(out, "recurrence"),
+    "What the start node attends to most, in each layer of each run. 1 back is the edge into the "
+    "goal, 2 back the edge before it, and children the edges out of the start. The paper's search "
+    "reads: goal, 1 back, 2 back.",
 )
 
-# %% [markdown] tags=["report-172", "folded"]
-# How often each claim holds, over seeds. The figure and the table say which version of the tests
-# gave the verdicts. The stored sweep's are version 1, whose faults "The paper's claims, tested"
-# lists, so do not compare them with that part's. A sweep that you run now uses version 2.
+# %%
+first_targets = runs.reindex(columns=[f"layer {layer} target" for layer in range(3)]).astype(str)
+runs["as in the paper"] = (first_targets == TARGETS[:3]).all(axis=1)
+
+# %% [markdown]
+# ## How well each run does
+#
+# Accuracy is the percentage of whole paths that are right, with shuffled edges. `reach` is the
+# longest lookahead up to which the model is 90% right between two bare chains; 16 nodes allow 7.
+#
+# The runs without growth had as many steps as the others. Runs of other depths differ in more than
+# depth. With 3 or 4 layers, the last layer is the one that looks up a node's children. With 8
+# layers, growing takes 1,000 more steps.
 
 
-# %% tags=["report-173", "folded"]
+# %%
+def span(values):
+    """From the lowest to the highest over seeds."""
+    return " to ".join(f"{value:g}" for value in sorted({*values.dropna().agg(["min", "max"])}))
+
+
+def scores_by_recipe(runs):
+    scores = runs.filter(regex=r"^accuracy \w+ shuffled$|^reach$").groupby(
+        runs["recipe"], sort=False
+    )
+    spans = scores.agg(lambda values: span(values) if values.notna().any() else "")
+    return spans.rename(columns=lambda name: re.sub(r"accuracy (\w+) shuffled", r"\1 %", name))
+
+
+print(f"Accuracy is on {runs['evaluation_size'].min():,} graphs or more.")
+scores_by_recipe(runs.astype(object))
+
+# %% [markdown]
+# ## Which claims hold
+#
+# A sweep runs [claims](claims.ipynb) on each model. Some stored runs were judged by an earlier
+# version of its tests, and those verdicts do not compare with today's. So we count only the runs
+# that today's tests judged.
+
+
+# %% tags=["report"]
 def tally(verdicts):
     """One claim's verdicts in words, such as "3 supported, 1 partly"."""
-    counts = verdicts[verdicts != "not applicable"].value_counts().sort_index(ascending=False)
+    counts = verdicts[verdicts != "not applicable"].value_counts()
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
 
 
-def verdicts_by_group(groups):
-    return pd.DataFrame(
-        {
-            f"{name} (tests' version {version})": judged.filter(regex=r"^C\d").apply(tally)
-            for name, group in groups.items()
-            for version, judged in group.groupby(versions(group))
-        }
-    )
+def verdicts_by_recipe(judged):
+    """A row for each claim: whether the models of each recipe show it, and whether they use it."""
+    claims = judged.filter(regex=r"^C\d").columns
+    columns = {
+        f"{recipe}: {question}": {claim: tally(group[prefix + claim]) for claim in claims}
+        for recipe, group in judged.groupby("recipe", sort=False)
+        for question, prefix in [("shows it", ""), ("uses it", "causal ")]
+    }
+    tallies = pd.DataFrame(columns)
+    return tallies[(tallies != "").any(axis=1)]
 
 
-verdicts_by_group(groups)
+judged = runs[versions(runs) == 2]
+if len(judged):
+    text = f"Today's tests of the paper's claims judged {len(judged)} of these {len(runs)} runs"
+    display(Markdown(f"{text}, on {judged['n'].min()} graphs each:"), verdicts_by_recipe(judged))
+else:
+    display(Markdown("Today's tests of the paper's claims have judged none of these runs."))
 
-# %% [markdown] tags=["report-174", "folded"]
-# **Depth, and the recipe.** The table gives what the start node attends to most in each layer, and
-# the share of attention that it gets. `reach` is how far off a goal can be with 90% right, when the
-# model chooses between two bare chains that differ in nothing else. 16 nodes allow at most 7.
+# %% [markdown] tags=["report"]
+# ## Without growth
 #
-# The runs without growth or sinusoids had as many steps as the others. Runs of other depths differ
-# in more than depth. With 3 or 4 layers, the last layer is the one that looks up a node's children.
-# With 8 layers, growing takes 1,000 more steps.
-
-
-# %% tags=["report-175", "folded"]
-def main_targets(runs):
-    """A column for each layer, with entries such as "2 back 0.98"."""
-    columns = {}
-    for name, target in runs.filter(regex="target$").dropna(axis=1, how="all").items():
-        layer = name.removesuffix(" target")
-        short_name = target.str.replace("edges out of start", "children").str.removeprefix("edge ")
-        share = runs[f"{layer} mass"].astype(float).map(" {:.2f}".format)
-        columns[layer] = (short_name + share).fillna("")
-    return columns
-
-
-def overview(runs, settings, scores):
-    """A row for each run. `scores` maps columns of the sweep's table to their headings here."""
-    runs = runs.set_index(settings)
-    shown = runs.reindex(columns=list(scores)).rename(columns=scores)
-    return shown.assign(**main_targets(runs))
-
-
-overview(
-    tree_runs,
-    TREE_SETTINGS,
-    {"reach": "reach", "accuracy deep shuffled": "deep %", "accuracy twin shuffled": "twin %"},
-)
-
-# %% [markdown] tags=["report-176", "folded"]
-# The strongly connected models, by each layer's best head:
-
-# %% tags=["report-177", "folded"]
-overview(scc_runs, ["seed"], {"accuracy scc shuffled": "right %"})
-
-# %% [markdown] tags=["report-178", "folded"]
-# **What is learnt without growth or sinusoids.** Those tables and the claims make two assumptions:
-# that an edge is kept on its own tokens, and that each step is taken in the paper's layer. The
-# circuit finder assumes neither. We run it as "Finding circuits" does, with the goal changed, on
-# the longest pairs of bare chains that each model solves.
+# Attention and the claims' tests both assume that an edge is kept on its own tokens. The circuit
+# finder does not, so it can see a search that they miss. We run it with the goal changed, on the
+# longest pair of bare chains that each model solves. The sweep's weights are not kept, so by
+# default these are stored results of three more runs without growth or sinusoids. To remake them:
 #
-# The stored sweep's weights are not kept. So its place is taken here by other runs without growth,
-# whose results are stored in `data/no-growth.json`; the `circuits` notebook remakes them. For a
-# sweep of your own, every tree model whose weights lie beside the table is measured now.
+#     for S in 0 1 2; do
+#         python -c "import helpers; helpers.train('trees', 'quick', seed=$S, grow=False, \
+#             sinusoids=False, checkpoint='results/no-growth/seed$S.safetensors')"
+#     done
+#     papermill notebooks/circuits.ipynb results/circuits.ipynb -p no_growth results/no-growth
+#     cp results/no-growth.json data/no-growth.json
+
+# %% [markdown]
+# For a sweep of your own, every tree model whose weights lie beside the table is measured now.
 
 
 # %%
@@ -167,7 +213,7 @@ def measure_sweep(folder, names, n):
     """The circuit of each run whose weights are at hand, by the run's name."""
     weights = {name: folder / name / "model.safetensors" for name in names}
     return {
-        name: chains.measure(helpers.load(path), n)
+        name: chain_circuits.measure(helpers.load(path), n)
         for name, path in weights.items()
         if path.exists()
     }
@@ -177,7 +223,8 @@ if table == "shipped":
     stored = files.read_record(files.ROOT / "data" / "no-growth.json")["runs"]
     records = {f"no growth, {name}": record for name, record in stored.items()}
 else:
-    records = measure_sweep(table_path.parent, tree_runs["run"], n)
+    tree_runs = runs.query("notebook == 'train-trees'")["run"]
+    records = measure_sweep(table_path.parent, tree_runs, n)
     print(f"Found the weights of {len(records)} of the {len(tree_runs)} tree runs.")
     if records:
         files.write_record(Path(out, "sweep-circuits.json"), runs=records)
@@ -189,107 +236,93 @@ else:
 # %%
 planner = helpers.load(trees or "trees")
 tree_model = planner if planner.task.name == "trees" else helpers.load("trees")
-tree_name = tree_model.path.stem if tree_model.path else trees  # a hand-built model has no file
-compared = {tree_name: chains.measure(tree_model, n), **records}
-searching = {name: record for name, record in compared.items() if record["messages"]}
+compared = {"the tree model": chain_circuits.measure(tree_model, n), **records}
 
 
-# %%
+# %% tags=["report"]
 def draw_searches(records):
-    """A heat map for each model: the scores of the messages that read each edge, by layer."""
-    grids = {name: chains.edge_scores(record) for name, record in records.items()}
+    """A heat map for each model: the scores of the connections that read each edge, by layer."""
+    grids = {name: chain_circuits.edge_scores(record) for name, record in records.items()}
     limit = max(0.01, *(grid.abs().max(axis=None) for grid in grids.values()))
     columns = min(2, len(grids))
     rows = -(-len(grids) // columns)
     fig, axes = drawing.figure(rows, columns, (5.5 * columns, 2.7 * rows), squeeze=False)
     for ax, (name, grid) in zip(axes.flat, grids.items(), strict=False):
         steps = ["out", *range(1, grid.shape[1])]
-        title = textwrap.fill(f"{name}, chains of {records[name]['length']}", 50)
+        title = textwrap.fill(f"{name}: chains of {records[name]['length']}", 50)
         image = drawing.heatmap(ax, grid, steps, name=title, signed=True, limit=limit)
         ax.set(xlabel="edge read: out of the fork, or steps back from the goal", ylabel="layer")
     for ax in axes.flat[len(grids) :]:
         ax.set_axis_off()
-    fig.colorbar(image, ax=axes, shrink=1 / rows, pad=0.01, label="score")
+    fig.colorbar(image, ax=axes, shrink=1 / rows, pad=0.01, label="share of the effect")
     return fig
 
 
-# %% tags=["report-179"]
-if searching:
-    description = (
-        "A heat map for each model, with a row for each layer and a column for each edge of the "
-        "path. A strong cell means that the answer depends on that layer's reading of that edge. "
-        "The paper's search is a diagonal from layer 1."
+if searching := {name: record for name, record in compared.items() if record["messages"]}:
+    caption = (
+        "How much each model's answer depends on a layer (down) reading an edge of the path "
+        "(across). The paper's search is a diagonal from layer 1. Growth and sinusoids are dropped "
+        "together, so this does not say which of them matters."
     )
-    display(described(draw_searches(searching).save(out, "search"), description))
+    display(described(draw_searches(searching).save(out, "search"), caption))
 else:
     print("None of these models solves any chains, so there is no search to draw.")
 
 # %% [markdown]
-# The same in words, with each circuit's checks. The [circuits notebook](circuits.ipynb) explains
-# the rows.
+# The same in words, with the checks that [circuits](circuits.ipynb) explains. `back k` means that
+# the layer's reading of the edge k back scores 0.02 or more. Chains shorter than the longest hang
+# from a stem that fills the edge list: without it, the finder missed where one model keeps edges.
 
 # %%
-chains.summary(compared)
+chain_circuits.summary(compared)
 
-# %% [markdown] tags=["report-182", "folded"]
-# Which parts of the paper's search each model has. An edge counts as read if a layer's messages
-# from it score 0.02 or more. Growth and sinusoids are dropped together, so this does not say which
-# of them matters.
-
-
-# %% tags=["report-183"]
-def parts_of_the_search(record):
-    """Whether one model has each part."""
-    steps = chains.steps_back(record)
-    read = {k for in_layer in steps.values() for k in in_layer}
-    return {
-        "reads the edge into the goal": 1 in read,
-        "reads the edge before it too": {1, 2} <= read,
-        "takes just those steps in layers 1 and 2": (steps.get(1), steps.get(2)) == ([1], [2]),
-        "finds edges mainly on their own tokens": bool(read) and chains.share_shifted(record) < 0.5,
-    }
+# %% [markdown]
+# ## With growth
+#
+# The tree model's training log shows how growth places the search. A layer's line begins when it is
+# switched on. Once layer k reads the edge k back, the model can decide a fork k + 1 edges from the
+# goal. Both are measured on unseen graphs of the size then being trained on.
 
 
-parts = pd.DataFrame({name: parts_of_the_search(record) for name, record in compared.items()})
-parts.map(lambda present: "yes" if present else "no")
-
-# %% tags=["report-183"]
-if records:
-    counts = parts[list(records)].sum(axis=1)
-    which = "trained without our recipe's layer-by-layer growth" if table == "shipped" else "swept"
-    said = (
-        f"Of {len(records)} tree models {which}, {counts['reads the edge into the goal']} read the "
-        f"edge into the goal, and {counts['takes just those steps in layers 1 and 2']} take the "
-        "paper's two steps back in the paper's layers."
-    )
-    display(finding(said, "differs"))
-
-# %% [markdown] tags=["report-185", "folded"]
-# **When the heads form.** These curves come from the tree model's training log. A *fork* is a node
-# at which the model has a choice of steps. Once layer k reads the edge k steps back, the model can
-# decide a fork k + 1 edges from the goal. Both are measured on held-out graphs of the size then
-# being trained on. A layer's line begins when it is switched on.
-
-
-# %% tags=["report-186", "folded"]
+# %%
 def draw_heads_forming(log):
     attention, forks = drawing.from_log(log, "attention"), drawing.from_log(log, "forks")
     fig, axes = drawing.figure(2, 3, (11, 5), sharex=True, sharey=True)
     for k, ax in enumerate(axes.flat):
         series = {
-            f"layer {k}'s attention {k} back": attention.get(str(k), {}),
-            f"forks right at distance {k + 1}": forks.get(str(k + 1), {}),
+            f"layer {k}'s attention {k} back": attention.get(str(k)),
+            f"forks right at distance {k + 1}": forks.get(str(k + 1)),
         }
-        drawing.curves(ax, series, xscale="log", xlabel="step", ylabel="share")
+        drawn = {name: points for name, points in series.items() if points}
+        drawing.curves(ax, drawn, xscale="log", xlabel="step", ylabel="share")
         ax.label_outer()
     return fig
 
 
-if planner.info["log"]:
-    description = (
-        "A panel for each layer k, over the steps of training: its attention to the edge k steps "
-        "back, and the share of right choices at forks k + 1 edges from the goal."
+log = planner.info.get("log")
+draw_heads_forming(log) if log else print("This checkpoint has no training log to draw.")
+
+# %% [markdown]
+# ## The answer
+
+# %% tags=["report"]
+recipe = runs["recipe"].iloc[0]
+seeds, tested = (group[group["recipe"] == recipe] for group in (runs, judged))
+text = (
+    f"In stored runs, **{seeds['as in the paper'].sum()} of {len(seeds)}** seeds of the {recipe} "
+    "attend to the goal and then to two edges back from it, in layers 0, 1 and 2."
+)
+if len(tested):
+    claims = ["C1", "C2"] if tested["notebook"].iloc[0] == "train-trees" else ["C10"]
+    uses = (tested[[f"causal {claim}" for claim in claims]] == "supported").all(axis=1)
+    text += f" Of the {len(tested)} that were patched, {uses.sum()} depend on those heads."
+if records:
+    steps = [chain_circuits.steps_back(record) for record in records.values()]
+    backward = sum(any(1 in read for read in by_layer.values()) for by_layer in steps)
+    same_layers = sum((by_layer.get(1), by_layer.get(2)) == ([1], [2]) for by_layer in steps)
+    which = "trained without our recipe's growth" if table == "shipped" else "of this sweep"
+    text += (
+        f" Of {len(records)} tree models {which}, **{backward}** read the edge into the goal, and "
+        f"**{same_layers}** take the paper's two steps in the paper's layers."
     )
-    display(described(draw_heads_forming(planner.info["log"]), description))
-else:
-    print("This checkpoint has no training log, so there are no curves to draw.")
+finding(text)

@@ -13,15 +13,11 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
 # %% [markdown]
-# # Shortest paths in strongly connected graphs
+# # Can it find the shortest path when there are cycles?
 #
 # A transformer reads a list of edges, a goal and a start, as in `0>3,3>5,5>0|5:0`. It writes a
-# shortest path, here `>3>5,`.
-#
-# In a tree (see [train-trees](train-trees.ipynb)), only one route reaches the goal. In a **strongly
-# connected** graph, `scc` for short, every node can reach every other. Any step leads to the goal
-# in the end, so the model has to compare routes. It gets four heads a layer instead of one. The
-# [glossary](../docs/glossary.md) defines the other terms.
+# shortest path, here `>3>5,`. In a tree (see [train-trees](train-trees.ipynb)), only one route
+# reaches the goal. Here there are many. The [glossary](../docs/glossary.md) defines the terms.
 
 # %% tags=["parameters"]
 preset = "shipped"  # load the shipped model; or train one: smoke, quick, full, original
@@ -55,14 +51,13 @@ parameters.check(globals(), "scc")
 import helpers
 from helpers import drawing
 from helpers.analysis import evaluation
-from helpers.running import trained
-from helpers.running.findings import described
+from helpers.running.findings import described, finding
+from helpers.running.load_or_train import describe, load_or_train
 
-# %% [markdown]
-# ## The graphs
-#
-# Each graph begins as a cycle. It gains up to six **ears**: paths that leave an old node, pass
-# through new ones, and return to an old one. Random edges then make up the count.
+# %% [markdown] tags=["report"]
+# In a **strongly connected** graph, the family `scc`, every node can reach every other. Any step
+# leads to the goal in the end, so the cycle model has to compare routes. Each graph begins as a
+# cycle, gains up to six detours through new nodes, and is filled up with random edges.
 
 # %%
 examples = helpers.sample("scc", 2, seed=seed or 0)
@@ -78,71 +73,71 @@ drawing.graph_row(examples, [f"path length {len(problem.path) - 1}" for problem 
 # `helpers.train` instead. If the run is interrupted, run the cell again to resume it.
 
 # %%
-planner = trained.load_or_train("scc", globals())
-print(trained.describe(planner))
+planner = load_or_train("scc", globals())
+print(describe(planner))
 
 # %% [markdown]
 # The right-hand panel follows a search backward from the goal. For each layer `k`, it shows the
 # head that attends most to the edges `k` steps back. That attention is never trained on.
 
 # %%
-log = planner.info["log"]
+log = planner.info.get("log")
 drawing.learning_curves(log) if log else None
 
 # %% [markdown]
 # ## Accuracy
 #
 # The model writes a path by taking its likeliest token each time. The path is right if it is any
-# shortest one and the model stops by itself. The table gives percentages on held-out graphs, with a
-# 95% interval from `low` to `high`. The controls are three rules that never look at the goal, never
-# revisit a node, and are told when to stop.
+# shortest one and the model stops by itself. The controls are three rules that never look at the
+# goal, never revisit a node, and are told when to stop.
 
-# %% [markdown] tags=["report-25", "folded"]
-# Long paths are rare in the strongly connected model's graphs, so the set with
-# `even lengths` has equally many problems of each length from 1 to 10.
-
-# %% tags=["report-26", "folded"]
+# %% tags=["report"]
 counts = evaluation.stored_evaluation(planner, evaluation_size)
-evaluation.accuracy(counts).astype(object).fillna("")
-
-# %% tags=["report-27"]
 by_length = evaluation.accuracy(counts, by=("set", "order", "length"))
 described(
     drawing.accuracy_figure(by_length, ["scc", "scc, even lengths"]),
-    "The strongly connected model: the percentage of whole paths that are right, against path "
-    "length, beside three rules that ignore the goal. On the right, all lengths are equally "
-    "common.",
+    "How often the cycle model writes a whole shortest path, by its length, beside three rules "
+    "that ignore the goal. Long paths are rare, so the set with even lengths has equally many of "
+    "each. To remake these stored counts, delete checkpoints/*.evaluation.json and run make "
+    "reproduce.",
 )
 
 # %% [markdown]
-# Those counts are made once and stored beside the checkpoint. A stored number should not be taken
-# on trust, so this run repeats the evaluation on a sample.
+# The table sums over lengths. It gives percentages, with a 95% interval from `low` to `high`.
 
 # %%
-trained.repeat_evaluation(planner, counts, sample_size)
+accuracy = evaluation.accuracy(counts)
+accuracy.astype(object).fillna("")
+
+# %% [markdown]
+# A stored number should not be taken on trust, so this run repeats the evaluation on a sample.
+
+# %%
+evaluation.recheck(planner, counts, sample_size)
 
 # %% [markdown]
 # ## Failures
 #
-# To find failures we look among hard cases: the longest paths of a larger sample.
-
+# The stored counts say where the model errs most. We solve those very problems again, and draw the
+# first two failures. A `?` is a token that is no step, or a failure to stop.
 
 # %%
-def longest_paths(problems, n):
-    """The `n` problems whose goals are farthest from their starts."""
-    return sorted(problems, key=lambda problem: len(problem.path), reverse=True)[:n]
-
-
-hard = longest_paths(planner.sample("scc", 40 * sample_size), 3 * sample_size)
-wrong = trained.wrong_answers(planner, hard)
-print(f"{len(wrong)} wrong in {len(hard):,}")
+worst, problems = evaluation.hardest(planner, counts)
+wrong = evaluation.mistakes(planner, problems)
+print(f"{worst['set']} graphs, listed {worst['order']}, with paths of {worst['length']} edges:")
+print(f"{len(wrong)} wrong in {len(problems)} now, and {worst['n'] - worst['right']} as stored")
+drawing.failures(wrong)
 
 # %% [markdown]
-# Here are the first two, if there are so many. A `?` marks a token that is no step, or a failure to
-# stop.
+# ## The answer
 
-# %%
-drawing.failures(wrong)
+# %% tags=["report"]
+shuffled = accuracy.loc["scc", "shuffled"]
+finding(
+    f"The cycle model writes a whole shortest path on **{shuffled['model']:.1f}%** of "
+    f"{shuffled['n']:,.0f} unseen graphs of {planner.config.nodes} nodes, in a stored evaluation. "
+    f"Rules that ignore the goal get at most {shuffled[list(evaluation.RULES)].max():.0f}%."
+)
 
 # %% [markdown]
 # Next, [attention-viz](attention-viz.ipynb) looks inside both models.

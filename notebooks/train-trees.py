@@ -13,27 +13,10 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
 # %% [markdown]
-# # Shortest paths in trees
+# # Can a small transformer find the path through a tree?
 #
 # Start here. This notebook sets out the task, loads or trains the tree model, and measures how
 # often it is right. The [glossary](../docs/glossary.md) defines the terms that the notebooks use.
-
-# %% [markdown] tags=["report-10"]
-# ## The task
-#
-# A small transformer reads the edges of a graph, a goal and a start, and writes the shortest path:
-#
-#     0>3,3>5,0>2|5:0   is answered with   >3>5,
-#
-# Here the edges are 0>3, 3>5 and 0>2, the goal is 5, and the start is 0.
-#
-# A **fork** is a node with several children, as 0 is here. The right step at a fork depends on a
-# goal that may be many edges away, and the model has one forward pass to find it. That is the
-# planning that we study. Node labels are drawn afresh for every graph, so nothing can be memorised.
-#
-# We study two models of six layers. One has a single attention head a layer, and learns trees. The
-# other has four, and learns **strongly connected** graphs, in which every node can reach every
-# other.
 
 # %% tags=["parameters"]
 preset = "shipped"  # load the shipped model; or train one: smoke, quick, full, original
@@ -67,34 +50,39 @@ parameters.check(globals(), "trees")
 import helpers
 from helpers import drawing, files
 from helpers.analysis import evaluation
-from helpers.running import trained
-from helpers.running.findings import described
+from helpers.running.findings import described, finding
+from helpers.running.load_or_train import describe, load_or_train
 from helpers.tasks.prompts import parse
 
-# %% tags=["figures"]
-scc_example = helpers.sample("scc", 1, lengths=[5])[0]
-tree_example = parse(files.example("tree"))
-print(tree_example)
+# %% [markdown] tags=["report"]
+# ## The task
+#
+# A transformer reads the edges of a graph, a goal and a start, and writes the shortest path:
+#
+#     0>3,3>5,0>2|5:0   is answered with   >3>5,
+#
+# Here the edges are 0>3, 3>5 and 0>2, the goal is 5, and the start is 0.
+#
+# A **fork** is a node with several children, as 0 is here. The right step at a fork depends on a
+# goal that may be many edges away, and the model has one forward pass to find it. That is the
+# planning that we study. The **tree model** learns it on trees, with one attention head a layer.
+# The **cycle model** learns it on graphs with cycles, with four.
 
-# %% tags=["report-11", "figures"]
+# %% tags=["report", "figures"]
+examples = [helpers.sample("scc", 1, lengths=[5])[0], parse(files.example("tree"))]
 titles = ["a strongly connected graph", "a tree (reconstruction of the paper's)"]
 described(
-    drawing.graph_row([scc_example, tree_example], titles).save(out, "figure-1"),
-    "Two directed graphs, each with its start, its goal and the shortest path between them marked. "
-    "The left has cycles, and the right is a tree.",
+    drawing.graph_row(examples, titles).save(out, "figure-1"),
+    "Figure 1. The two kinds of graph, each with a start, a goal and the shortest path. On the "
+    "left, every node can reach every other. The tree is our running example: a reconstruction, "
+    "which holds every edge that the paper's text names.",
 )
 
-# %% [markdown] tags=["report-12"]
-# **Figure 1.** The two kinds of graph. The tree is our running example. It is a reconstruction,
-# which holds every edge that the paper's text names.
-
-# %% [markdown]
-# ## Three families of tree
-#
+# %% [markdown] tags=["report"]
 # A **family** is a way of drawing random graphs. The tree model learns from three:
 #
-# - `uniform` trees are mostly bushy, with short paths.
-# - `deep` trees have a long path, and a decoy branch that leads away from the goal.
+# - `uniform` trees are drawn evenly from all trees. Most are bushy, with short paths.
+# - `deep` trees have a path of any length, and a decoy branch that leads away from the goal.
 # - `twin` trees have a decoy as long as the path, so a branch's shape tells nothing.
 
 # %%
@@ -105,15 +93,16 @@ drawing.graph_row(one_of_each, FAMILIES, size=(12, 3.2))
 # %% [markdown]
 # ## Training
 #
-# The only loss is next-token prediction on the path. Training uses **growth**: it begins with two
-# layers and small graphs, and then adds layers and nodes.
+# The only loss is next-token prediction on the path. Node labels are drawn afresh for every graph,
+# so nothing can be memorised. Training uses **growth**: it begins with two layers and small graphs,
+# and then adds layers and nodes.
 #
 # By default the next cell loads a trained model. Set `preset` in the parameters above, and it calls
 # `helpers.train` instead. If the run is interrupted, run the cell again to resume it.
 
 # %%
-planner = trained.load_or_train("trees", globals())
-print(trained.describe(planner))
+planner = load_or_train("trees", globals())
+print(describe(planner))
 
 # %% [markdown]
 # The curves may dip where the graphs get larger. The right-hand panel follows a search backward
@@ -121,65 +110,71 @@ print(trained.describe(planner))
 # attention is only watched, and never trained on.
 
 # %%
-log = planner.info["log"]
+log = planner.info.get("log")
 drawing.learning_curves(log) if log else None
 
-# %% [markdown] tags=["report-20", "folded"]
+# %% [markdown] tags=["report"]
 # ## Accuracy
 #
-# The model writes a path by taking its likeliest token each time. The path is right if it is a
-# shortest one and the model stops by itself. The graphs are **held out**: training never draws
-# them. Their edges are listed `shuffled`, `forward` (A>B before B>C) or `backward`.
+# The model writes a path by taking its likeliest token each time, and must stop by itself. Training
+# never draws these graphs. Their edges are listed `shuffled`, `forward` (A>B before B>C) or
+# `backward`. The controls are three rules that never look at the goal, and are told when to stop.
+# At a fork they take a random child, the deeper branch, or the larger subtree.
 #
-# The tables give the percentage of paths that are right, with a 95% interval from `low` to `high`.
-# The charts split the same counts by path length, and show the interval as a band. The controls are
-# three rules that never look at the goal, and are told when to stop. At a fork they take a random
-# child, the deeper branch, or the larger subtree. The table is the tree model's.
+# The counts are made once and stored beside the model. To remake them, delete
+# `checkpoints/*.evaluation.json` and run `make reproduce`.
 
-# %% tags=["report-21", "folded"]
+# %% tags=["report"]
 counts = evaluation.stored_evaluation(planner, evaluation_size)
-evaluation.accuracy(counts).astype(object).fillna("")
-
-# %% tags=["report-22"]
 by_length = evaluation.accuracy(counts, by=("set", "order", "length"))
 described(
     drawing.accuracy_figure(by_length, FAMILIES),
-    "The tree model: the percentage of whole paths that are right, against path length, on three "
-    "families of tree. There is a line for each edge order, and for each of three rules that "
-    "ignore the goal.",
+    "How often the tree model writes the whole path, by the path's length, on three families of "
+    "random tree. It has a line for each order of the edge list, with its 95% interval. The other "
+    "lines are rules that ignore the goal.",
+    headline=True,
 )
 
 # %% [markdown]
-# Those counts are made once and stored beside the checkpoint. A stored number should not be taken
-# on trust, so this run repeats the evaluation on a sample.
+# The table sums over lengths, and adds other kinds of problem. It gives percentages, with a 95%
+# interval from `low` to `high`.
 
 # %%
-trained.repeat_evaluation(planner, counts, sample_size)
+accuracy = evaluation.accuracy(counts)
+accuracy.astype(object).fillna("")
+
+# %% [markdown]
+# A stored number should not be taken on trust, so this run repeats the evaluation on a sample.
+
+# %%
+evaluation.recheck(planner, counts, sample_size)
 
 # %% [markdown]
 # ## Failures
 #
-# To find failures we look among hard cases: `deep` trees with a far goal, listed backward.
-
+# The stored counts say where the model errs most. We solve those very problems again, and draw the
+# first two failures. A `?` is a token that is no step, or a failure to stop.
 
 # %%
-def hard_trees(planner, n):
-    """Deep trees, listed backward. With 16 nodes, the goal is 8 to 11 edges away."""
-    nodes = planner.config.nodes
-    far = range(nodes // 2, nodes * 11 // 16 + 1)
-    return planner.sample("deep", n, order="backward", lengths=far)
-
-
-hard = hard_trees(planner, 8 * sample_size)
-wrong = trained.wrong_answers(planner, hard)
-print(f"{len(wrong)} wrong in {len(hard):,}")
+worst, problems = evaluation.hardest(planner, counts)
+wrong = evaluation.mistakes(planner, problems)
+print(f"{worst['set']} trees, listed {worst['order']}, with paths of {worst['length']} edges:")
+print(f"{len(wrong)} wrong in {len(problems)} now, and {worst['n'] - worst['right']} as stored")
+drawing.failures(wrong)
 
 # %% [markdown]
-# Here are the first two, if there are so many. A `?` marks a token that is no step, or a failure to
-# stop.
+# ## The answer
 
-# %%
-drawing.failures(wrong)
+# %% tags=["report"]
+shuffled = accuracy.xs("shuffled", level="order").loc[FAMILIES]
+finding(
+    f"Given a tree's edges in a random order, a transformer of {planner.config.layers} layers "
+    f"writes the whole path to the goal **{shuffled['model'].min():.1f}%** of the time. That is on "
+    f"the hardest of three kinds of {planner.config.nodes}-node tree, in a stored evaluation on "
+    f"{shuffled['n'].min():,} unseen trees of each. Rules that ignore the goal get at most "
+    f"{shuffled[list(evaluation.RULES)].max(axis=None):.0f}%.",
+    headline=True,
+)
 
 # %% [markdown]
 # Next, [train-scc](train-scc.ipynb) does the same for graphs with cycles.
