@@ -7,13 +7,14 @@ package, as `planning-circuits --help` does, does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from helpers import old_names
+from helpers.lazy import submodules
 
 if TYPE_CHECKING:
     from helpers.analysis.circuits import find_circuit
     from helpers.analysis.lookahead import lookahead
     from helpers.analysis.patching import patch, patch_heads
     from helpers.drawing.explorer import explore
+    from helpers.models.formats import Format
     from helpers.models.handbuilt import handbuilt
     from helpers.models.loading import load
     from helpers.running.train import train
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from helpers.tasks.sampling import sample
 
 __all__ = [
+    "Format",
     "Problem",
     "explore",
     "find_circuit",
@@ -35,9 +37,10 @@ __all__ = [
 _HOMES = {
     "Problem": "tasks.problems",
     "sample": "tasks.sampling",
-    "train": "running.train",
+    "Format": "models.formats",
     "load": "models.loading",
     "handbuilt": "models.handbuilt",
+    "train": "running.train",
     "lookahead": "analysis.lookahead",
     "patch": "analysis.patching",
     "patch_heads": "analysis.patching",
@@ -45,15 +48,12 @@ _HOMES = {
     "explore": "drawing.explorer",
 }
 
-old_names.install()
-
 
 def __getattr__(name: str) -> object:
-    if name in (*old_names.MODULES, "files", "stats"):  # as in `helpers.pairs`, with no import
-        return import_module(f"helpers.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'helpers' has no attribute {name!r}")
-    return getattr(import_module(f"helpers.{_HOMES[name]}"), name)
+    if name in _HOMES:
+        return getattr(import_module(f"helpers.{_HOMES[name]}"), name)
+    short = name in ("pairs", "patching", "interventions")  # as in `from helpers import pairs`
+    return submodules("helpers.analysis" if short else "helpers")(name)
 
 
 def __dir__() -> list[str]:

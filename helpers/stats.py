@@ -1,8 +1,8 @@
-"""Estimates with 95% intervals, and checks of them against a threshold."""
+"""Estimates with 95% intervals."""
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from helpers.limits import require_memory
 
 ROUNDS = 1000  # of the bootstrap
+Z = NormalDist().inv_cdf(0.975)
 
 
 class Estimate(NamedTuple):
@@ -30,10 +31,12 @@ def proportion(hits: int, n: int) -> Estimate:
     """With Wilson's interval, which stays honest near 100%."""
     if not n:
         return UNDEFINED
-    from scipy.stats import binomtest  # it takes most of a second, which `load` need not wait for
-
-    low, high = binomtest(int(hits), int(n)).proportion_ci(method="wilson")
-    return Estimate(float(hits / n), float(low), float(high), int(n))
+    hits, n = int(hits), int(n)
+    centre = (hits + Z**2 / 2) / (n + Z**2)
+    spread = Z * math.sqrt(hits * (n - hits) / n + Z**2 / 4) / (n + Z**2)
+    return Estimate(
+        hits / n, centre - spread if hits else 0.0, centre + spread if hits < n else 1.0, n
+    )
 
 
 def _one_a_graph(name: str, values: ArrayLike) -> np.ndarray:
@@ -50,7 +53,7 @@ def _one_a_graph(name: str, values: ArrayLike) -> np.ndarray:
     return array.reshape(-1) if array.dtype == bool else array.reshape(-1).astype(float)
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=16)
 def _resamples(n: int) -> np.ndarray:
     """How often each of `n` graphs is drawn, in each of the bootstrap's rounds."""
     rng = np.random.default_rng(0)
@@ -83,73 +86,3 @@ def estimate(values: ArrayLike, per: ArrayLike | None = None) -> Estimate:
     with np.errstate(invalid="ignore", divide="ignore"):
         low, high = np.nanpercentile(sums[:, 0] / sums[:, 1], [2.5, 97.5])
     return Estimate(float(top.sum() / bottom.sum()), float(low), float(high), len(top))
-
-
-@dataclass(frozen=True)
-class Check:
-    """A measurement that a claim needs to be at least `threshold`, or at most if `upper`."""
-
-    name: str
-    measured: Estimate
-    threshold: float
-    upper: bool = False
-    control: Estimate = UNDEFINED
-    beat_control: bool = True  # not where the claim is of what a control does too
-
-    @property
-    def margin(self) -> float:
-        """1 or more if the whole interval passes, and 0.5 or more if it comes half way."""
-        if not self.measured.n:
-            return 0
-        if self.upper:
-            return self.threshold / max(self.measured.high, 1e-9)
-        if self.beat_control and self.measured.low <= self.control.value:
-            return 0
-        return self.measured.low / self.threshold
-
-    @property
-    def criterion(self) -> str:
-        bound = (
-            "at most" if self.upper else "above the control and " * self.beat_control + "at least"
-        )
-        return f"{self.name}: {bound} {self.threshold}"
-
-
-def check_record(check: Check) -> dict[str, object]:
-    """A check's figures, as claims.json stores them.
-
-    >>> check_record(Check("paths right", proportion(9, 10), 0.8))["interval"]
-    [0.5958, 0.9821]
-    """
-
-    def rounded(number: float) -> float | None:
-        return round(number, 4) if math.isfinite(number) else None
-
-    return {
-        "value": rounded(check.measured.value),
-        "interval": [rounded(check.measured.low), rounded(check.measured.high)],
-        "control": rounded(check.control.value),
-        "criterion": check.criterion,
-        "n": check.measured.n,
-    }
-
-
-def verdict(checks: list[Check]) -> str:
-    """By version 1 of the rule, for copies of release 0.1's notebook. See `analysis.verdicts`."""
-    passed = sum(check.margin >= 1 for check in checks)
-    if passed == len(checks):
-        return "supported" if checks else "not applicable"
-    half_way = all(check.margin >= 0.5 for check in checks)
-    return "partly" if half_way or passed > len(checks) / 2 else "refuted"
-
-
-def claim_record(id: str, claim: str, checks: list[Check]) -> dict[str, object]:
-    """A claim as version 1 stores it. Its own figures are those of its weakest check."""
-    details = [check_record(check) for check in sorted(checks, key=lambda check: check.margin)]
-    absent = {"value": None, "interval": None, "control": None, "n": 0}
-    weakest = (
-        details[0]
-        if checks
-        else absent | {"criterion": "needs a model, layer or graph not at hand"}
-    )
-    return {"id": id, "claim": claim, "verdict": verdict(checks), **weakest, "checks": details}

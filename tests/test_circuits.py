@@ -7,12 +7,12 @@ from itertools import product
 import pandas as pd
 import pytest
 import torch
-from test_encoders import wordy  # noqa: F401  (a fixture)
+from test_formats import wordy  # noqa: F401  (a fixture)
 
 import helpers
 from helpers.analysis import circuits, patching
-from helpers.analysis.messages import GatedModel
-from helpers.analysis.pairs import change_edge, change_goal, line_up, population
+from helpers.analysis.gates import Gated
+from helpers.analysis.pairs import NoGap, change_edge, change_goal, line_up, population
 from helpers.analysis.roles import ROLES, find_shifts, role_ids
 from helpers.models.handbuilt import VARIANTS
 
@@ -40,7 +40,7 @@ def test_every_true_message_ranks_above_every_false_one(name, tree_pairs):
 def test_an_edge_on_its_neighbour_is_missed_without_shifts(tree_pairs):
     planner = helpers.handbuilt(edges_on="next source")
     pairs, true = tree_pairs[:40].scored_by(planner), pd.DataFrame(planner.info["circuit"])
-    gated = GatedModel(planner, pairs)
+    gated = Gated(planner, pairs)
     assert pairs.effect(gated.recovered(circuits.as_gates(true, gated.shape))).value < 0.5
     assert circuits.effect_alone(planner, pairs, true).value > 0.98
 
@@ -55,16 +55,27 @@ def test_each_true_message_is_needed(tree_pairs):
 def test_an_untrained_model_has_no_such_circuit(tree_pairs):
     planner = helpers.load("handbuilt")
     untrained, true = planner.untrained(), pd.DataFrame(planner.info["circuit"])
-    with pytest.warns(UserWarning, match="gets both problems right in only"):
-        circuit = helpers.find_circuit(untrained, tree_pairs[:60])
-    assert set(named(circuit.ranking)[: len(true)]) & set(named(true)) == {(0, 0, "fork", "goal")}
-    assert circuits.effect_alone(untrained, tree_pairs[:60], true).high < 0.9
+    with pytest.raises(NoGap, match="no effect to explain"):
+        helpers.find_circuit(untrained, tree_pairs[:60])
+    with pytest.raises(NoGap, match="no effect to explain"):
+        circuits.effect_alone(untrained, tree_pairs[:60], true)
+    gated = Gated(untrained, tree_pairs[:60])
+    ranking = circuits.rank(gated.scores(4), gated.candidates())
+    assert set(named(ranking)[: len(true)]) & set(named(true)) == {(0, 0, "fork", "goal")}
+    assert gated.pairs.effect(gated.recovered(circuits.as_gates(true, gated.shape))).high < 0.9
+
+
+def test_scores_settle_by_default_on_a_few_pairs(trees):
+    gated = Gated(trees, population(trees, change_goal, "twin", 4))
+    exact = gated.scores(256)
+    assert (gated.scores() - exact).abs().max() < 0.02 < (gated.scores(4) - exact).abs().max()
 
 
 def slowly_gated(planner, pairs, gates, shifts):
     """Build each head's output from its messages, one pair of roles at a time."""
     _, corrupted = planner.run_with_cache(pairs.corrupted)
-    own, queries = {}, role_ids(pairs)
+    both = pairs.clean, pairs.corrupted
+    own, queries = {}, role_ids(both)
 
     def keep(name, activation, hook):
         own[name] = activation
@@ -73,7 +84,7 @@ def slowly_gated(planner, pairs, gates, shifts):
         layer, z = hook.layer(), torch.zeros_like(z)
         pattern, v = f"blocks.{layer}.attn.hook_pattern", f"blocks.{layer}.attn.hook_v"
         for head in range(planner.config.heads):
-            keys = role_ids(pairs, int(shifts[layer, head]))
+            keys = role_ids(both, shift=int(shifts[layer, head]))
             for query, key in product(range(len(ROLES)), repeat=2):
                 between = (queries == query)[:, :, None] & (keys == key)[:, None, :]
                 gate = gates[layer, head, query, key]
@@ -96,7 +107,7 @@ def test_gated_runs_agree_with_plain_hooks(scc, change):
     pairs, generator = population(scc, change, problems), torch.Generator().manual_seed(0)
     assert not pairs.clean.readable.all()  # some rows are padded
     shifts = torch.randint(3, (6, 4), generator=generator)
-    gated = GatedModel(scc, pairs, shifts)
+    gated = Gated(scc, pairs, shifts)
     gates = torch.rand(gated.shape, generator=generator) ** 0.3
     for ours, theirs in (
         (gates, slowly_gated(scc, pairs, gates, shifts)),
@@ -109,25 +120,26 @@ def test_gated_runs_agree_with_plain_hooks(scc, change):
 def test_scores_add_up_and_do_not_depend_on_the_fast_path(trees, tree_pairs):
     slow = copy(trees)
     slow.fast = False
-    ours, theirs = (GatedModel(planner, tree_pairs[:4]).scores(4) for planner in (trees, slow))
+    ours, theirs = (Gated(planner, tree_pairs[:4]).scores(4) for planner in (trees, slow))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
-    assert GatedModel(trees, tree_pairs[:4]).scores(32).sum() == pytest.approx(1, abs=0.02)
-    assert all(weight.grad is None for weight in trees.net.parameters())
+    assert Gated(trees, tree_pairs[:4]).scores(32).sum() == pytest.approx(1, abs=0.02)
+    assert all(weight.grad is None for weight in trees.model.parameters())
 
 
 def test_roles_are_those_of_patching_and_follow_both_goals(trees):
     edges = "0>1,1>2,2>3,1>4,4>5,5>6,6>7,0>8"
     pair = line_up(trees, [(f"{edges}|3:0", f"{edges}|7:0")])
-    roles = [ROLES[role] for role in role_ids(pair)[0]]
+    both = pair.clean, pair.corrupted
+    roles = [ROLES[role] for role in role_ids(both)[0]]
     out, back = "edges out of fork", "edge {} back".format
     assert roles[:24:3] == [back(3), out, back(1), out, back(3), back(2), back(1), "rest"]
     assert roles[24:] == ["goal", "colon", "path", "fork"]
     assert patching.roles(pair).keys() <= set(ROLES)
-    assert torch.equal(role_ids(pair, 2)[0, 2:24], role_ids(pair)[0, :22])
+    assert torch.equal(role_ids(both, shift=2)[0, 2:24], role_ids(both)[0, :22])
 
 
 def test_the_shipped_models_keep_edges_on_their_own_tokens(planner, family):
-    assert not find_shifts(planner, population(planner, change_goal, family, 30)).any()
+    assert not find_shifts(planner, population(planner, change_goal, family, 30).clean).any()
 
 
 def test_the_circuit_is_checked_on_pairs_that_did_not_choose_it():
@@ -139,10 +151,10 @@ def test_the_circuit_is_checked_on_pairs_that_did_not_choose_it():
     assert circuit.faithfulness.n == 4 and circuit.faithfulness.value < 0.1
 
 
-def test_any_encoder_gives_the_same_scores(wordy, trees):  # noqa: F811
+def test_any_format_gives_the_same_scores(wordy, trees):  # noqa: F811
     problems = trees.sample("deep", 3, lengths=[5])
     pairs = {planner: population(planner, change_goal, problems) for planner in (wordy, trees)}
-    scores = [GatedModel(planner, own).scores(2) for planner, own in pairs.items()]
+    scores = [Gated(planner, own).scores(2) for planner, own in pairs.items()]
     torch.testing.assert_close(*scores, atol=1e-3, rtol=0)
 
 

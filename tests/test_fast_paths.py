@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import helpers
-from helpers.analysis import measurements, pairs, patching
-from helpers.analysis.interventions import intervene
+from helpers.analysis import pairs, patching
+from helpers.analysis.interventions import activations, intervene, switch_off
 from helpers.analysis.sites import HEAD_SITES, SITES, Edit, Site
 from helpers.models import fast
 from helpers.models.planner import Planner
@@ -24,7 +24,9 @@ def both():
     with torch.no_grad():
         for weight in net.blocks.parameters():
             weight.mul_(2.5 if weight.ndim == 2 else 1).add_(0.05)
-        net.unembed.bias[net.config.layout.step(0) :] += 1.5  # so that it writes several steps
+        net.unembed.bias[net.config.encoder.vocab.index(">0") :] += (
+            1.5  # so that it writes several steps
+        )
     quick, slow = Planner(net), Planner(net)
     slow.fast = False
     with torch.no_grad():
@@ -75,11 +77,12 @@ def test_interventions(both, seed):
     edits = [random_edit(rng, both[0], batch, found.clean, only_query) for _ in range(1 + seed % 3)]
     edits = list({edit.into.hook if edit.into else edit: edit for edit in edits}.values())
     agree(both, lambda planner: intervene(planner, batch, edits))
-    read = Site(rng.choice(SITES), rng.randrange(3)).hook
-    agree(both, lambda planner: intervene(planner, batch, edits, read))
+    read = rng.choice(SITES), rng.randrange(3)
+    agree(both, lambda planner: activations(planner, batch, *read, at=batch.last, edits=edits))
     queries = slice(rng.choice([0, batch.goal - 4, batch.start]), None)
-    agree(both, lambda planner: measurements.patterns(planner, batch, queries, edits))
-    agree(both, lambda planner: measurements.stream(planner, batch, batch.last - seed % 5, edits))
+    agree(both, lambda planner: activations(planner, batch, "pattern", at=queries, edits=edits))
+    site, at = rng.choice(["logits", "resid_post"]), batch.last - seed % 5
+    agree(both, lambda planner: activations(planner, batch, site, at=at, edits=edits))
 
 
 @pytest.mark.parametrize("site", SITES)
@@ -102,15 +105,17 @@ def test_generation(both):
     problems = [p for nodes in range(2, 11) for p in both[0].sample("scc", 7, nodes=nodes)]
     paths = both[0].solve(problems)
     assert paths == both[1].solve(problems) and len({len(path) for path in paths}) > 1
+    off = switch_off(both[0], [Site("z", 0, head=1), Site("k", 1, head=0), Site("mlp_out", 2)])
+    assert both[0].solve(problems, off) == both[1].solve(problems, off) != paths
 
 
 def test_kept_edge_lists_follow_edited_weights_and_tokens(own):
     batch = own.encode_prompts(own.sample("twin", 4))
-    own.last_logits(batch)
-    own.net.blocks[0].attn["v"].weight.data.mul_(0.5)
-    torch.testing.assert_close(own.last_logits(batch), own.run(batch)[:, -1], atol=2e-3, rtol=0)
+    intervene(own, batch)
+    own.weights()["blocks.0.attn.v.weight"].mul_(0.5)
+    torch.testing.assert_close(intervene(own, batch), own.run(batch)[:, -1], atol=2e-3, rtol=0)
     batch.tokens[:, :3] = batch.tokens[:, 3:6]
-    torch.testing.assert_close(own.last_logits(batch), own.run(batch)[:, -1], atol=2e-3, rtol=0)
+    torch.testing.assert_close(intervene(own, batch), own.run(batch)[:, -1], atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("rows", [4, 250])
@@ -119,7 +124,7 @@ def test_no_more_is_kept_than_allowed(both, monkeypatch, rows):
     monkeypatch.setattr(fast, "KEPT_BYTES", 300_000)
     for seed in range(3):
         batch = both[0].encode_prompts(both[0].sample("scc", rows, seed=seed))
-        agree(both, lambda planner, batch=batch: planner.last_logits(batch))
+        agree(both, lambda planner, batch=batch: intervene(planner, batch))
     assert sum(past.nbytes for past in fast._kept.values()) <= 300_000
     assert bool(fast._kept) == (rows == 4)
 

@@ -9,6 +9,7 @@ import torch
 
 import helpers
 from helpers import Problem
+from helpers.analysis.interventions import intervene
 from helpers.models import wiring
 from helpers.models.handbuilt import VARIANTS
 
@@ -60,7 +61,7 @@ def test_every_edge_order(variant):
 def test_it_guesses_at_a_farther_fork():
     planner = helpers.load("handbuilt")
     batch = planner.encode_prompts(planner.sample("twin", 20, lengths=[5]))
-    assert planner.last_logits(batch).softmax(-1).amax(-1).max() < 0.6
+    assert intervene(planner, batch).softmax(-1).amax(-1).max() < 0.6
 
 
 def test_the_stated_messages_are_where_attention_goes(variant):
@@ -83,7 +84,7 @@ def test_only_the_stated_layers_are_needed(variant):
     for layer in range(6):
         off = [(f"blocks.{layer}.attn.hook_z", lambda z, hook: 0 * z)]
         logits = variant.run(variant.encode_prompts(problems), off)[:, -1]
-        chances = logits.softmax(-1)[[0, 1], [variant.encoder.step(path[1]) for path in right]]
+        chances = logits.softmax(-1)[[0, 1], [variant.vocab.index(f">{path[1]}") for path in right]]
         assert (chances.min() < 0.6) == (layer in needed)
 
 
@@ -94,7 +95,7 @@ def test_either_copy_of_the_search_is_enough(silenced):
         where = getattr(batch, silenced)[..., None, None]
         off = [(f"blocks.{n}.attn.hook_z", lambda z, hook: z * ~where) for n in (1, 2, 3)]
         logits = planner.run(batch, off)[0, -1]
-        return logits[planner.encoder.step(1)] - logits[planner.encoder.step(5)]
+        return logits[planner.vocab.index(">1")] - logits[planner.vocab.index(">5")]
 
     assert margin(helpers.handbuilt(colon=True)) > 5
     assert (margin(helpers.handbuilt()) > 5) == (silenced == "colon")
@@ -124,7 +125,14 @@ def test_it_loads_and_saves_like_any_model(tmp_path):
     assert (planner.path, planner.info["recipe"], planner.info["log"]) == (None, None, [])
     planner.save(tmp_path / "copy.safetensors")
     batch = planner.encode(f"{CHAINS}|4:0")
-    assert torch.equal(helpers.load(tmp_path / "copy.safetensors").run(batch), planner.run(batch))
+    copy = helpers.load(tmp_path / "copy.safetensors")
+    assert torch.equal(copy.run(batch), planner.run(batch))
+    assert [copy.info[key] for key in ("design", "circuit")] == [
+        planner.info[key] for key in ("design", "circuit")
+    ]
+    copy.weights()["blocks.1.attn.o.weight"].zero_()
+    copy.save(tmp_path / "edited")
+    assert "circuit" not in helpers.load(tmp_path / "edited").info
     with pytest.raises(ValueError, match="records that task is trees"):
         helpers.load("handbuilt", task="scc")
 

@@ -128,7 +128,7 @@ def test_a_checkpoints_own_vocabulary_is_used(trees, tmp_path):
     del metadata["digest"]
     metadata["vocab"] = json.dumps(AUTHORS_VOCAB)
     safetensors.torch.save_file(weights, tmp_path / "m", metadata)
-    same_model(trees, helpers.load(checkpoint=tmp_path / "m"))
+    same_model(trees, helpers.load(tmp_path / "m"))
 
 
 def test_save_writes_the_model_as_it_is_now(own, tmp_path):

@@ -2,11 +2,10 @@
 
 import itertools
 
-import pandas as pd
 import pytest
 import torch
 
-from helpers.analysis import evaluation, pairs
+from helpers.analysis import pairs
 from helpers.analysis.measurements import edge_attention, edge_steps, probe
 
 
@@ -19,7 +18,7 @@ def test_a_probe_reads_what_is_planted_and_nothing_else(answers):
     assert probe(noise, labels, 300).float().mean() < 2 / 16
 
 
-def test_a_probe_is_marked_on_graphs_that_it_was_not_fitted_on():
+def test_a_probe_is_scored_on_graphs_that_it_was_not_fitted_on():
     features, labels = torch.eye(4).repeat(10, 1), torch.arange(4).repeat(10)
     labels[-4:] = labels[-4:].roll(1)
     assert probe(features, labels, 8).tolist() == [True] * 4 + [False] * 4
@@ -42,27 +41,11 @@ def test_edge_attention_is_a_plain_loop_over_edges(trees):
         torch.testing.assert_close(ours[:, row, 0, 0], torch.tensor(found).mean(0))
 
 
-def test_a_pair_turns_only_if_it_was_right_before_and_is_the_other_way_after(trees):
+def test_a_pair_flips_only_if_it_was_right_before_and_is_the_other_way_after(trees):
     batch = trees.encode_prompts(["0>1,0>2|1:0"] * 9)
     clean, corrupted, neither = 0, 1, 2
     before, after = torch.tensor(list(itertools.product((clean, corrupted, neither), repeat=2))).T
-    unpatched = torch.stack([torch.eye(3)[[clean] * 9], torch.eye(3)[before]], 1)
-    found = pairs.Pairs(batch, batch, torch.tensor([[clean, corrupted]] * 9), unpatched)
-    turned = found.turned(torch.eye(3)[after])
-    assert turned.sum() == 1 and (before[turned], after[turned]) == (corrupted, clean)
-
-
-@pytest.mark.parametrize(
-    "right, expected", [([10, 10, 10, 10], 5), ([10, 9, 8, 10], 3), ([8, 10, 10, 10], 1)]
-)
-def test_reach_ends_at_the_first_length_that_fails(right, expected):
-    chains = pd.DataFrame(
-        {"set": "two bare chains", "length": [2, 3, 4, 5], "n": 10, "right": right}
-    )
-    other = pd.DataFrame({"set": "deep", "length": [2], "n": 10, "right": 0})
-    assert evaluation.reach(pd.concat([other, chains[::-1]])) == expected
-
-
-def test_reach_tells_a_trained_model_from_an_untrained_one(trees):
-    assert evaluation.reach(evaluation.evaluate(trees, 10)) == 7
-    assert evaluation.reach(evaluation.evaluate(trees.untrained(), 10)) == 1
+    unpatched = torch.stack([torch.eye(35)[[clean] * 9], torch.eye(35)[before]], 1)
+    found = pairs.Pairs(None, batch, batch, torch.tensor([[clean, corrupted]] * 9)).fixed(unpatched)
+    flipped = found.flipped(torch.eye(35)[after])
+    assert flipped.sum() == 1 and (before[flipped], after[flipped]) == (corrupted, clean)

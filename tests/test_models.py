@@ -8,8 +8,8 @@ import torch
 from transformer_lens.patching import get_act_patch_resid_pre
 
 import helpers
-from helpers.analysis import evaluation, measurements, pairs, patching
-from helpers.analysis.interventions import Edit, Site, intervene
+from helpers.analysis import evaluation, pairs, patching
+from helpers.analysis.interventions import Edit, Site, activations, intervene
 
 Q, OTHER = "0>1,1>2,2>3,0>4,4>5,5>6|3:0", "0>1,1>2,2>3,0>4,4>5,5>6|6:0"
 CLOSE = {"atol": 2e-3, "rtol": 0}
@@ -97,7 +97,7 @@ def block_attention(model):
 def test_every_tool_follows_a_change_to_a_copy_of_the_model(trees, change):
     batch = trees.encode_prompts(TWINS)
     assert trees.model and trees.is_plain
-    intact = trees.last_logits(batch)  # also leaves the edge lists' keys and values in memory
+    intact = intervene(trees, batch)  # also leaves the edge lists' keys and values in memory
     changed = copy.deepcopy(trees)
     assert changed.is_plain
     change(changed.model)
@@ -105,11 +105,11 @@ def test_every_tool_follows_a_change_to_a_copy_of_the_model(trees, change):
     logits, cache = changed.model.run_with_cache(batch.tokens)
     expected = logits[:, -1].float()
     assert (expected - intact).abs().max() > 1
-    torch.testing.assert_close(changed.last_logits(batch), expected, **CLOSE)
     torch.testing.assert_close(intervene(changed, batch), expected, **CLOSE)
-    patterns = measurements.patterns(changed, batch)[:, 5]
+    torch.testing.assert_close(intervene(changed, batch), expected, **CLOSE)
+    patterns = activations(changed, batch, "pattern", 5)
     torch.testing.assert_close(patterns, cache["pattern", 5].float(), **CLOSE)
-    stream = measurements.stream(changed, batch, batch.last)[-1]
+    stream = activations(changed, batch, "resid_post", 5, at=batch.last)
     torch.testing.assert_close(stream, cache["resid_post", 5][:, -1].float(), atol=1e-2, rtol=1e-3)
     assert right(changed) < 8
     assert right(trees) == 16
@@ -132,6 +132,15 @@ def test_running_the_model_leaves_it_plain(own):
     assert own.is_plain and own.is_as_stored
 
 
+def test_resetting_the_hooks_makes_it_plain_again(own, tmp_path):
+    lens_hook(own.model)
+    assert not own.is_plain
+    own.model.reset_hooks()
+    assert own.is_plain
+    own.save(tmp_path / "m")
+    assert helpers.load(tmp_path / "m").info["recipe"] == own.info["recipe"] is not None
+
+
 def test_another_model_can_be_put_in(own, scc):
     own.model = own.untrained().model
     assert right(own) == 0 and not own.is_as_stored
@@ -142,7 +151,7 @@ def test_another_model_can_be_put_in(own, scc):
     with pytest.raises(ValueError, match="helpers.load"):
         own.model = scc.model  # it is large enough, but its goal stands elsewhere
     with pytest.raises(ValueError, match="TransformerBridge"):
-        own.model = own.net
+        own.model = torch.nn.Linear(1, 1)
 
 
 def test_attention_measures_see_hooks(own):
@@ -192,7 +201,7 @@ def test_transformer_lens_generates_on_a_small_graph(trees):
 
 @torch.no_grad()
 def test_transformer_lens_patches_a_small_graph_as_we_do(trees):
-    pair = pairs.line_up(trees, [(Q, OTHER)])
+    pair = pairs.line_up(trees, [(Q, OTHER)]).fixed()
     cache = trees.model.run_with_cache(pair.clean.tokens)[1]
     theirs = get_act_patch_resid_pre(
         trees.model,
@@ -248,6 +257,23 @@ def test_patching_nothing_recovers_nothing_after_a_change(own):
     found = pairs.population(own, pairs.change_goal, "twin", 4)
     zero_in_place(own.model)
     assert patching.sweep(own, found, [found.clean.real & False]).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("change", [zero_in_place, lens_hook, rescale_attention])
+def test_effects_are_on_the_scale_of_the_model_that_gave_them(own, change):
+    """Patching the goal before layer 0 gives the clean run, so its effect is 1 in any model."""
+    found, other = pairs.population(own, pairs.change_goal, TWINS), copy.deepcopy(own)
+    goal, gap = found.clean.back(0), found.gap
+    before = patching.sweep(own, found, [goal])
+    change(other.model)
+    of_a_copy = patching.sweep(other, found, [goal])
+    change(own.model)
+    after = patching.sweep(own, found, [goal])
+    patched = intervene(own, found.corrupted, Edit(Site("resid_pre", 0, goal), found.clean))
+    assert found.gap.abs().mean() < 0.8 * gap.mean()
+    columns = [swept[:, 0, 0] for swept in (before, of_a_copy, after)]
+    for values in (*columns, columns[-1].clone(), found.recovered(patched)):
+        assert found.effect(values).value == pytest.approx(1, abs=1e-3)
 
 
 def test_padding_is_no_part_of_a_loss(trees):

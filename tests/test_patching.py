@@ -1,14 +1,17 @@
+from functools import partial
 from random import Random
 
 import networkx as nx
 import pytest
+import scipy.stats
 import torch
 from transformer_lens.patching import get_act_patch_resid_pre
 
 import helpers
 from helpers import files, stats
 from helpers.analysis import measurements, pairs, patching
-from helpers.analysis.interventions import intervene, resampled
+from helpers.analysis.engine import resampled
+from helpers.analysis.interventions import intervene
 from helpers.analysis.sites import HEAD_SITES, SITES, Edit, Site
 from helpers.tasks.sampling import is_held_out
 
@@ -201,6 +204,27 @@ def test_unusable_pairs_are_refused_by_name(trees):
         helpers.patch(silent, "0>1,0>2|1:0", "0>1,0>2|2:0")
 
 
+def test_a_population_has_every_pair_asked_for_or_says_why_not(trees):
+    long, short = (trees.sample("twin", 6, lengths=[k]) for k in (7, 5))
+    change = partial(pairs.change_edge, hops=6)
+    with pytest.raises(ValueError, match="Only 6 of the 12 .*in 6, its path has no edge 6 back"):
+        pairs.population(trees, change, short + long)
+    found = pairs.population(trees, change, short + long, 6)
+    assert found.clean.problems == long and found.excluded.total() == 6
+    with pytest.raises(ValueError, match="Only 6 of the 7"):
+        pairs.population(trees, change, long, 7)
+    silent = trees.untrained()
+    silent.weights()["unembed.weight"].zero_()
+    with pytest.raises(pairs.NoGap, match="Only 0 of the 8"):
+        pairs.population(silent, pairs.change_goal, "deep", 8)
+
+
+@pytest.mark.parametrize("hits, n", [(0, 7), (3, 7), (7, 7), (9993, 10_000)])
+def test_wilsons_interval_is_scipys(hits, n):
+    expected = scipy.stats.binomtest(hits, n).proportion_ci(method="wilson")
+    assert stats.proportion(hits, n)[1:3] == pytest.approx(tuple(expected))
+
+
 def test_intervals_cover_the_truth_about_95_times_in_100():
     draws = torch.rand(60, 2, 50, generator=torch.Generator().manual_seed(0))
     ratios = [stats.estimate(a, per=b + 0.5) for a, b in draws]
@@ -208,20 +232,3 @@ def test_intervals_cover_the_truth_about_95_times_in_100():
     for found in (ratios, shares):
         assert sum(e.low <= 0.5 <= e.high for e in found) >= 52
         assert max(e.high - e.low for e in found) < 0.3
-
-
-@pytest.mark.parametrize(
-    "lows, control, expected",
-    [
-        ([0.9, 0.8], 0, "supported"),
-        ([0.9, 0.5], 0, "partly"),
-        ([0.9, 0.9, 0], 0, "partly"),
-        ([0.9, 0.1], 0, "refuted"),
-        ([0.9], 0.95, "refuted"),
-        ([], 0, "not applicable"),
-    ],
-)
-def test_verdicts(lows, control, expected):
-    control = stats.Estimate(control, control, control, 9)
-    checks = [stats.Check("", stats.Estimate(1, low, 1, 9), 0.8, control=control) for low in lows]
-    assert stats.verdict(checks) == expected

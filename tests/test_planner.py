@@ -1,9 +1,14 @@
+import itertools
+import subprocess
+import sys
+
+import pytest
 import torch
 
 import helpers
 from helpers import files
 from helpers.analysis import evaluation, measurements
-from helpers.analysis.interventions import Site, switch_off
+from helpers.analysis.interventions import Site, activations, intervene, switch_off
 from helpers.training.recipes import Recipe, make_recipe
 
 
@@ -30,11 +35,11 @@ def test_a_mixed_batch_gives_each_problem_its_own_logits(planner, family):
     problems = [p for nodes in (16, 4, 9) for p in planner.sample(family, 3, nodes=nodes)]
     batch = planner.encode(problems)
     together, cache = planner.run_with_cache(batch)
-    fast = measurements.patterns(planner, batch)
+    fast = activations(planner, batch, "pattern")
     for row, problem in enumerate(problems):
         alone, real = planner.run(planner.encode(problem))[0], batch.real[row]
         torch.testing.assert_close(together[row, real], alone, atol=2e-3, rtol=0)
-        torch.testing.assert_close(planner.last_logits(batch)[row], alone[-1], atol=2e-3, rtol=0)
+        torch.testing.assert_close(intervene(planner, batch)[row], alone[-1], atol=2e-3, rtol=0)
         torch.testing.assert_close(
             fast[row, 5][:, real], cache["pattern", 5][row][:, real], atol=1e-3, rtol=0
         )
@@ -51,6 +56,23 @@ def test_solve_sees_hooks_and_edits_made_through_transformer_lens():
     for name in ("weight", "bias"):
         planner.model.state_dict()[f"blocks.3.attn.o.{name}"].zero_()
     assert planner.solve(problems) == hooked
+
+
+def test_a_wrong_answer_is_a_list_that_prints_as_wrong(scc):
+    wrong, right = scc.solve(["0>1|0:0", "0>1|1:0"])
+    assert (wrong, right, repr(right)) == ([0, 1], [0, 1], "[0, 1]") and "wrong" in repr([wrong])
+
+
+@pytest.mark.parametrize("many", [["no prompt"] * 1_000_001, itertools.repeat("no prompt")])
+def test_too_many_problems_are_refused_before_any_is_read(trees, many):
+    with pytest.raises(ValueError, match="limit is 1,000,000"):
+        trees.solve(many)
+
+
+def test_modules_need_no_import_of_their_own():
+    code = "import helpers; helpers.tasks.forks.star, helpers.analysis.pairs.population"
+    code += "; from helpers import interventions, pairs, patching; assert not hasattr(helpers, 'x')"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_named_positions(trees):

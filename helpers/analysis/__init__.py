@@ -1,1 +1,5 @@
 """Measurements and interventions. They return labelled data, and never draw."""
+
+from helpers.lazy import submodules
+
+__getattr__ = submodules(__name__)

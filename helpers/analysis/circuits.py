@@ -1,95 +1,109 @@
-"""Finding a circuit: the few attention messages that carry a change of problem to the answer."""
+"""Finding a circuit: the few attention connections that carry a change to the answer."""
 
-import warnings
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import pandas as pd
 import torch
 from pydantic import Field
 
-from helpers.analysis.messages import GatedModel, Messages, Scores
-from helpers.analysis.pairs import MIN_GAP, NoGap, Pairs, change_goal, population
+from helpers.analysis.gates import Connections, Gated, Scores
+from helpers.analysis.pairs import MaybeSize, NoGap, Pairs, change_goal, population
 from helpers.analysis.roles import ROLES, find_shifts
-from helpers.arguments import Number, Size, checked, choose
-from helpers.display import DrawsItself
+from helpers.arguments import Number, checked, choose
 from helpers.models.planner import Planner
-from helpers.stats import Estimate
+from helpers.stats import Estimate, estimate
 
-STEPS = 4  # of the integral, for each pair
-COLUMNS = ["layer", "head", "query", "key"]  # they name a message
+if TYPE_CHECKING:
+    from helpers.drawing.canvas import Figure
+
+LEAST_EFFECT = 0.5  # logits: a change that moves the odds at the fork less has no circuit
+COLUMNS = ["layer", "head", "query", "key"]  # they name a connection
 Share = Annotated[Number, Field(gt=0, lt=1, description="a number between 0 and 1")]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Circuit(DrawsItself):
+class Circuit:
     """The estimates are effects, 0 for the corrupted run and 1 for the clean, on fresh pairs."""
 
-    messages: pd.DataFrame  # those kept, strongest first: layer, head, query, key and score
-    faithfulness: Estimate  # with these messages alone
+    messages: pd.DataFrame  # the connections kept, strongest first: COLUMNS and a score
+    faithfulness: Estimate  # with these alone
     random: Estimate  # with as many, drawn at random for each pair
-    without: Estimate  # with all messages but these
+    without: Estimate  # with all but these
     ranking: pd.DataFrame  # like `messages`, but of all that could have mattered
     shifts: pd.DataFrame  # by layer and head: how many tokens late the head finds an edge
+    solved: Estimate  # the share of all the pairs in which the model gets both steps right
 
     def __repr__(self) -> str:
         return (
-            f"{len(self.messages)} of {len(self.ranking):,} messages keep {self.faithfulness} of "
-            f"the effect on {self.faithfulness.n:,} fresh pairs. As many at random keep "
-            f"{self.random}, and all the others {self.without}."
+            f"{len(self.messages)} of {len(self.ranking):,} connections keep {self.faithfulness} "
+            f"of the effect on {self.faithfulness.n:,} fresh pairs. As many at random keep "
+            f"{self.random}, and all the others {self.without}. The model gets both problems "
+            f"right in {self.solved.value:.0%} of the pairs."
         )
+
+    def figure(self) -> "Figure":
+        from helpers.drawing.diagram import circuit_figure  # matplotlib takes a second
+
+        return circuit_figure(self)
+
+    def _repr_png_(self) -> bytes:
+        return self.figure()._repr_png_()
 
 
 @checked
 @torch.inference_mode(False)
 def find_circuit(
-    planner: Planner, pairs: Pairs | None = None, *, target: Share = 0.95, steps: Size = STEPS
+    planner: Planner, pairs: Pairs | None = None, *, target: Share = 0.95, steps: MaybeSize = None
 ) -> Circuit:
-    """Rank a model's attention messages, keep the fewest that suffice, and check them by patching.
+    """Rank a model's attention connections, keep the fewest that suffice, and check by patching.
 
     Args:
         pairs: From `pairs.population` or `pairs.line_up`. The even rows choose the circuit, and
             the odd rows check it. By default, changes of goal on the model's own task: 1,000, or
             for a language model 200.
         target: The effect that the circuit must keep alone, on the pairs that choose it.
-        steps: The points at which each pair's gradient is taken.
+        steps: The points at which each pair's gradient is taken. By default, as many as the
+            scores need to settle.
 
-    It warns if the model does not solve the pairs. docs/circuits.md gives the method.
+    A change that hardly moves the model has no circuit, and is refused. docs/circuits.md gives
+    the method.
 
-    >>> circuit = find_circuit(helpers.load("handbuilt"))
-    >>> circuit.messages.sort_values("layer")["key"].tolist()
-    ['goal', 'edge 1 back', 'edge 2 back', 'edge 3 back', 'edges out of fork']
+    >>> planner = helpers.load("handbuilt")
+    >>> circuit = find_circuit(planner, population(planner, change_goal, "deep", 120))
+    >>> circuit.messages.sort_values("layer")["key"].tolist()[:3]
+    ['goal', 'edge 1 back', 'edge 2 back']
     """
     if pairs is None:
-        pairs = population(planner, change_goal, planner.task.main_family, planner.task.pairs)
+        pairs = population(planner, change_goal, planner.task.main_family, planner.pairs)
     pairs = _scored(planner, pairs)
     if len(pairs) < 2:
         raise ValueError("Give at least two pairs: half choose the circuit, and half check it.")
-    choosing, fresh = _with_gap(pairs[::2]), _with_gap(pairs[1::2])
-    _warn_if_unsolved(pairs)
+    choosing, fresh = _with_effect(pairs[::2]), _with_effect(pairs[1::2])
 
-    shifts = find_shifts(planner, choosing)
-    gated = GatedModel(planner, choosing, shifts)
+    shifts = find_shifts(planner, choosing.clean)
+    gated = Gated(planner, choosing, shifts)
     candidates = gated.candidates()
     ranking = rank(gated.scores(steps), candidates)
     messages = ranking.head(_fewest(gated, ranking, target))
 
-    gated = GatedModel(planner, fresh, shifts)
+    gated = Gated(planner, fresh, shifts)
     kept = as_gates(messages, gated.shape)
     at_random = _random_gates(candidates, len(messages), len(fresh))
     return Circuit(
         messages=messages.copy(),
-        faithfulness=fresh.effect(gated.recovered(kept)),
-        random=fresh.effect(gated.recovered(at_random)),
-        without=fresh.effect(gated.recovered(~kept)),
+        faithfulness=gated.pairs.effect(gated.recovered(kept)),
+        random=gated.pairs.effect(gated.recovered(at_random)),
+        without=gated.pairs.effect(gated.recovered(~kept)),
         ranking=ranking,
         shifts=pd.DataFrame(shifts.numpy()).rename_axis(index="layer", columns="head"),
+        solved=estimate(pairs.flipped(pairs.logits[:, 0])),
     )
 
 
 def effect_alone(planner: Planner, pairs: Pairs, messages: pd.DataFrame) -> Estimate:
-    """The effect that some messages keep when all others are the corrupted run's.
+    """The effect that some connections keep when all others are the corrupted run's.
 
     Args:
         messages: With the columns `layer`, `head`, `query` and `key`.
@@ -99,13 +113,13 @@ def effect_alone(planner: Planner, pairs: Pairs, messages: pd.DataFrame) -> Esti
     >>> round(effect_alone(planner, pairs, pd.DataFrame(planner.info["circuit"])).value, 2)
     1.0
     """
-    pairs = _with_gap(_scored(planner, pairs))
-    gated = GatedModel(planner, pairs, find_shifts(planner, pairs))
-    return pairs.effect(gated.recovered(as_gates(messages, gated.shape)))
+    pairs = _with_effect(_scored(planner, pairs))
+    gated = Gated(planner, pairs, find_shifts(planner, pairs.clean))
+    return gated.pairs.effect(gated.recovered(as_gates(messages, gated.shape)))
 
 
-def rank(scores: Scores, candidates: Messages) -> pd.DataFrame:
-    """A table of messages by the size of their scores, so that those that oppose count too."""
+def rank(scores: Scores, candidates: Connections) -> pd.DataFrame:
+    """A table of connections by the size of their scores, so that those that oppose count too."""
     table = pd.DataFrame(candidates.nonzero().numpy(), columns=COLUMNS)
     for column in ("query", "key"):
         table[column] = [ROLES[role] for role in table[column]]
@@ -113,8 +127,8 @@ def rank(scores: Scores, candidates: Messages) -> pd.DataFrame:
     return table.sort_values("score", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
-def as_gates(messages: pd.DataFrame, shape: tuple[int, int, int, int]) -> Messages:
-    """True for the messages in a table."""
+def as_gates(messages: pd.DataFrame, shape: tuple[int, int, int, int]) -> Connections:
+    """True for the connections in a table."""
     if not isinstance(messages, pd.DataFrame) or not set(COLUMNS) <= set(messages.columns):
         raise ValueError(f"Give the messages as a DataFrame with the columns {COLUMNS}.")
     gates = torch.zeros(shape, dtype=torch.bool)
@@ -133,28 +147,22 @@ def _scored(planner: Planner, pairs: Pairs) -> Pairs:
             f"pairs is a {type(pairs).__name__}. Make them with `pairs.population`, or from a list "
             "of (clean, corrupted) problems with `pairs.line_up`."
         )
-    return pairs.scored_by(planner)
+    scored = pairs.scored_by(planner)
+    _ = scored.logits  # taken once, for both halves
+    return scored
 
 
-def _with_gap(pairs: Pairs) -> Pairs:
-    if not (pairs.gap.abs() >= MIN_GAP).any():
-        raise NoGap("The model answers both problems alike: give more pairs, or others.")
+def _with_effect(pairs: Pairs) -> Pairs:
+    if (size := float(pairs.gap.abs().mean())) < LEAST_EFFECT:
+        raise NoGap(
+            f"The change moves the model's choice by {size:.3f} logits on average, so there is no "
+            "effect to explain, and no circuit. Give a trained model, or easier pairs."
+        )
     return pairs
 
 
-def _warn_if_unsolved(pairs: Pairs) -> None:
-    solved = float(pairs.turned(pairs.logits[:, 0]).float().mean())
-    if solved < 0.5:
-        warnings.warn(
-            f"The model gets both problems right in only {solved:.0%} of these pairs. The circuit "
-            "then explains what it does, and not how the task is solved. Give a trained model, or "
-            "easier pairs.",
-            stacklevel=5,
-        )
-
-
-def _fewest(gated: GatedModel, ranking: pd.DataFrame, target: float) -> int:
-    """How many of the top messages it takes for the whole interval to reach the target."""
+def _fewest(gated: Gated, ranking: pd.DataFrame, target: float) -> int:
+    """How many of the top connections it takes for the whole interval to reach the target."""
 
     def suffice(count: int) -> bool:
         gates = as_gates(ranking.head(count), gated.shape)
@@ -168,7 +176,7 @@ def _fewest(gated: GatedModel, ranking: pd.DataFrame, target: float) -> int:
     return bisect_left(range(enough), True, lo=enough // 2, key=suffice)
 
 
-def _random_gates(candidates: Messages, count: int, rows: int) -> Messages:
+def _random_gates(candidates: Connections, count: int, rows: int) -> Connections:
     """For each row, a circuit of its own."""
     chances = candidates.flatten().float().expand(rows, -1)
     drawn = chances.multinomial(count, generator=torch.Generator().manual_seed(0))

@@ -1,8 +1,6 @@
-"""Reading a model: attention, the residual stream and linear probes."""
+"""Measurements that several notebooks share: where attention goes, and linear probes."""
 
-import math
 import warnings
-from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -11,47 +9,19 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from helpers.analysis.interventions import activations
-from helpers.analysis.sites import Edit, Site
-from helpers.limits import require_memory
 from helpers.models.batches import Batch, Mask
-from helpers.models.planner import SMALLER, Planner
+from helpers.models.planner import Planner
 from helpers.tasks.problems import distances
 
 Patterns = Float[Tensor, "batch layer head query key"]
 TARGETS = ["goal", *(f"edge {k} back" for k in range(1, 8)), "edges out of start", "itself"]
 
 
-@torch.no_grad()
-def patterns(
-    planner: Planner, batch: Batch, queries: slice = slice(None), edits: Iterable[Edit] = ()
-) -> Patterns:
-    """Attention from the positions in `queries`. Padding attends to nothing.
-
-    >>> planner = helpers.load("scc")
-    >>> batch = planner.encode("0>3,3>5|5:0")
-    >>> patterns(planner, batch, slice(batch.start, None)).shape
-    torch.Size([1, 6, 4, 3, 11])
-    """
-    config, asked = planner.config, batch.index[queries].reshape(-1)
-    shape = len(batch), config.layers, config.heads, len(asked), len(batch.index)
-    require_memory(4 * math.prod(shape), "These patterns", f"Ask for fewer `queries`. {SMALLER}")
-    result = torch.zeros(shape)
-    names = [Site("pattern", layer).hook for layer in range(config.layers)]
-    for chunk, seen in activations(planner, batch, names, edits, int(asked.min())):
-        end = chunk.window.stop  # a chunk of short rows ends early
-        run = asked[asked < end]
-        real = chunk.batch.real[:, None, run, None]
-        for layer, name in enumerate(names):
-            pattern = seen[name][:, :, run - chunk.begin].float().cpu()
-            result[chunk.rows, layer, :, : len(run), :end] = pattern * real
-    return result
-
-
 def start_attention(planner: Planner, batch: Batch) -> Float[Tensor, "batch layer head target"]:
     """Attention from the start node to each of `TARGETS`; target k is k steps from the goal."""
-    seen = patterns(planner, batch, slice(batch.start, batch.start + 1))[:, :, :, 0]
+    seen = activations(planner, batch, "pattern", at=batch.answer)
     leaving = batch.edges(lambda problem, edge: edge[0] == problem.start)
-    targets = [*map(batch.back, range(8)), leaving, batch.at(batch.start)]
+    targets = [*map(batch.back, range(8)), leaving, batch.at(batch.answer)]
     return seen @ torch.stack(targets, -1)[:, None].float()
 
 
@@ -90,43 +60,10 @@ def edge_attention(
     return torch.einsum("blhqk,cbqk->cblh", seen, keys)
 
 
-@torch.no_grad()
-def stream(
-    planner: Planner,
-    batch: Batch,
-    positions: Int[Tensor, "batch *picks"],
-    edits: Iterable[Edit] = (),
-) -> Float[Tensor, "layers_and_one batch *picks width"]:
-    """The residual stream at each row's positions: before each layer, and after the last.
-
-    >>> planner = helpers.load("trees")
-    >>> batch = planner.encode("0>3,3>5|5:0")
-    >>> stream(planner, batch, batch.last).shape
-    torch.Size([7, 1, 128])
-    """
-    positions = torch.as_tensor(positions).cpu()
-    if positions.dtype == torch.bool or positions.shape[:1] != (len(batch),):
-        raise ValueError(f"Give positions for each of the {len(batch)} rows, as in `batch.last`.")
-    positions = batch.index[positions]  # counts negative ones from the end
-    layers = range(planner.config.layers)
-    names = [Site("resid_pre", 0).hook, *(Site("resid_post", layer).hook for layer in layers)]
-    shape = len(names), *positions.shape, planner.config.width
-    require_memory(4 * math.prod(shape), "This stream", SMALLER)
-    result = torch.zeros(shape)
-    for chunk, seen in activations(planner, batch, names, edits, int(positions.min())):
-        each = torch.arange(len(chunk.rows)).view(-1, *[1] * (positions.ndim - 1))
-        wanted = positions[chunk.rows]
-        real = batch.real[chunk.rows][each, wanted, None]
-        wanted = wanted.clamp(max=chunk.window.stop - 1) - chunk.begin
-        for index, name in enumerate(names):
-            result[index, chunk.rows] = seen[name][each, wanted].float().cpu() * real
-    return result
-
-
 def probe(
     features: Float[Tensor, "graph width"], labels: Int[Tensor, "graph *answers"], test: int
 ) -> Bool[Tensor, " test"]:
-    """Fit a linear probe on all but the last `test` graphs, and mark it on those.
+    """Fit a linear probe on all but the last `test` graphs, and score it on those.
 
     With several labels a graph, the probe's top guesses must be exactly that set.
     """

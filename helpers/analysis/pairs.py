@@ -1,8 +1,9 @@
 """Clean and corrupted problems that differ in one thing, lined up at the fork where they part."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from random import Random
 from typing import Annotated
 
@@ -10,8 +11,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from pydantic import Field
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from helpers.analysis.measurements import patterns
+from helpers.analysis.interventions import activations, intervene
 from helpers.arguments import MaybeWhole, Size, checked
 from helpers.models.batches import Batch, Rows
 from helpers.models.planner import Planner, Posed
@@ -31,6 +33,7 @@ __all__ = [
     "swap_edges",
 ]
 MIN_GAP = 1e-3  # in logits; dividing by less would magnify rounding error
+GAPS = WeakIdKeyDictionary()  # of each sweep's result: the gaps of the model that gave it
 FinalLogits = Float[Tensor, "batch *cells vocab"]
 Change = Callable[[Problem, Random], Problem]
 MaybeSize = Annotated[Size | None, Field(description="a whole number, 1 or more")]
@@ -45,34 +48,55 @@ class NoGap(Unusable):
         super().__init__(self.REASON, advice)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Pairs:
-    """Both runs' tokens up to the fork, their right steps there, and their unpatched logits.
+    """Both runs' tokens up to the fork, and their right steps there.
 
-    The logits are those of the model that lined the pairs up. For another, see `scored_by`.
+    Effects are scaled by the unpatched logits, which follow `planner` as it changes.
     """
 
+    planner: Planner | None  # None once the logits are fixed
     clean: Batch
     corrupted: Batch
     steps: Int[Tensor, "batch 2"]
-    logits: Float[Tensor, "batch 2 vocab"]
     excluded: Counter[str] = field(default_factory=Counter)
+    _logits: Tensor | None = field(default=None, repr=False)
+    _model_state: object = field(default=None, repr=False)  # in which they were taken
 
     def __len__(self) -> int:
         return len(self.clean)
 
     def __getitem__(self, rows: Rows) -> "Pairs":
         rows = torch.arange(len(self))[rows].reshape(-1)  # type: ignore[index]
-        parts = self.clean[rows], self.corrupted[rows], self.steps[rows], self.logits[rows]
-        return Pairs(*parts, self.excluded)
+        logits = None if self._logits is None else self._logits[rows]
+        clean, corrupted, steps = self.clean[rows], self.corrupted[rows], self.steps[rows]
+        return replace(self, clean=clean, corrupted=corrupted, steps=steps, _logits=logits)
+
+    @property
+    def logits(self) -> Float[Tensor, "batch 2 vocab"]:
+        """At the fork, unpatched: in the clean run, and in the corrupted one."""
+        if (planner := self.planner) is not None:
+            # A hook or a replaced part changes no weight, but it shows in the model's output.
+            output = None if planner.is_plain else intervene(planner, self.clean[:8]).tolist()
+            if (state := (planner.checksum(), output)) != self._model_state:
+                runs = [intervene(planner, batch) for batch in (self.clean, self.corrupted)]
+                self._logits, self._model_state = torch.stack(runs, 1), state
+        assert self._logits is not None
+        return self._logits
 
     def scored_by(self, planner: Planner) -> "Pairs":
-        """The same pairs, with the unpatched logits of this model as it is now."""
-        logits = [planner.last_logits(batch) for batch in (self.clean, self.corrupted)]
-        return replace(self, logits=torch.stack(logits, 1))
+        """The same pairs, with their effects on the scale of another model."""
+        planner.check_batch(self.clean)
+        known = self._model_state if planner is self.planner else None
+        return replace(self, planner=planner, _model_state=known)
+
+    def fixed(self, logits: Float[Tensor, "batch 2 vocab"] | None = None) -> "Pairs":
+        """With the scale as it is now, or that of these logits. It saves asking the model again."""
+        return replace(self, planner=None, _logits=self.logits if logits is None else logits)
 
     def _checked(self, logits: FinalLogits) -> FinalLogits:
-        if logits.ndim < 2 or (len(logits), logits.shape[-1]) != self.logits[:, 0].shape:
+        wanted = len(self), len(self.clean.encoder.vocab)
+        if logits.ndim < 2 or (len(logits), logits.shape[-1]) != wanted:
             raise ValueError(
                 f"The logits have shape {tuple(logits.shape)}. Give {len(self)} rows, one a pair, "
                 "with the vocabulary last, as `intervene` does."
@@ -97,19 +121,25 @@ class Pairs:
 
     @property
     def gap(self) -> Float[Tensor, " batch"]:
-        return self.recovered(self.logits[:, 0])
+        clean, corrupted = self.difference(self.logits).unbind(1)
+        return clean - corrupted
 
     def effect(self, recovered: Float[Tensor, " batch"]) -> Estimate:
-        """A ratio of means. Signs are aligned, or an untrained model's gaps would cancel out."""
+        """A ratio of means. Signs are aligned, or an untrained model's gaps would cancel out.
+
+        A column of a `patching.sweep` is scaled by the model as it was in that sweep.
+        """
         recovered = torch.as_tensor(recovered)
         if recovered.shape != (len(self),):
             raise ValueError(
                 f"Got values of shape {tuple(recovered.shape)}. Give one for each of the "
                 f"{len(self)} pairs, such as `swept[:, layer, cell]`."
             )
-        return estimate(recovered * self.gap.sign(), per=self.gap.abs())
+        swept = GAPS.get(recovered if recovered._base is None else recovered._base)
+        gap = swept if swept is not None and len(swept) == len(self) else self.gap
+        return estimate(recovered * gap.sign(), per=gap.abs())
 
-    def turned(self, logits: FinalLogits) -> Bool[Tensor, " batch"]:
+    def flipped(self, logits: FinalLogits) -> Bool[Tensor, " batch"]:
         """The corrupted run took its own right step, and once patched takes the clean run's."""
         if self._checked(logits).ndim != 2:
             raise ValueError("Give one row of logits a pair, as `intervene` does.")
@@ -124,38 +154,26 @@ def line_up(planner: Planner, posed: Sequence[tuple[Posed, Posed]]) -> Pairs:
     >>> pair.clean.paths
     [[0, 1]]
     """
-    return unscored(planner, posed).scored_by(planner)
-
-
-def unscored(planner: Planner, posed: Sequence[tuple[Posed, Posed]]) -> Pairs:
-    """`line_up`, with zeros for logits, for a caller that is about to run the pairs anyway."""
     problems = [(planner.check(clean), planner.check(corrupted)) for clean, corrupted in posed]
-    for pair in problems:
-        _check_numbering(planner, *pair)
-        _check_words(planner, *pair)
-    paths, *steps = zip(*(fork(*pair) for pair in problems), strict=True)
-    clean, corrupted = (planner.encode(side, paths) for side in zip(*problems, strict=True))
-    ids = torch.stack([clean.step_ids(steps[0]), corrupted.step_ids(steps[1])], 1)
-    return Pairs(clean, corrupted, ids, torch.zeros(len(ids), 2, len(planner.vocab)))
+    if not problems:
+        raise ValueError("Give at least one pair.")
+    paths, steps = zip(*(_at_fork(planner, *pair) for pair in problems), strict=True)
+    sides = (Batch(planner.encoder, side, paths) for side in zip(*problems, strict=True))
+    return Pairs(planner, next(sides), next(sides), torch.tensor(steps))
 
 
-def _check_numbering(planner: Planner, clean: Problem, corrupted: Problem) -> None:
+def _at_fork(planner: Planner, clean: Problem, corrupted: Problem) -> tuple[list, list[int]]:
+    """The path that a pair shares, and the tokens of its two next steps."""
+    path, one, other = fork(clean, corrupted)
     ours, theirs = map(planner.encoder.step_ids, (clean, corrupted))
     if any(theirs.get(node, token) != token for node, token in ours.items()):
         raise Unusable("the prompts do not line up", "Give both graphs the same nodes.")
-
-
-def _check_words(planner: Planner, *pair: Problem) -> None:
-    """In English, one word can take more tokens than another, and two can begin alike."""
-    if not planner.task.in_words:
-        return
-    ours, theirs = (planner.encoder.write(problem, [problem.start]) for problem in pair)
-    if (ours.edges, ours.parts) != (theirs.edges, theirs.parts):
-        advice = "Swap a word only for one of as many tokens."
-        raise Unusable("the prompts do not line up", advice)
-    _, one, other = fork(*pair)
-    if planner.encoder.step_ids(pair[0])[one] == planner.encoder.step_ids(pair[1])[other]:
+    rows = [planner.encoder.write(problem, path) for problem in (clean, corrupted)]
+    if (rows[0].edges, rows[0].parts) != (rows[1].edges, rows[1].parts):
+        raise Unusable("the prompts do not line up", "Swap a word only for one of as many tokens.")
+    if ours[one] == theirs[other]:
         raise Unusable("the two steps begin with the same token", f"Rename {one!r} or {other!r}.")
+    return path, [ours[one], theirs[other]]
 
 
 @checked
@@ -172,7 +190,7 @@ def population(
     labels: MaybeWhole = None,
     lengths: Lengths = None,
 ) -> Pairs:
-    """Up to `n` usable pairs. Problems that give none are counted, by reason, in `excluded`.
+    """The first `n` usable pairs. Problems that gave none are counted, by reason, in `excluded`.
 
     Args:
         change: From a clean problem and a `random.Random` to the corrupted problem.
@@ -185,62 +203,58 @@ def population(
     drawn = isinstance(family, str) or callable(family)
     if n is None and (drawn or not isinstance(family, Sequence)):
         raise ValueError("Give n, the number of pairs. Only a list of problems can do without.")
-    check_count(2 * (n or 0), planner.config.edges)
-    problems: Iterable[Problem]
+    n = n or len(family)  # type: ignore[arg-type]
+    check_count(2 * n, planner.config.edges)
+    size = {"nodes": nodes, "edges": edges, "labels": labels, "lengths": lengths}
     if drawn:
-        problems = planner.stream(
-            family,  # type: ignore[arg-type]
-            seed=seed,
-            order=order,
-            nodes=nodes,
-            edges=edges,
-            labels=labels,
-            lengths=lengths,
-        )
-    elif (seed, order, nodes, edges, labels) != (
-        0,
-        "shuffled",
-        None,
-        None,
-        None,
-    ) or lengths is not None:
+        problems = planner.stream(family, seed=seed, order=order, **size)  # type: ignore[arg-type]
+    elif (seed, order) != (0, "shuffled") or any(value is not None for value in size.values()):
         raise ValueError(
             "Listed problems are used as they are: leave out the keywords of `sample`."
         )
     else:
         problems = map(planner.check, family)  # type: ignore[arg-type]
 
-    # A language model's problems are held out by their nouns, however they are changed.
-    hold_out = drawn and not planner.task.in_words
-    found, excluded = _paired(planner, problems, change, n, hold_out)
-    if not found:
-        raise Unusable("it has no fork", "No graph of this family and size allows that change.")
-    pairs = line_up(planner, found)
-    usable = pairs.gap.abs() >= MIN_GAP
-    excluded[NoGap.REASON] = int((~usable).sum())
-    if not usable.any():
-        raise NoGap("The model ignores this change in every pair.")
-    return replace(pairs[usable.nonzero()[:n, 0]], excluded=+excluded)
+    excluded, found = Counter[str](), list[tuple[Problem, Problem]]()
+    candidates = _changed(planner, problems, change, drawn, excluded)
+    while True:
+        # The spare one in a hundred replace pairs with no gap.
+        more = list(islice(candidates, n + n // 100 - len(found)))
+        found += more
+        pairs = line_up(planner, found) if found else None
+        usable = (pairs.gap.abs() >= MIN_GAP).nonzero()[:, 0].tolist() if pairs else []
+        excluded[NoGap.REASON] += len(found) - len(usable)
+        found = [found[row] for row in usable]
+        if pairs and len(found) >= n:
+            return replace(pairs[usable[:n]], excluded=+excluded)
+        if not more or excluded[NoGap.REASON] > 20 + 10 * len(found):
+            raise _too_few(len(found), n, +excluded)
 
 
-def _paired(
-    planner: Planner, problems: Iterable[Problem], change: Change, n: int | None, hold_out: bool
-) -> tuple[list[tuple[Problem, Problem]], Counter[str]]:
-    rng, found, excluded = Random(0), list[tuple[Problem, Problem]](), Counter[str]()
+def _too_few(found: int, n: int, excluded: Counter[str]) -> Unusable:
+    reasons = "; ".join(f"in {count:,}, {reason}" for reason, count in excluded.most_common())
+    advice = f"Only {found:,} of the {n:,} pairs asked for could be made ({reasons or 'no more'})."
+    advice += f" Give other problems{f', or n={found} to use those' * bool(found)}."
+    main = max(excluded, key=excluded.__getitem__, default="there are too few problems")
+    return NoGap(advice) if main == NoGap.REASON else Unusable(main, advice)
+
+
+def _changed(
+    planner: Planner, problems: Iterable[Problem], change: Change, drawn: bool, excluded: Counter
+) -> Iterator[tuple[Problem, Problem]]:
+    """The problems that the change suits, each with its partner, until they are far too rare."""
+    rng, found = Random(0), 0
     for clean in problems:
         try:
-            corrupted = change(clean, rng)
-            fork(clean, corrupted)
-            _check_words(planner, clean, corrupted)
-            found.append(
-                _held_out(planner, rng, clean, corrupted) if hold_out else (clean, corrupted)
-            )
+            pair = clean, change(clean, rng)
+            _at_fork(planner, *pair)
+            # Problems in words are held out by their nouns, however they are changed.
+            yield _held_out(planner, rng, *pair) if drawn and isinstance(clean.start, int) else pair
+            found += 1
         except Unusable as error:
             excluded[error.reason] += 1
-        # The spare one in a hundred replace pairs with no gap.
-        if n and (len(found) == n + n // 100 or excluded.total() > 1000 + 50 * len(found)):
-            break
-    return found, excluded
+        if excluded.total() > 1000 + 50 * found:
+            return
 
 
 def _held_out(planner: Planner, rng: Random, a: Problem, b: Problem) -> tuple[Problem, Problem]:
@@ -261,7 +275,8 @@ def _in_common_order(batch: Batch, listed: Sequence[Problem]) -> Int[Tensor, "ba
             raise Unusable("the prompts do not line up", "List the same edges in both.")
         place = torch.tensor([*map(like.edges.index, problem.edges), -1])
         places[row] = place[batch.edge_index[row]]
-    places[:, batch.goal :] = len(batch.index)
+    listed_so_far = (batch.edge_index >= 0).cumsum(1) > 0
+    places[listed_so_far & (batch.edge_index < 0)] = len(batch.index)
     return places.argsort(dim=1, stable=True)
 
 
@@ -279,10 +294,9 @@ def pattern_distance(
     theirs = planner.encode(reordered, ours.paths)
     distances = []
     for rows in torch.arange(len(ours)).split(500):  # all the patterns at once would be large
-        one, other, path = ours[rows], theirs[rows], slice(ours.start, None)
+        one, other, path = ours[rows], theirs[rows], slice(ours.answer, None)
         keys = _in_common_order(other, one.problems)[:, None, None, None]
-        moved = patterns(planner, one, path) - patterns(planner, other, path).take_along_dim(
-            keys, -1
-        )
-        distances.append(moved.abs().sum((-1, -2)) / 2 / one.path.sum(1)[:, None, None])
+        before, after = (activations(planner, batch, "pattern", at=path) for batch in (one, other))
+        moved = (before - after.take_along_dim(keys, -1)).abs().sum((-1, -2)) / 2
+        distances.append(moved / one.real[:, path].sum(1)[:, None, None])
     return torch.cat(distances)

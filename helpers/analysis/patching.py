@@ -1,29 +1,34 @@
 """Patching maps: over the positions of one pair, or the roles or heads of a population."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from helpers.analysis.interventions import first_difference, first_true, plan, same_rows, writer
-from helpers.analysis.pairs import MIN_GAP, NoGap, Pairs, unscored
-from helpers.analysis.sites import HEAD_SITES, Site, as_mask
+from helpers.analysis.engine import Engine, first_difference, first_true
+from helpers.analysis.pairs import GAPS, MIN_GAP, NoGap, Pairs, line_up
+from helpers.analysis.roles import edges_back, role_ids
+from helpers.analysis.sites import HEAD_SITES, Edit, Site, as_mask
 from helpers.arguments import Flag, MaybeWhole, checked, choose
-from helpers.display import DrawsItself
 from helpers.limits import require_memory
-from helpers.models.batches import Batch, Mask
-from helpers.models.planner import Planner, Posed, Reader
-from helpers.models.reference import LAST, Chunk
+from helpers.models.batches import Mask
+from helpers.models.planner import Planner, Posed
+from helpers.models.reference import LOGITS, Chunk, Seen
 from helpers.tasks.problems import Path, Problem
+
+if TYPE_CHECKING:
+    from helpers.drawing.canvas import Figure
 
 Cells = Bool[Tensor, "batch cell pos"]  # each cell is a set of positions, patched together
 
 
 @dataclass(frozen=True)
-class Patch(DrawsItself):
+class Patch:
     """The normalised logit difference at the fork: 0 is the corrupted run's, 1 the clean run's."""
 
     effect: Float[Tensor, "layer pos"]
@@ -33,9 +38,17 @@ class Patch(DrawsItself):
     path: Path  # shared by both, up to the fork
     site: str
 
+    def figure(self) -> "Figure":
+        from helpers.drawing.results import patch_figure  # matplotlib takes a second
+
+        return patch_figure(self)
+
+    def _repr_png_(self) -> bytes:
+        return self.figure()._repr_png_()
+
 
 @dataclass(frozen=True)
-class HeadMap(DrawsItself):
+class HeadMap:
     """Each head's effect, as a ratio of means over pairs: 0 is the corrupted run, 1 the clean."""
 
     table: pd.DataFrame  # by layer and head: the `effect`, and `low` and `high` of its 95% interval
@@ -45,6 +58,14 @@ class HeadMap(DrawsItself):
     @property
     def effect(self) -> Float[Tensor, "layer head"]:
         return torch.tensor(self.table["effect"].unstack().to_numpy(), dtype=torch.float32)
+
+    def figure(self) -> "Figure":
+        from helpers.drawing.results import head_figure  # matplotlib takes a second
+
+        return head_figure(self)
+
+    def _repr_png_(self) -> bytes:
+        return self.figure()._repr_png_()
 
 
 @checked
@@ -67,12 +88,12 @@ def patch(
     >>> result.labels[-3], round(float(result.effect[0, -3]), 2)
     ('2 / 3', 1.0)
     """
-    pair = unscored(planner, [(clean, corrupted)])
+    pair = line_up(planner, [(clean, corrupted)])
     cells = torch.eye(len(pair.clean.index), dtype=torch.bool)[None]
-    differences, pair = _sweep(planner, pair, cells, site, [head] * cells.shape[1], reverse)
+    recovered, pair = _sweep(planner, pair, cells, site, [head], reverse)
     if pair.gap.abs() < MIN_GAP:
         raise NoGap("The model answers both alike: try another pair.")
-    effect = (differences[0] - pair.floor) / pair.gap
+    effect = recovered[0, :, 0] / pair.gap
     both = zip(pair.clean.labels(), pair.corrupted.labels(), strict=True)
     labels = [ours if ours == theirs else f"{ours} / {theirs}" for ours, theirs in both]
     problems = pair.clean.problems[0], pair.corrupted.problems[0]
@@ -102,12 +123,9 @@ def patch_heads(
     torch.Size([6, 4])
     """
     choose("site", site, HEAD_SITES)
-    heads = range(planner.config.heads)
+    heads = range(Site(site, 0).heads(planner))
     cell = _read_cells(pairs, [pairs.clean.real if where is None else where])
-    differences, pairs = _sweep(
-        planner, pairs, cell.expand(-1, len(heads), -1), site, heads, reverse
-    )
-    recovered = differences - pairs.floor[:, None, None]
+    recovered, pairs = _sweep(planner, pairs, cell, site, heads, reverse)
     index = pd.MultiIndex.from_product(
         [range(planner.config.layers), heads], names=["layer", "head"]
     )
@@ -123,10 +141,9 @@ def roles(pairs: Pairs, depth: int = 4) -> dict[str, Mask]:
     >>> list(roles(pair, depth=1))
     ['rest', 'edge 1 back', 'goal', 'colon', 'fork']
     """
-    batch = pairs.clean
-    named = {f"edge {k} back": batch.back(k) for k in range(depth, 0, -1)}
-    named |= {"goal": batch.back(0), "colon": batch.colon, "fork": batch.at(batch.last)}
-    return {"rest": batch.real & ~torch.stack(list(named.values())).any(0)} | named
+    names = "fork", "colon", "goal", *edges_back(depth), "rest"
+    ids = role_ids([pairs.clean], names)
+    return {name: (ids == names.index(name)) & pairs.clean.real for name in reversed(names)}
 
 
 @checked
@@ -149,9 +166,10 @@ def sweep(
     >>> sweep(planner, pair, roles(pair)).shape
     torch.Size([1, 6, 8])
     """
-    cells = _read_cells(pairs, cells)
-    differences, pairs = _sweep(planner, pairs, cells, site, [head] * cells.shape[1], reverse)
-    return differences - pairs.floor[:, None, None]
+    recovered, pairs = _sweep(planner, pairs, _read_cells(pairs, cells), site, [head], reverse)
+    recovered = recovered[:, :, 0].clone()
+    GAPS[recovered] = pairs.gap
+    return recovered
 
 
 def _read_cells(pairs: Pairs, cells: Cells | Mapping[str, Mask] | Sequence[Mask]) -> Cells:
@@ -181,74 +199,64 @@ def _sweep(
     name: str,
     heads: Sequence[int | None],
     reverse: bool,
-) -> tuple[Float[Tensor, "batch layer cell"], Pairs]:
-    """The patched logit differences, and the pairs as this model scores them.
-
-    Each cell has its own head, or `None` for all of them.
-    """
-    for head in heads:
-        Site(name, 0, head=head).check(planner)
-    planner.check_batch(pairs.clean)
+) -> tuple[Float[Tensor, "batch layer head cell"], Pairs]:
+    """The logit differences that the patches recover, and the pairs on this model's scale."""
+    layers = range(planner.config.layers)
+    sites = [Site(name, layer, head=head) for layer in layers for head in heads]
     source, base = (pairs.corrupted, pairs.clean) if reverse else (pairs.clean, pairs.corrupted)
-    shape = len(pairs), planner.config.layers, cells.shape[1]
-    require_memory(4 * cells[..., 0].numel() * shape[1], "This map", "Patch fewer pairs at a time.")
-    differences, unpatched = torch.empty(shape), torch.empty_like(pairs.logits)
-    reader = planner.reader(len(pairs))
-    all_heads = torch.ones(planner.config.heads, dtype=torch.bool)
-    chosen = torch.stack(
-        [all_heads if h is None else torch.arange(len(all_heads)) == h for h in heads]
-    )
+    engine = Engine(planner, base)
+    engine.prepared([Edit(site, source) for site in sites])
+    shape = len(pairs), len(sites), cells.shape[1]
+    require_memory(4 * math.prod(shape), "This map", "Patch fewer pairs at a time.")
+    differences, unpatched = torch.empty(shape), torch.empty(len(pairs), 2, len(planner.vocab))
+
+    read = {LOGITS, *(site.hook for site in sites)}
+    streams = {Site("resid_pre", layer).hook for layer in layers}
     first = torch.maximum(first_difference(source, base), first_true(cells.any(1)))
-    for chunk in plan(reader, base, first):
-        own_cells = cells[chunk.rows, :, : chunk.window.stop]
-        donor, steps = same_rows(source, chunk), pairs.steps[chunk.rows]
-        logits, plain = _patched(planner, reader, chunk, donor, name, own_cells, chosen, steps)
-        differences[chunk.rows] = logits[..., 0] - logits[..., 1]
-        unpatched[chunk.rows] = plain.flip(1) if reverse else plain
-    return differences, replace(pairs, logits=unpatched)
+    for chunk in engine.chunks(first):
+        donor, own = engine.run(chunk.of(source), read), engine.run(chunk, read | streams)
+        both = torch.stack([donor[LOGITS], own[LOGITS]], 1).float().cpu()
+        unpatched[chunk.rows] = both.flip(1) if reverse else both
+        own_cells, steps = cells[chunk.rows, :, : chunk.window.stop], pairs.steps[chunk.rows]
+        for index, site in enumerate(sites):
+            logits = _patched(engine, chunk, site, own_cells, donor, own, steps)
+            differences[chunk.rows, index] = logits[..., 0] - logits[..., 1]
+    pairs = pairs.fixed(unpatched)
+    return differences.unflatten(1, (len(layers), -1)) - pairs.floor[:, None, None, None], pairs
 
 
 def _patched(
-    planner: Planner,
-    reader: Reader,
-    base: Chunk,
-    source: Chunk,
-    name: str,
+    engine: Engine,
+    chunk: Chunk,
+    site: Site,
     cells: Cells,
-    heads: Bool[Tensor, "cell head"],
+    donor: Seen,
+    own: Seen,
     steps: Int[Tensor, "batch 2"],
-) -> tuple[Float[Tensor, "batch layer cell 2"], Float[Tensor, "batch source_and_base vocab"]]:
-    """One chunk's logits for the two steps under each patch, and all of its logits unpatched.
+) -> Float[Tensor, "batch cell 2"]:
+    """One chunk's logits for the two steps, with each cell of a site patched in turn.
 
     Only what a patch can change is run again: not the layers below it, nor the positions before
     it, nor any cell in which the two runs already agree.
     """
-    sites = [Site(name, layer) for layer in range(planner.config.layers)]
-    streams = [Site("resid_pre", site.layer).hook for site in sites]
-    donor = reader.read(source, [*(site.hook for site in sites), LAST])
-    own = reader.read(base, [*(site.hook for site in sites), *streams, LAST])
-    unpatched = own[LAST].float().cpu().gather(1, steps)
-    logits = unpatched[:, None, None].repeat(1, len(sites), cells.shape[1], 1)
-    pos_axis = 2 if name == "pattern" else 1
+    logits = own[LOGITS].float().cpu().gather(1, steps)[:, None].repeat(1, cells.shape[1], 1)
+    differs = (donor[site.hook] != own[site.hook]).movedim(site.position_axis, 1)
+    differs = differs.flatten(2).any(2).cpu() & chunk.batch.real[:, chunk.window]
+    changed = cells[..., chunk.window] & differs[:, None]
+    row, cell = changed.any(2).nonzero().T  # a job for each
+    if not len(row):
+        return logits
 
-    for site, stream in zip(sites, streams, strict=True):
-        differs = (donor[site.hook] != own[site.hook]).movedim(pos_axis, 1).flatten(2).any(2).cpu()
-        changed = cells[..., base.begin :] & (differs & base.batch.real[:, base.begin :])[:, None]
-        row, cell = changed.any(2).nonzero().T
-        if not len(row):
-            continue
-        jobs: Batch = base.batch[row]
-        for job in reader.plan(jobs, base.begin + first_true(changed[row, cell])):
-            rows, its_cell = row[job.rows], cell[job.rows]
-            window = slice(job.begin - base.begin, job.window.stop - base.begin)
-            mask = replace(site, where=cells[rows, its_cell, job.window]).mask(1)
-            if name == "pattern":
-                mask = mask & heads[its_cell, :, None, None]
-                value = donor[site.hook][rows, :, window, : job.window.stop]
-            else:
-                mask = mask & heads[its_cell, None, :, None] if name in HEAD_SITES else mask
-                value = donor[site.hook][rows, window]
-            hooks = [(site.hook, writer(site, mask, value))]
-            seen = reader.read(job, [LAST], hooks, resume=(site.layer, own[stream][rows, window]))
-            logits[rows, site.layer, its_cell] = seen[LAST].float().cpu().gather(1, steps[rows])
-    return logits, torch.stack([donor[LAST], own[LAST]], 1).float().cpu()
+    def of_job(site: Site, whole: Tensor, job: Chunk) -> Tensor:
+        window = slice(job.begin - chunk.begin, job.window.stop - chunk.begin)
+        if site.name == "pattern":
+            return whole[row[job.rows], :, window, : job.window.stop]
+        return whole[row[job.rows], window]
+
+    where, stream = replace(site, where=cells[row, cell]), Site("resid_pre", site.layer)
+    edit = Edit(where, lambda old, job: of_job(site, donor[site.hook], job))
+    for job in engine.reader.plan(chunk.batch[row], chunk.begin + first_true(changed[row, cell])):
+        resume = site.layer, of_job(stream, own[stream.hook], job)
+        patched = engine.run(job, [LOGITS], [edit], resume)[LOGITS].float().cpu()
+        logits[row[job.rows], cell[job.rows]] = patched.gather(1, steps[row[job.rows]])
+    return logits

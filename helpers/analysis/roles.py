@@ -1,54 +1,82 @@
-"""The roles between which attention carries messages, wherever a model keeps its edges."""
+"""The role of each token, such as the goal or the edge two steps back from it.
+
+Roles mean the same in every problem, so an effect can be averaged by role. Patching maps and the
+circuit finder both use these.
+"""
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
-from helpers.analysis.measurements import patterns
-from helpers.analysis.pairs import Pairs
+from helpers.analysis.interventions import activations
 from helpers.models.batches import Batch, Ids, Mask
 from helpers.models.planner import Planner
+from helpers.models.reference import picked
 
-DEPTH = 6  # edges farther back than this are among the rest
-EDGE_ROLES = ("edges out of fork", *(f"edge {k} back" for k in range(1, DEPTH + 1)))
-ROLES = ("fork", "path", "colon", "goal", *EDGE_ROLES, "rest")  # a token has the first that fits
+
+def edges_back(depth: int) -> list[str]:
+    return [f"edge {k} back" for k in range(1, depth + 1)]
+
+
+EDGE_ROLES = ("edges out of fork", *edges_back(6))  # those farther back are among the rest
+ROLES = ("fork", "path", "colon", "goal", *EDGE_ROLES, "rest")
 FARTHEST = 2  # an edge may be kept on the tokens of one listed up to so many places later
 CLEARLY = 0.05  # more attention than the edge's own tokens get, to count as kept elsewhere
 Shifts = Int[Tensor, "layer head"]
 
 
-def role_ids(pairs: Pairs, shift: int = 0) -> Ids:
-    """Each token's index into `ROLES`. An edge is `k back` if it is so in either problem.
+def role_mask(batch: Batch, role: str) -> Mask:
+    """The tokens that a role fits, in rows that end at their fork. Roles may overlap."""
+    if role == "edges out of fork":
+        leaving = torch.zeros(len(batch), int(batch.edge_index.max()) + 2, dtype=torch.bool)
+        for row, problem, path in zip(leaving.numpy(), batch.problems, batch.paths, strict=True):
+            row[: len(problem.edges)] = [source == path[-1] for source, _ in problem.edges]
+        return picked(leaving, batch.edge_index)  # tokens outside the list pick the spare last
+    if role.startswith("edge"):
+        return batch.back(int(role.split()[1]))
+    query = {"fork": batch.at(batch.last), "path": batch.path, "colon": batch.colon}
+    return (query | {"goal": batch.back(0), "rest": torch.ones_like(batch.real)})[role]
+
+
+def later(masks: Bool[Tensor, "*role batch pos"], shift: int) -> Bool[Tensor, "*role batch pos"]:
+    """Moved so many positions to the right."""
+    return F.pad(masks, (shift, 0))[..., : masks.shape[-1]]
+
+
+def role_ids(batches: Sequence[Batch], roles: Sequence[str] = ROLES, shift: int = 0) -> Ids:
+    """For each token, the first of the roles that fits it in any of some lined-up batches.
 
     With `shift`, each edge's role goes to the tokens that come so many positions after its own.
 
-    >>> from helpers.analysis.pairs import line_up
-    >>> pair = line_up(helpers.load("trees"), [("0>1,1>3,0>2|3:0", "0>1,1>3,0>2|2:0")])
-    >>> [ROLES[role] for role in role_ids(pair)[0, [0, 3, -3, -1]]]
+    >>> batch = helpers.load("trees").encode_prompts("0>1,1>3,0>2|3:0")
+    >>> [ROLES[role] for role in role_ids([batch])[0, [0, 3, -3, -1]]]
     ['edges out of fork', 'edge 1 back', 'goal', 'fork']
     """
-    batch = pairs.clean
-    edges = _later(_edge_masks(pairs.clean) | _edge_masks(pairs.corrupted), shift)
+    masks = {role: torch.stack([role_mask(b, role) for b in batches]).any(0) for role in roles}
+    edges = {role: later(mask, shift) for role, mask in masks.items() if role.startswith("edge")}
     # The last edge has no neighbour in the list, so it may be kept on the goal or the colon.
-    free = ~edges.any(0)
-    query = [batch.at(batch.last), batch.path, batch.colon & free, batch.back(0) & free]
-    masks = torch.stack([*query, *edges, torch.ones_like(free)])
-    return masks.int().argmax(0)
+    free = ~torch.stack([masks["rest"] & False, *edges.values()]).any(0)
+    masks |= edges | {role: masks[role] & free for role in ("colon", "goal")}
+    return torch.stack(list(masks.values())).int().argmax(0)
 
 
-def find_shifts(planner: Planner, pairs: Pairs) -> Shifts:
+def find_shifts(planner: Planner, batch: Batch) -> Shifts:
     """For each head, how many tokens after an edge's own it looks for that edge.
 
     It is the shift at which the colon and the fork give most attention to one role, and 0 unless
     that is clearly more than the role's own tokens get.
     """
-    batch = pairs.clean
-    edges, per_edge = _edge_masks(batch), int((batch.edge_index == 0).sum(1).max())
-    shifted = torch.stack([_later(edges, shift) for shift in range(FARTHEST * per_edge + 1)])
+    edges = torch.stack([role_mask(batch, role) for role in EDGE_ROLES])
+    per_edge = int((batch.edge_index == 0).sum(1).max())
+    shifted = torch.stack([later(edges, shift) for shift in range(FARTHEST * per_edge + 1)])
     # Only the list counts, or a head that reads the goal would seem to read the last edge.
-    keys = (shifted & ~batch.query).float()
-    attention = torch.einsum("blhk,srbk->lhsrb", _searching_attention(planner, batch), keys)
+    keys, query = (shifted & ~batch.query).float(), slice(batch.list_end, None)
+    readers = (batch.colon | batch.at(batch.last))[:, query].float()
+    seen = torch.einsum("blhqk,bq->blhk", activations(planner, batch, "pattern", at=query), readers)
+    attention = torch.einsum("blhk,srbk->lhsrb", seen, keys)
     best_role = attention.mean(-1).argmax(-1)
     attention = attention.take_along_dim(best_role[..., None, None], 3)[:, :, :, 0]
 
@@ -58,23 +86,3 @@ def find_shifts(planner: Planner, pairs: Pairs) -> Shifts:
     # Several shifts cover a token. The least of them moves the other tokens' roles least.
     near_best = gain >= 0.9 * gain.amax(-1, keepdim=True)
     return (clear & near_best).int().argmax(-1)
-
-
-def _edge_masks(batch: Batch) -> Bool[Tensor, "role batch pos"]:
-    """In the order of `EDGE_ROLES`. They may overlap."""
-    leaving = torch.zeros_like(batch.real)
-    for row, (problem, path) in enumerate(zip(batch.problems, batch.paths, strict=True)):
-        places = [place for place, edge in enumerate(problem.edges) if edge[0] == path[-1]]
-        leaving[row] = torch.isin(batch.edge_index[row], torch.tensor(places))
-    return torch.stack([leaving, *(batch.back(k) for k in range(1, DEPTH + 1))])
-
-
-def _later(masks: Bool[Tensor, "*role batch pos"], shift: int) -> Bool[Tensor, "*role batch pos"]:
-    return F.pad(masks, (shift, 0))[..., : masks.shape[-1]]
-
-
-def _searching_attention(planner: Planner, batch: Batch) -> Float[Tensor, "batch layer head key"]:
-    """The attention of the colon and the fork, added together."""
-    query = slice(batch.goal, None)
-    readers: Mask = (batch.colon | batch.at(batch.last))[:, query]
-    return torch.einsum("blhqk,bq->blhk", patterns(planner, batch, query), readers.float())

@@ -1,5 +1,6 @@
 """Where in a model something is read or changed, and what is put there."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from helpers.models.reference import Chunk
 # `z` is one head's output before the output projection.
 HEAD_SITES = ("q", "k", "v", "z", "pattern")
 SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", *HEAD_SITES)
+Compute = Callable[[Tensor, Chunk], Tensor]  # a chunk's new activation, from its old one
 
 
 def as_mask(name: str, mask: object) -> Bool[Tensor, "..."]:
@@ -56,12 +58,19 @@ class Site:
     def hook(self) -> str:
         return f"blocks.{self.layer}.{'attn.' * (self.name in HEAD_SITES)}hook_{self.name}"
 
+    @property
+    def position_axis(self) -> int:
+        return 2 if self.name == "pattern" else 1
+
+    def heads(self, planner: Planner) -> int:
+        return planner.config.heads
+
     def check(self, planner: Planner, batch: Batch | None = None) -> None:
         choose("site", self.name, SITES)
         choose("layer", self.layer, range(planner.config.layers))
         if self.head is not None:
             choose("site for a single head", self.name, HEAD_SITES)
-            choose("head", self.head, range(planner.config.heads))
+            choose("head", self.head, range(self.heads(planner)))
         if batch is not None and self.where is not None:
             rows, length = batch.real.shape
             allowed: list[tuple[int, ...]] = [(rows, length), (rows, length, 1)]
@@ -79,7 +88,7 @@ class Site:
         if self.name == "pattern":
             return rows, config.heads, length, length
         if self.name in HEAD_SITES:
-            return rows, length, config.heads, config.d_head
+            return rows, length, self.heads(planner), config.d_head
         return rows, length, config.width
 
     def positions(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
@@ -98,16 +107,17 @@ class Site:
         part = whole[tuple(index if size > 1 else slice(None) for index, size in sizes)]
         return part[chunk.rows] if len(part) > 1 else part
 
-    def mask(self, heads: int) -> Bool[Tensor, "..."]:
-        """True on this site's entries, with the activation's axes."""
+    def mask(self, planner: Planner, chunk: Chunk | None = None) -> Bool[Tensor, "..."]:
+        """True on this site's entries, with the activation's axes: of a chunk, or of all rows."""
         mask = torch.ones(1, 1, dtype=torch.bool) if self.where is None else self.where
         mask = mask.reshape(*mask.shape[:2], -1)
-        if self.name not in HEAD_SITES:
-            return mask
-        mask, head_axis = (mask[:, None], 1) if self.name == "pattern" else (mask[..., None], 2)
+        if self.name in HEAD_SITES:
+            mask = mask[:, None] if self.name == "pattern" else mask[..., None]
+        mask = mask if chunk is None else self.cut(mask, chunk)
         if self.head is None:
             return mask
-        return mask & (torch.arange(heads) == self.head).view(-1, *[1] * (3 - head_axis))
+        chosen = torch.arange(self.heads(planner)) == self.head
+        return mask & chosen.view(-1, *[1] * self.position_axis)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +129,7 @@ class Edit:
     "mean"       the mean over the batch at each position
     "zero"       nothing; at `pattern` the rest is renormalised, which is a knockout
     a tensor     one vector, a vector for each row, or a whole activation
+    a function   of the old activation and its `Chunk` of rows; patching maps and the finder use it
 
     With `into`, the change takes only the direct path to that later site: `q`, `k`, `v`, `mlp_out`
     (the MLP's input) or the last layer's `resid_post` (the logits).
@@ -128,12 +139,35 @@ class Edit:
     """
 
     site: Site
-    value: Batch | str | Tensor
+    value: Batch | str | Tensor | Compute
     add: bool = False
     into: Site | None = None
 
     def __post_init__(self) -> None:
         if type(self.add) is not bool:
             vars(self)["add"] = read("add", self.add, Flag)
-        if not isinstance(self.value, Batch | str | Tensor):
+        if not isinstance(self.value, Batch | str | Tensor) and not callable(self.value):
             vars(self)["value"] = torch.as_tensor(self.value)
+
+    def check(self, planner: Planner, batch: Batch | None = None) -> None:
+        self.site.check(planner, batch)
+        if not (into := self.into):
+            return
+        into.check(planner, batch)
+        choose("sender", self.site.name, ("z", "attn_out", "mlp_out", "resid_pre"))
+        choose("receiver", into.name, ("q", "k", "v", "mlp_out", "resid_post"))
+        written = self.site.layer + {"resid_pre": 0, "mlp_out": 1}.get(self.site.name, 0.5)
+        short_of_logits = into.name == "resid_post" and into.layer < planner.config.layers - 1
+        if written > depth_read(into) or short_of_logits:
+            raise ValueError("A direct path must end at a later head or MLP, or at the logits.")
+
+
+def depth_read(into: Site) -> float:
+    """Attention reads the stream at its layer's number, and the MLP half a layer later."""
+    return into.layer + {"mlp_out": 0.5, "resid_post": 1}.get(into.name, 0)
+
+
+def entrance(into: Site) -> str:
+    """The hook at the input of the norm through which a site reads the stream."""
+    norm = f"blocks.{into.layer}.{'ln2' if into.name == 'mlp_out' else 'ln1'}"
+    return "ln_final.hook_in" if into.name == "resid_post" else f"{norm}.hook_in"

@@ -3,76 +3,28 @@
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import cached_property
-from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from helpers.arguments import choose
+from helpers.models.encoders import Encoder, Ids, Mask
+from helpers.models.formats import COLON, GOAL, NONE, PARTS, START, STEP
 from helpers.tasks.problems import Edge, Node, Path, Problem
 
 CHUNK = 48  # rows run at once: bounds memory, and keeps activations in the CPU's cache
-EDGE_PARTS = ("source", "target", "separator")
-PARTS = (*EDGE_PARTS, "goal", "colon", "start", "step")
-SOURCE, TARGET, SEPARATOR, GOAL, COLON, START, STEP = range(len(PARTS))
-NONE = -1  # the edge of a token outside the list, and the part of padding
-Mask = Bool[Tensor, "batch pos"]
-Ids = Int[Tensor, "batch pos"]
 Rows = slice | Sequence[int] | Int[Tensor, " row"]
-
-
-class Row(NamedTuple):
-    """One problem as an encoder writes it: the edge list, the query, and a path."""
-
-    tokens: list[int]
-    edges: list[int]  # each token's edge, by its place in the list, or NONE
-    parts: list[int]  # each token's index into PARTS
-
-
-class Encoder(Protocol):
-    """All that analysis needs to know of how a model's prompts are written."""
-
-    @property
-    def vocab(self) -> list[str]: ...
-
-    @property
-    def goal_position(self) -> int | None:
-        """The position id of the goal, if shorter edge lists begin later so that it never moves."""
-
-    @property
-    def context(self) -> int:
-        """The number of position ids."""
-
-    @property
-    def padding(self) -> int:
-        """The token that fills out a short row."""
-
-    def write(self, problem: Problem, path: Path) -> Row: ...
-
-    def names(self, problem: Problem) -> dict[int, str]:
-        """The tokens that stand for this problem's nodes, as they read in its own labels."""
-
-    def step_ids(self, problem: Problem) -> dict[Node, int]:
-        """The token that steps to each node."""
-
-    def longest_answer(self, problem: Problem) -> int:
-        """Enough tokens for any path through the graph, and its ending."""
-
-    def goes_on(self, tokens: Int[Tensor, " *shape"]) -> Bool[Tensor, " *shape"]:
-        """Whether an answer continues after each of these tokens."""
-
-    def read(self, problem: Problem, answer: Sequence[int]) -> Path:
-        """The path that generated tokens spell; it ends in `None` unless they end properly."""
 
 
 class Batch:
     """Problems as tokens, each followed by the first steps of a path, with named positions.
 
-    Rows are padded on both sides so that `start`, where the model first answers, is the same index
-    in every row. So is `goal`, unless nodes take several tokens: then it is the earliest of the
-    rows' goals. Other names are masks over (row, position), or one index a row.
+    Rows are padded on both sides so that `answer`, where the model chooses its first step, is the
+    same index in every row. So are `list_end` (the first after the edge list), `goal` and `start`,
+    unless nodes take several tokens: then each is the earliest among the rows. Other names are
+    masks over (row, position), or one index a row.
     """
 
     PER_TOKEN = ("tokens", "position_ids", "real", "edge_index", "part_index")
@@ -82,30 +34,29 @@ class Batch:
     ) -> None:
         self.encoder, self.problems, self.paths = encoder, list(problems), list(paths)
         rows = [encoder.write(*posed) for posed in zip(problems, paths, strict=True)]
-        starts = [row.parts.index(START) + row.parts.count(START) - 1 for row in rows]
-        shifts = [max(starts) - start for start in starts]
+        prompts = [len(row.parts) - row.parts.count(STEP) for row in rows]
+        self.answer = max(prompts) - 1
+        shifts = [self.answer + 1 - length for length in prompts]
         ends = [shift + len(row.tokens) for row, shift in zip(rows, shifts, strict=True)]
-        self.start = max(starts)
-        self.goal = min(s + row.parts.index(GOAL) for row, s in zip(rows, shifts, strict=True))
         grid = np.full((3, len(rows), max(ends)), NONE)
         for index, (row, shift, end) in enumerate(zip(rows, shifts, ends, strict=True)):
             grid[:, index, shift:end] = row
-        self.tokens: Ids = torch.from_numpy(np.where(grid[2] == NONE, encoder.padding, grid[0]))
-        self.edge_index: Ids = torch.from_numpy(grid[1])
-        self.part_index: Ids = torch.from_numpy(grid[2])
+        tokens, edges, parts = grid
+
+        self.tokens: Ids = torch.from_numpy(np.where(parts == NONE, encoder.padding, tokens))
+        self.edge_index: Ids = torch.from_numpy(edges)
+        self.part_index: Ids = torch.from_numpy(parts)
         self.real: Mask = self.part_index != NONE
-        self.index = torch.arange(grid.shape[2])
+        self.index = torch.arange(max(ends))
         self.last: Int[Tensor, " batch"] = torch.tensor(ends) - 1
-        if encoder.goal_position is None:
+        self.list_end = int((parts >= GOAL).argmax(1).min())
+        self.goal = int((parts == GOAL).argmax(1).min())
+        self.start = int(((parts == START) * self.index.numpy()).max(1).min())
+        if encoder.query_position is None:
             self.position_ids = (self.real.cumsum(1) - 1).clamp(min=0)
         else:
-            shift = encoder.goal_position - self.goal
+            shift = encoder.query_position - self.list_end
             self.position_ids = (self.index + shift).expand(len(rows), -1)
-
-    @property
-    def layout(self) -> Encoder:
-        """Another name for `encoder`."""
-        return self.encoder
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -114,8 +65,9 @@ class Batch:
         """Some rows, at this batch's width, so that its masks still line up."""
         chosen = torch.arange(len(self))[rows].reshape(-1)  # type: ignore[index]
         part = copy(self)
-        part.problems = [self.problems[row] for row in chosen.tolist()]
-        part.paths = [self.paths[row] for row in chosen.tolist()]
+        listed = chosen.tolist()
+        part.problems = [self.problems[row] for row in listed]
+        part.paths = [self.paths[row] for row in listed]
         for name in (*self.PER_TOKEN, "last"):
             setattr(part, name, getattr(self, name)[chosen])
         vars(part).pop("hops", None)
@@ -147,7 +99,7 @@ class Batch:
     @property
     def readable(self) -> Mask:
         """What attention may read: all but the padding on the left. No token sees the rest."""
-        return self.real | (self.index >= self.start)
+        return self.real | (self.index >= self.answer)
 
     def labels(self, row: int = 0) -> list[str]:
         """A row's tokens in the problem's own node labels; padding is blank."""
@@ -173,11 +125,12 @@ class Batch:
 
     @property
     def path(self) -> Mask:
-        """The start and the steps after it: the positions at which the model answers."""
-        return self.part_index >= START
+        """The start and the steps after it, with every position at which the model answers."""
+        return (self.part_index >= START) | (self.index == self.answer)
 
     @property
     def colon(self) -> Mask:
+        """The query's own text, between and after its two nodes."""
         return self.part_index == COLON
 
     @property

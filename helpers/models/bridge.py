@@ -14,23 +14,22 @@ from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
 
-from helpers.models.batches import Encoder
-from helpers.models.encoders import Layout
+from helpers.models.encoders import Encoder, NumberEncoder
 from helpers.models.transformer import Config, Transformer
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-SIMPLE = (bool, int, float, str, tuple, type(None))
+SIMPLE = (bool, int, float, str, tuple, type(None), FunctionType, BuiltinFunctionType)
 
 
 class Bridge(TransformerBridge):
-    """Takes bare tokens at any graph size, by working out their positions from the bar."""
+    """Takes bare tokens at any graph size, by working out their positions from the query's."""
 
     @wraps(TransformerBridge.forward)
     def forward(self, input: object, *args: Any, **options: Any) -> Any:
-        layout = layout_of(self)
+        encoder = encoder_of(self)
         tokens = isinstance(input, Tensor) and not input.is_floating_point()
-        if layout and tokens and options.get("position_ids") is None:
-            options["position_ids"], readable = layout.locate(torch.atleast_2d(input))
+        if encoder and tokens and options.get("position_ids") is None:
+            options["position_ids"], readable = encoder.locate(torch.atleast_2d(input))
             if options.get("attention_mask") is None and not readable.all():
                 options["attention_mask"] = readable.long()
         return super().forward(input, *args, **options)
@@ -39,9 +38,9 @@ class Bridge(TransformerBridge):
         return False  # or `generate` would count a padded prompt's positions from 0
 
 
-def layout_of(model: TransformerBridge) -> Layout | None:
+def encoder_of(model: TransformerBridge) -> NumberEncoder | None:
     """The prompts that it was built for, if it is one of ours."""
-    return vars(model).get("_layout")
+    return vars(model).get("_encoder")
 
 
 def settings(config: Config) -> TransformerBridgeConfig:
@@ -62,7 +61,7 @@ def resized(config: Config, model: TransformerBridge) -> Config:
     """`config`, with the sizes that this model has."""
     cfg = model.cfg
     sized = replace(config, layers=cfg.n_layers, heads=cfg.n_heads, width=cfg.d_model)
-    return sized.with_sizes(cfg.n_ctx, cfg.d_head, cfg.d_mlp)
+    return sized.with_sizes(cfg.d_vocab, cfg.n_ctx, cfg.d_head, cfg.d_mlp)
 
 
 @torch.inference_mode(False)
@@ -70,14 +69,15 @@ def build(net: Transformer, encoder: Encoder) -> Bridge:
     with torch.random.fork_rng([]):  # its initial weights must not use up the user's seed
         model = TransformerBridge.boot_native(settings(net.config))
     model.__class__ = Bridge
-    vars(model)["_layout"] = encoder if isinstance(encoder, Layout) else None
+    vars(model)["_encoder"] = encoder if isinstance(encoder, NumberEncoder) else None
     weight = net.embed.weight
     if not weight.is_cpu or weight.dtype != model.embed.weight.dtype:
         model.to(weight.device).to(weight.dtype)
     model.load_state_dict(net.state_dict())
     with torch.no_grad():  # TransformerLens adds hooks of its own in the first run
-        model.eval()(torch.zeros(1, 2, dtype=torch.long, device=weight.device))
-    paths = {id(weight): path for path, weight in _tensors(model).items()}
+        zeros = torch.zeros(1, 2, dtype=torch.long, device=weight.device)
+        model.eval()(zeros, position_ids=zeros)
+    paths = {id(weight): path for path, weight in tensors(model).items()}
     named = model.state_dict(keep_vars=True)
     vars(model)["_paths"] = {name: paths[id(weight)] for name, weight in named.items()}
     vars(model)["_as_built"] = _structure(model)
@@ -92,7 +92,7 @@ def around(model: nn.Module, tokenizer: object) -> TransformerBridge:
     ).eval()
 
 
-def _tensors(model: TransformerBridge) -> dict[str, Tensor]:
+def tensors(model: TransformerBridge) -> dict[str, Tensor]:
     """Its parameters, and its buffers too: TransformerLens keeps the output's bias as one."""
     return dict(nn.Module.named_parameters(model)) | dict(nn.Module.named_buffers(model))
 
@@ -112,17 +112,16 @@ def _structure(model: TransformerBridge) -> list[object]:
         state = vars(module)
         found += [path, type(module), [len(state[table]) for table in HOOK_TABLES]]
         found += [(name, order.get(id(child))) for name, child in state["_modules"].items()]
-        for name, value in state.items():
-            if name[0] != "_" and name != "context_level":
-                found.append((name, value if isinstance(value, SIMPLE) else _kind(value)))
+        public = (name for name in state if name[0] != "_" and name != "context_level")
+        found.append({name: _kind(state[name]) for name in public})  # in any order
         if "causal_mask" in state["_buffers"]:
             found.append(module.get_buffer("causal_mask").cpu().numpy().tobytes())
     return found
 
 
 def _kind(value: object) -> object:
-    """A function itself, and of other objects their type, since a copy of the model has others."""
-    return value if isinstance(value, FunctionType | BuiltinFunctionType) else type(value)
+    """A setting or a function itself. Else its type, since a copy of the model has others."""
+    return value if isinstance(value, SIMPLE) else type(value)
 
 
 def has_hooks(model: TransformerBridge) -> bool:
@@ -136,14 +135,12 @@ def has_hooks(model: TransformerBridge) -> bool:
 
 def is_as_built(model: TransformerBridge) -> bool:
     """Whether the model has no hook, replaced part or changed setting: only weights may differ."""
-    if any(getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES):
-        return False
     return type(model) is Bridge and _structure(model) == vars(model)["_as_built"]
 
 
 def share_weights(model: TransformerBridge, net: Transformer) -> bool:
     """Make `net` hold the model's present parameters, if they are where they were built."""
-    parameters = _tensors(model)
+    parameters = tensors(model)
     paths = vars(model).get("_paths", {})
     if not paths or not parameters.keys() >= set(paths.values()):
         return False

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,8 +85,8 @@ def save(
 ) -> None:
     """Write a checkpoint, or with the optimiser's tensors a state that training can resume."""
     weights = net.weights() if optimiser is None else net.state_dict()
-    config = {name: value for name, value in asdict(net.config).items() if value is not None}
-    about = {"config": config, "vocab": list(vocab or net.config.layout.vocab)}
+    config = net.config.stored()
+    about = {"config": config, "vocab": list(vocab or net.config.encoder.vocab)}
     write(path, weights, about, notes, optimiser)
 
 
@@ -136,9 +135,9 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 def _build(info: Info, weights: dict[str, Tensor]) -> Transformer:
     if "lora" in info["config"]:
         raise ValueError("That file tunes a language model. Use it with the task 'language'.")
-    config = Config(**info["config"])
+    config = Config.from_stored(info["config"])
     # Each of these would be slow to outline if it were huge.
-    if config.layers > len(weights) or config.nodes != count_nodes(info["vocab"]):
+    if config.layers > len(weights) or config.nodes != count_nodes(info["vocab"], config.format):
         raise ValueError(f"its tensors and vocabulary do not have the shapes of {config}")
     return Transformer.holding(config, weights)
 

@@ -1,77 +1,208 @@
-"""The paper's prompt format: the only module that knows how many tokens an edge takes.
+"""An encoder turns a format's text into one model's tokens, and the model's answer into a path.
+
+Our own models have a token for each symbol. In the paper's format:
 
 0 >3 , 3 >5 | 5 : 0 >3 >5 ,
 edges         goal start, steps and the ending
 """
 
+import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from helpers.models import batches
-from helpers.models.batches import Ids, Mask, Row
-from helpers.tasks.problems import Edge, Node, Path, Problem
+from helpers.models.formats import EDGE_LIST, GOAL, SLOT, STEP, Format, blank, nodes_in_order
+from helpers.tasks.problems import LARGER, Edge, Node, Path, Problem
 
-PUNCTUATION = [",", ":", "|"]
-
-
-def usual_vocab(nodes: int) -> list[str]:
-    numbers = [str(node) for node in range(nodes)]
-    return [*PUNCTUATION, *numbers, *(f">{number}" for number in numbers)]
+Mask = Bool[Tensor, "batch pos"]
+Ids = Int[Tensor, "batch pos"]
 
 
-def count_nodes(vocab: Sequence[str]) -> int:
-    """The number of nodes that a vocabulary names. It may be in any order."""
-    nodes = max(1, (len(vocab) - len(PUNCTUATION) + 1) // 2)
-    given, usual = Counter(vocab), Counter(usual_vocab(nodes))
-    if given != usual:
-        raise ValueError(
-            f"vocab lacks {list(usual - given)} and should not have {list(given - usual)}. Give a "
-            "list of strings, in the order of their ids: ',', ':', '|', and for each node both "
-            "its number, as in '7', and its step, as in '>7'."
-        )
-    return nodes
+class Row(NamedTuple):
+    """One problem as an encoder writes it: the edge list, the query, and a path."""
+
+    tokens: list[int]
+    edges: list[int]  # each token's edge, by its place in the list, or NONE
+    parts: list[int]  # each token's index into PARTS
 
 
-def edges_that_fit(nodes: int, context: int) -> int:
-    """The longest edge list that leaves room for the longest path."""
-    return (context - nodes - 3) // 3
+class Encoder(ABC):
+    """All that the rest of the package knows of how a model's prompts are written."""
+
+    format: Format
+    vocab: list[str]
+    nodes: int  # the largest graph that it takes
+    edges: int
+    context: int  # the number of position ids
+    query_position: int | None  # the id after the edge list, if shorter lists begin later to suit
+    padding: int  # the token that fills out a short row
+    ending: list[int]  # the tokens that close a path
+    stops: set[int]  # an answer goes no further than any of these
+    lead: str  # the start of a step, if that is written before the model chooses its node
+
+    @abstractmethod
+    def formatted(self, format: Format) -> "Encoder":
+        """The same model's encoder for another format."""
+
+    @abstractmethod
+    def check(self, problem: Problem) -> None:
+        """Refuse a problem that cannot be written, or whose answer could not be read back."""
+
+    @abstractmethod
+    def names(self, problem: Problem) -> dict[int, str]:
+        """The tokens that stand for this problem's nodes, as they read in its own labels."""
+
+    @abstractmethod
+    def step_ids(self, problem: Problem) -> dict[Node, int]:
+        """The token that chooses each node as the next step."""
+
+    @abstractmethod
+    def longest_answer(self, problem: Problem) -> int:
+        """Enough tokens for any path through the graph, and its ending."""
+
+    @abstractmethod
+    def _row(self, problem: Problem, path: Path, goes_on: bool) -> Row: ...
+
+    @abstractmethod
+    def _decode(self, tokens: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def _spellings(self, problem: Problem) -> dict[str, Node]:
+        """Each node, by its label as `_decode` gives it back."""
+
+    def write(self, problem: Problem, path: Path) -> Row:
+        return self._row(problem, path, goes_on=path[-1] != problem.goal)
+
+    def goes_on(self, tokens: Int[Tensor, " *shape"]) -> Bool[Tensor, " *shape"]:
+        """Whether an answer continues after each of these tokens."""
+        return ~torch.isin(tokens, tokens.new_tensor(list(self.stops)))
+
+    def read(self, problem: Problem, answer: Sequence[int]) -> Path:
+        """The path that generated tokens spell; it ends in `None` unless they end properly."""
+        length = len(list(takewhile(lambda token: token not in self.stops, answer)))
+        first = length + 1 - len(self.ending)
+        ended = first >= 0 and list(answer[first : length + 1]) == self.ending
+        lead = self.lead * (problem.start != problem.goal)
+        text = lead + self._decode(answer[: first if ended else length])
+        labels, only_steps = self.format.read_steps(text)
+        nodes = self._spellings(problem)
+        steps = [nodes[label] for label in takewhile(nodes.__contains__, labels)]
+        sound = ended and only_steps and len(steps) == len(labels)
+        return [problem.start, *steps] if sound else [problem.start, *steps, None]
+
+    # A row in three parts, so that training can put many queries after one edge list.
+
+    def list_tokens(self, edges: Sequence[Edge]) -> list[int]:
+        row = self._row(Problem.unchecked(edges, *edges[0]), [edges[0][0]], False)
+        return row.tokens[: sum(part < GOAL for part in row.parts)]
+
+    def query_tokens(self, start: Node, goal: Node) -> list[int]:
+        row = self._row(Problem.unchecked([(start, goal)], start, goal), [start], start != goal)
+        return row.tokens[sum(part < GOAL for part in row.parts) :]
+
+    def step_tokens(self, node: Node, last: bool = False) -> list[int]:
+        """What the model writes to step to a node. The first token is its choice."""
+        known, key = vars(self).setdefault("_steps", {}), (self.format, repr(node), last)
+        if key not in known:
+            row = self._row(Problem.unchecked([(node, node)], node, node), [node] * 2, not last)
+            known[key] = row.tokens[row.parts.index(STEP) :]
+        return list(known[key])
 
 
-class Layout:
-    """The encoder of a model for graphs of at most this size, with its vocabulary in any order."""
+def usual_vocab(format: Format, nodes: int) -> list[str]:
+    """A token for each word, run of punctuation and node. A step without spaces is one token."""
+    step = next(run for run in blank(format.step).split() if SLOT in run)
+    texts = [*map(blank, (format.edge, format.query, format.step))]
+    symbols = {
+        symbol
+        for text in (*texts, format.separator, format.end, format.preamble)
+        for piece in re.split(f"({re.escape(step)}|{SLOT})", text)
+        for symbol in ([piece] if SLOT in piece else re.findall(r"<\S+?>|\w+|[^\w\s]+", piece))
+    }
+    shapes = sorted((symbol for symbol in symbols if SLOT in symbol), key=len)
+    numbered = [shape.replace(SLOT, str(node)) for shape in shapes for node in range(nodes)]
+    return sorted(symbols.difference(shapes, numbered)) + numbered
 
-    def __init__(self, nodes: int, edges: int, vocab: Sequence[str] | None = None) -> None:
-        self.nodes, self.edges = nodes, edges
-        self.vocab = usual_vocab(nodes) if vocab is None else list(vocab)
-        self.goal_position = self.list_length(edges)
-        self.context = self.goal_position + nodes + 3
-        self.comma, self.colon, self.bar = map(self.vocab.index, PUNCTUATION)
-        self.padding = self.comma  # no prompt begins with one, so `locate` can tell
-        self._bare = [self.vocab.index(str(node)) for node in range(nodes)]
-        self._step = [self.vocab.index(f">{node}") for node in range(nodes)]
 
-    @staticmethod
-    def list_length(edges: int) -> int:
-        return 3 * edges
+def _shapes(vocab: Sequence[str]) -> list[str]:
+    """The forms in which a vocabulary writes nodes, such as `7` and `>7`."""
+    return [token.replace("0", SLOT) for token in vocab if re.fullmatch(r"\D*0\D*", token)]
 
-    def bare(self, node: int) -> int:
-        return self._bare[node]
 
-    def step(self, node: int) -> int:
-        return self._step[node]
+def count_nodes(vocab: Sequence[str], format: Format = EDGE_LIST) -> int:
+    """The number of nodes that a vocabulary names, once it is checked against the format."""
+    known, shapes = set(vocab), _shapes(vocab)
+    named = [n for n in range(len(vocab)) if any(s.replace(SLOT, str(n)) in known for s in shapes)]
+    return NumberEncoder(format, max(named, default=0) + 1, 1, vocab).nodes
 
-    def edge_tokens(self, edges: Sequence[Edge]) -> list[int]:
-        tokens = [t for a, b in edges for t in (self._bare[a], self._step[b], self.comma)]
-        return [*tokens[:-1], self.bar]
 
-    def query_tokens(self, goal: int, path: Path) -> list[int]:
-        steps = [self._step[node] for node in path[1:]]
-        return [self._bare[goal], self.colon, self._bare[path[0]], *steps]
+class NumberEncoder(Encoder):
+    """For graphs up to a size, with numbered nodes. The vocabulary may be in any order."""
+
+    query_position: int
+
+    def __init__(
+        self, format: Format, nodes: int, edges: int, vocab: Sequence[str] | None = None
+    ) -> None:
+        self.format, self.nodes, self.edges = format, nodes, edges
+        self.vocab = usual_vocab(format, nodes) if vocab is None else list(vocab)
+        known = sorted([*_shapes(self.vocab), *filter(str.strip, self.vocab)], key=len)
+        self._longest_match = re.compile("|".join([*map(re.escape, known[::-1]), r"\w+|\S"]))
+        self._outlines: dict[tuple[int, int, bool], tuple[list, list[int], list[int]]] = {}
+
+        example = format.pieces(2, 1, False, self._split)
+        self._ids = self._look_up({*(piece.text for piece in example), *self._split(format.end)})
+        self.ending = [self._ids[self._split(format.end)[0]][0]]  # its first token says it all
+        steps = {token for text in self._split(blank(format.step)) for token in self._ids[text]}
+        self.stops = set(range(len(self.vocab))) - steps
+        lead, rest = format.lead_and_rest(self._split)
+        self.lead, self._choices = "".join(lead), self._ids[rest[0]]
+
+        self.query_position = self.list_length(edges)
+        query = format.pieces(1, nodes, False, self._split)
+        self.context = self.query_position + len(query) - self.list_length(1)
+        # No prompt begins with the padding, so `locate` can tell where one does.
+        fillers = (*self.ending, *self.stops)
+        self.padding = next((t for t in fillers if t not in self._ids[example[0].text]), 0)
+
+    def _split(self, text: str) -> list[str]:
+        return self._longest_match.findall(text)
+
+    def _look_up(self, pieces: set[str]) -> dict[str, list[int]]:
+        """For each piece of the format, its token with each node in its slot."""
+        ids = {token: index for index, token in enumerate(self.vocab)}
+        tokens = {p: [p.replace(SLOT, str(node)) for node in range(self.nodes)] for p in pieces}
+        lacking = sorted({token for each in tokens.values() for token in each} - ids.keys())
+        twice = [token for token, count in Counter(self.vocab).items() if count > 1]
+        if lacking or twice:
+            example = self.format.text(Problem([(0, 3), (3, 5)], 0, 5), [0, 3, 5]) + self.format.end
+            raise ValueError(
+                f"vocab lacks {lacking} and has {twice} twice. List the tokens in the order of "
+                f"their ids. They must spell problems such as {example!r}, with nodes numbered "
+                "from 0. For other prompts, give a `format`."
+            )
+        return {piece: [ids[token] for token in each] for piece, each in tokens.items()}
+
+    def formatted(self, format: Format) -> "NumberEncoder":
+        return NumberEncoder(format, self.nodes, self.edges, self.vocab)
+
+    def list_length(self, edges: int) -> int:
+        return sum(part < GOAL for part in self._outline(edges, 0, False)[2])
+
+    def check(self, problem: Problem) -> None:
+        for name, count in (("nodes", len(problem.children)), ("edges", len(problem.edges))):
+            if count > (limit := getattr(self, name)):
+                raise ValueError(
+                    f"Too many {name}: the graph has {count} and this model's limit is {limit}, "
+                    f"passed at {name[:-1]} {limit + 1} of the list. {LARGER}"
+                )
 
     def numbering(self, problem: Problem) -> dict[Node, int]:
         """Each node's number. Other labels are numbered whatever the edge order, so pairs agree."""
@@ -80,49 +211,61 @@ class Layout:
             return {node: int(node) for node in nodes}
         return {node: number for number, node in enumerate(sorted(nodes, key=repr))}
 
+    def _outline(self, edges: int, steps: int, goes_on: bool) -> tuple[list, list[int], list[int]]:
+        """All rows of one size share theirs, and only the nodes are filled in."""
+        if (size := (edges, steps, goes_on)) not in self._outlines:
+            pieces = self.format.pieces(*size, self._split)
+            choices = [(self._ids[piece.text], piece.node) for piece in pieces]
+            self._outlines[size] = choices, [p.edge for p in pieces], [p.part for p in pieces]
+        return self._outlines[size]
+
     def write(self, problem: Problem, path: Path) -> Row:
-        number, count = self.numbering(problem), len(problem.edges)
-        listed = self.edge_tokens([(number[a], number[b]) for a, b in problem.edges])
-        query = self.query_tokens(number[problem.goal], [number[node] for node in path])
-        edges = [index // 3 for index in range(len(listed))] + [batches.NONE] * len(query)
-        parts = [batches.SOURCE, batches.TARGET, batches.SEPARATOR] * count
-        parts += [batches.GOAL, batches.COLON, batches.START] + [batches.STEP] * (len(path) - 1)
-        return Row(listed + query, edges, parts)
+        number = self.numbering(problem)
+        numbers = [number[node] for node in nodes_in_order(problem, path)]
+        return self._fill(numbers, len(problem.edges), len(path) - 1, path[-1] != problem.goal)
+
+    def _row(self, problem: Problem, path: Path, goes_on: bool) -> Row:
+        return self._fill(nodes_in_order(problem, path), len(problem.edges), len(path) - 1, goes_on)
+
+    def _fill(self, numbers: list[int], edges: int, steps: int, goes_on: bool) -> Row:
+        choices, edge_of, part_of = self._outline(edges, steps, goes_on)
+        return Row([ids[numbers[node]] for ids, node in choices], edge_of, part_of)
 
     def names(self, problem: Problem) -> dict[int, str]:
-        numbers = self.numbering(problem).items()
-        bare = {self._bare[number]: str(node) for node, number in numbers}
-        return bare | {self._step[number]: f">{node}" for node, number in numbers}
+        return {
+            ids[number]: piece.replace(SLOT, str(node))
+            for node, number in self.numbering(problem).items()
+            for piece, ids in self._ids.items()
+            if SLOT in piece
+        }
 
     def step_ids(self, problem: Problem) -> dict[Node, int]:
-        return {node: self._step[number] for node, number in self.numbering(problem).items()}
+        return {node: self._choices[number] for node, number in self.numbering(problem).items()}
 
     def longest_answer(self, problem: Problem) -> int:
-        return self.nodes
+        return self.nodes * len(self.step_tokens(0))
 
-    def goes_on(self, tokens: Int[Tensor, " *shape"]) -> Bool[Tensor, " *shape"]:
-        return torch.isin(tokens, tokens.new_tensor(self._step))
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return " ".join(self.vocab[token] for token in tokens)
 
-    def read(self, problem: Problem, answer: Sequence[int]) -> Path:
-        numbers, path = self.numbering(problem), [problem.start]
-        if all(node == number for node, number in numbers.items()):
-            numbers = {
-                number: number for number in range(self.nodes)
-            }  # absent nodes have names too
-        nodes = {self._step[number]: node for node, number in numbers.items()}
-        for token in answer:
-            if token == self.comma:
-                return path
-            if token not in nodes:
-                break
-            path.append(nodes[token])
-        return [*path, None]
+    def _spellings(self, problem: Problem) -> dict[str, Node]:
+        numbers = self.numbering(problem)
+        if all(node == number for node, number in numbers.items()):  # absent nodes have names too
+            return {str(number): number for number in range(self.nodes)}
+        return {str(number): node for node, number in numbers.items()}
 
     def locate(self, tokens: Ids) -> tuple[Ids, Mask]:
-        """Position ids for bare tokens, from where the bar stands; and all but the left padding."""
+        """Position ids for bare tokens, from where the query stands; and all but the padding."""
+        texts = [piece.text for piece in self.format.pieces(2, 0, False, self._split)]
+        listed = self._split(f"{self.format.preamble} {blank(self.format.edge)}")
+        common = {*listed, *self._split(self.format.separator)}
+        landmark = next((t for t in texts if t not in common and SLOT not in t), None)
+        if landmark is None:
+            raise ValueError("No token shows where this format's query is. Give `position_ids`.")
+        position = self.query_position - self.list_length(2) + texts.index(landmark)
+
+        readable = (tokens != self.padding).cumsum(1) > 0
+        found = (tokens == self._ids[landmark][0]) & readable
+        shift = (position - found.int().argmax(1, keepdim=True)) * found.any(1, keepdim=True)
         index = torch.arange(tokens.shape[1], device=tokens.device)
-        bars = tokens == self.bar
-        shift = self.goal_position - 1 - bars.int().argmax(1, keepdim=True)
-        shift = torch.where(bars.any(1, keepdim=True), shift, 0)
-        readable = (tokens != self.comma).cumsum(1) > 0
         return (index + shift).clamp(0, self.context - 1), readable

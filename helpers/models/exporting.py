@@ -1,5 +1,6 @@
 """Our model as a standard Hugging Face GPT-2, which the rest of the field's tools can open."""
 
+import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,6 +9,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
+from helpers.models.encoders import Encoder
 from helpers.models.transformer import Transformer
 
 # GPT-2's name for each part of a block. It stores their matrices transposed.
@@ -46,14 +48,18 @@ def _gpt2_weights(ours: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
 
 def _tokenizer(vocab: list[str], context: int) -> PreTrainedTokenizerFast:
     tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(vocab)}))
-    words = pre_tokenizers.Split(Regex(r">?\d+|[,:|]"), "isolated")
+    longest_first = sorted(vocab, key=len, reverse=True)
+    symbols = "|".join(
+        re.escape(token) + r"(?!\d)" * token[-1:].isdigit() for token in longest_first
+    )
+    words = pre_tokenizers.Split(Regex(symbols), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), words])
     tokenizer.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_max_length=context)
 
 
-def write_gpt2(net: Transformer, vocab: list[str], folder: Path) -> None:
-    config = net.config
+def write_gpt2(net: Transformer, encoder: Encoder, folder: Path) -> None:
+    config, vocab = net.config, encoder.vocab
     if config.head_width:
         raise ValueError("GPT-2's heads must add up to its width, and these do not. Use `save`.")
     if folder.is_file():
@@ -68,7 +74,7 @@ def write_gpt2(net: Transformer, vocab: list[str], folder: Path) -> None:
         activation_function="gelu",
         tie_word_embeddings=False,
         bos_token_id=None,
-        eos_token_id=vocab.index(","),  # a path ends with a comma
+        eos_token_id=encoder.ending[-1],
         resid_pdrop=0.0,
         embd_pdrop=0.0,
         attn_pdrop=0.0,

@@ -6,40 +6,33 @@ one switch, and chooses this only while the model is the plain one.
 """
 
 import math
-import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from helpers.limits import free_memory, keep_freed_memory
-from helpers.models import checkpoints
+from helpers.limits import free_memory
 from helpers.models.batches import Batch
-from helpers.models.reference import LAST, LOGITS, Chunk, Hook, best_tokens
-from helpers.models.transformer import Resid, Transformer, as_bias, causal
+from helpers.models.reference import LOGITS, Chunk, Hook, Positions, Seen, best_tokens, picked
+from helpers.models.transformer import FINAL_NORM, Resid, Transformer, causal, checksum
 
 KEPT_BYTES = 500e6  # of edge lists' keys and values, between calls and over all models
 TOKENS, ROWS = 4800, 128  # at most so many are run at once, to stay in the CPU's cache
 OVERHEAD = 200  # one more chunk costs about as much as so many tokens of padding
-BAND = 8  # rows whose first wanted positions are this close are run together
+BAND = 4  # rows whose first wanted positions are this close count as alike
 KEYS_AND_VALUES = ("attn.hook_k", "attn.hook_v")
-TAPS = re.compile(
-    r"blocks\.(\d+)\.(hook_(resid_pre|resid_post|attn_out|mlp_out)"
-    r"|attn\.hook_([qkvz]|pattern)|ln[12]\.hook_in)"
-)
-FINAL_NORM = "ln_final.hook_in"
 Past = Float[Tensor, "layers_times_2 *batch head pos d_head"]  # each layer's keys, then its values
+Key = tuple[str, bytes]  # the model, and the edge list
 
-_kept: OrderedDict[tuple[str, bytes], Past] = OrderedDict()  # the least recently used come first
+_kept: OrderedDict[Key, Past] = OrderedDict()  # the least recently used come first
 
 
-def knows(name: str, layers: int) -> bool:
-    """Whether the fast path has this hook."""
-    tap = TAPS.fullmatch(name)
-    return int(tap[1]) < layers if tap else name in (LOGITS, LAST, FINAL_NORM)
+class _AllRead(Exception):
+    """Ends a forward pass as soon as all that was asked for has been seen."""
 
 
 def forget() -> None:
@@ -47,16 +40,16 @@ def forget() -> None:
     _kept.clear()
 
 
-def _sizes(lengths: list[int]) -> list[int]:
-    """How to cut rows of rising length into chunks, each of which is padded to its longest."""
-    sizes, tokens = [0], 0
-    for length in lengths:
-        padded = (sizes[-1] + 1) * length
-        if sizes[-1] and (sizes[-1] == ROWS or padded > min(TOKENS, tokens + length + OVERHEAD)):
+def _sizes(windows: list[tuple[int, int]]) -> list[int]:
+    """How to cut rows into chunks, each of which runs every position that one of its rows needs."""
+    sizes, needed, (begin, end) = [0], 0, windows[0]
+    for first, stop in windows:
+        begin, end = min(begin, first), max(end, stop)
+        padded, needed = (sizes[-1] + 1) * (end - begin), needed + stop - first
+        if sizes[-1] and (sizes[-1] == ROWS or padded > min(TOKENS, needed + OVERHEAD)):
             sizes.append(0)
-            tokens = 0
+            needed, begin, end = stop - first, first, stop
         sizes[-1] += 1
-        tokens += length
     return sizes
 
 
@@ -65,13 +58,17 @@ class Fast:
 
     def __init__(self, net: Transformer, rows: int) -> None:
         self.net, self.rows, self.layers = net, rows, net.config.layers
-        keep_freed_memory()
         self.scratch = torch.empty(0)
-        self.own: OrderedDict[tuple[str, bytes], Past] = OrderedDict()
+        self.own: OrderedDict[Key, Past] = OrderedDict()
+        self.past_index = {
+            f"blocks.{layer}.{name}": 2 * layer + kind
+            for layer in range(self.layers)
+            for kind, name in enumerate(KEYS_AND_VALUES)
+        }
 
     @cached_property
     def weights(self) -> str:
-        return checkpoints.digest(self.net.state_dict(), self.net.config.heads)
+        return f"{checksum(self.net.parameters())} {self.net.config}"
 
     @cached_property
     def allowance(self) -> float:
@@ -79,14 +76,12 @@ class Fast:
 
     def plan(self, batch: Batch, first: Int[Tensor, " batch"]) -> Iterator[Chunk]:
         """Chunks of like rows, with little padding, that begin at or before each row's `first`."""
-        first = first.clamp(max=batch.goal)
-        bands = (batch.goal - first + BAND - 1) // BAND
-        for band in bands.unique():
-            rows = (bands == band).nonzero()[:, 0]
-            rows = rows[batch.last[rows].argsort(stable=True)]
-            begin = int(first[rows].min())
-            for part in rows.split(_sizes((batch.last[rows] + 1 - begin).tolist())):
-                yield Chunk(part, batch[part].trimmed(), begin)
+        first = first.clamp(max=batch.list_end)
+        band = (batch.list_end - first + BAND - 1) // BAND
+        rows = (band * len(batch.index) + batch.last).argsort(stable=True)
+        windows = torch.stack([first, batch.last + 1], 1)[rows]
+        for part in rows.split(_sizes(windows.tolist())):
+            yield Chunk(part, batch[part].trimmed(), int(first[part].min()))
 
     def read(
         self,
@@ -94,10 +89,19 @@ class Fast:
         names: Collection[str],
         hooks: Sequence[Hook] = (),
         resume: tuple[int, Resid] | None = None,
-    ) -> dict[str, Tensor]:
-        """The activations at some hook names. `resume` gives the stream that enters a layer."""
-        past = self._edge_lists(chunk.batch, resume[0] if resume else 0) if chunk.begin else None
-        return self._run(chunk.batch, chunk.window, past, names, hooks, resume)
+        at: Positions | None = None,
+    ) -> Seen:
+        """As `Reference.read`, for the positions in the chunk's window."""
+        batch, past = chunk.batch, None
+        untouched = LOGITS in names and not (chunk.begin or hooks or resume)
+        if chunk.begin:
+            past = self._edge_lists(chunk, resume[0] if resume else 0)
+        elif untouched:  # this run gives the lists' keys and values for nothing
+            past = self._room(len(batch), len(batch.index))
+        seen = self._run(batch, chunk.window, past, names, hooks, resume, at)
+        if untouched and past is not None:
+            self._keep(self._keys(batch), past[:, :, :, : batch.list_end])
+        return seen
 
     def _run(
         self,
@@ -107,63 +111,44 @@ class Fast:
         names: Collection[str],
         hooks: Sequence[Hook] = (),
         resume: tuple[int, Resid] | None = None,
-    ) -> dict[str, Tensor]:
+        at: Positions | None = None,
+    ) -> Seen:
         """Run the positions in `window`. `past` has earlier keys and values, and takes theirs."""
-        first, x = resume or (
-            0,
-            self.net.read_in(batch.tokens[:, window], batch.position_ids[:, window]),
-        )
-        readable = batch.readable[:, : window.stop]
-        bias, padded = as_bias(causal(readable, window.start)), not readable[:, window].all()
-        seen: dict[str, Tensor] = {}
-        changes = defaultdict(list)
+        readable, at = batch.readable[:, : window.stop], batch.last if at is None else at
+        padded, names, changes = not readable[:, window].all(), set(names), defaultdict(list)
         for name, change in hooks:
             changes[name].append(change)
-
-        def visit(name: str, activation: Tensor) -> Tensor:
-            for change in changes[name]:
-                changed = change(activation, None)
-                activation = activation if changed is None else changed
-            if name in names:
-                seen[name] = activation
-            return activation
+        skip = int(at.min()) - window.start if self._only_logits([*names, *changes]) else 0
+        seen: Seen = {}
 
         def tap(name: str, activation: Tensor) -> Tensor:
-            if padded and name == "attn.hook_pattern":  # in TransformerLens, padding reads nothing
-                activation = (
-                    activation * readable[:, None, window.stop - activation.shape[2] :, None]
-                )
-            activation = visit(f"blocks.{layer}.{name}", activation)
-            if past is None or name not in KEYS_AND_VALUES:
-                return activation
-            known = past[2 * layer + KEYS_AND_VALUES.index(name), :, :, : window.stop].transpose(
-                1, 2
-            )
-            if torch.is_grad_enabled():  # autograd must not see a later layer write to `past`
-                return torch.cat([known[:, : window.start], activation], 1)
-            known[:, window] = activation
-            return known
+            if padded and name.endswith(
+                "hook_pattern"
+            ):  # in TransformerLens, padding reads nothing
+                activation = activation * readable[:, None, -activation.shape[2] :, None]
+            for change in changes.get(name, ()):
+                activation = change(activation, None)
+            if name in names:
+                seen[name] = activation
+            if past is not None and name in self.past_index:
+                activation = _after_past(past[self.past_index[name]], activation, window)
+            if len(seen) == len(names):
+                raise _AllRead
+            if name == FINAL_NORM:
+                return picked(activation, at - window.start - skip)
+            return activation
 
-        skip = self._unread(batch, window, [*names, *changes])
-        depth = max(int(m[1]) + 1 if (m := TAPS.fullmatch(n)) else self.layers for n in names)
-        for layer in range(first, depth):
-            x = self.net.blocks[layer](x, bias, skip if layer == self.layers - 1 else 0, tap)
-        if depth == self.layers and x.shape[1]:
-            x = visit(FINAL_NORM, x)
-            if LOGITS in names:
-                seen[LOGITS] = self.net.read_out(x)
-            if LAST in names:
-                last = batch.last - window.start - skip
-                seen[LAST] = self.net.read_out(x[torch.arange(len(x)), last])
+        inputs = batch.tokens[:, window], batch.position_ids[:, window]
+        with suppress(_AllRead):
+            visible = causal(readable, window.start)
+            seen[LOGITS] = self.net(*inputs, visible, skip, tap=tap, resume=resume)
         return seen
 
-    def _unread(self, batch: Batch, window: slice, names: Collection[str]) -> int:
-        """How many of the window's positions the last layer's output can leave out."""
+    def _only_logits(self, names: Collection[str]) -> bool:
+        """Whether the last layer need be finished only where the logits are read."""
         top = f"blocks.{self.layers - 1}."
         inputs = [top + name for name in ("hook_resid_pre", "ln1.hook_in", *KEYS_AND_VALUES)]
-        if any(n in (LOGITS, FINAL_NORM) or n.startswith(top) and n not in inputs for n in names):
-            return 0
-        return min(int(batch.last.min()), window.stop) - window.start
+        return not any(n == FINAL_NORM or n.startswith(top) and n not in inputs for n in names)
 
     def _room(self, rows: int, positions: int) -> Past:
         """Each use overwrites the last. Fresh memory of this size would cost more than the run."""
@@ -173,45 +158,61 @@ class Fast:
             self.scratch = torch.empty(2 * math.prod(shape))  # pages cost nothing until used
         return self.scratch[: math.prod(shape)].view(shape)
 
-    def _edge_lists(self, batch: Batch, first_layer: int) -> Past:
-        """The lists' keys and values, with room for the query's. Each list is run only once."""
-        listed = slice(0, batch.goal)
-        described = torch.stack([batch.tokens, batch.position_ids, batch.real], 1)[..., listed]
-        each = self._room(1, batch.goal).nbytes
-        # A batch too large to keep would only push others out, so it gets a small store.
-        # A large model gets one too, since proving its weights unchanged would take longer.
-        fits = self.rows * each <= self.allowance and self.net.config.tokens is None
-        keys = [(self.weights if fits else "", row.tobytes()) for row in described.int().numpy()]
-        store, room = (_kept, self.allowance) if fits else (self.own, 2 * ROWS * each)
+    def _keys(self, batch: Batch) -> list[Key]:
+        described = torch.stack([batch.tokens, batch.position_ids, batch.real], 1)
+        lists = described[..., : batch.list_end].int().numpy()
+        return [(self.weights, row.tobytes()) for row in lists]
 
-        missing = list({key: row for row, key in enumerate(keys) if key not in store}.values())
-        top_values, at_once = f"blocks.{self.layers - 1}.attn.hook_v", TOKENS // batch.goal + 1
-        for first in range(0, len(missing), at_once):
-            rows = missing[first : first + at_once]
-            new = self._room(len(rows), batch.goal)
-            with torch.no_grad():
-                self._run(batch[rows], listed, new, [top_values])
-            store.update({keys[row]: new[:, index].clone() for index, row in enumerate(rows)})
+    def _store(self, positions: int) -> tuple[OrderedDict[Key, Past], float]:
+        """With its size. A batch too large to keep would push others out, so it has its own."""
+        each = self._room(1, positions).nbytes
+        fits = self.rows * each <= self.allowance
+        return (_kept, self.allowance) if fits else (self.own, 2 * ROWS * each)
 
-        past, needed = self._room(len(batch), len(batch.index)), slice(2 * first_layer, None)
-        for key, place in zip(keys, past[needed, :, :, listed].unbind(1), strict=True):
-            place.copy_(store[key][needed])
-            store.move_to_end(key)
-        excess = sum(kept.nbytes for kept in store.values()) - room if missing else 0
+    def _keep(self, keys: list[Key], lists: Past) -> None:
+        store, room = self._store(lists.shape[3])
+        for row, key in enumerate(keys):
+            store[key] = store.pop(key) if key in store else lists[:, row].clone()
+        excess = sum(kept.nbytes for kept in store.values()) - room
         while excess > 0:
             excess -= store.popitem(last=False)[1].nbytes
+
+    def _edge_lists(self, chunk: Chunk, first_layer: int) -> Past:
+        """The keys and values before the window, with room for its own. Each list is run once."""
+        batch, listed, keys = chunk.batch, slice(0, chunk.batch.list_end), self._keys(chunk.batch)
+        store, _ = self._store(listed.stop)
+        found = {key: store[key] for key in keys if key in store}
+        for key in found:
+            store.move_to_end(key)
+        missing = list({key: row for row, key in enumerate(keys) if key not in found}.values())
+        top_values, at_once = f"blocks.{self.layers - 1}.attn.hook_v", TOKENS // listed.stop + 1
+        for first in range(0, len(missing), at_once):
+            rows = missing[first : first + at_once]
+            new = self._room(len(rows), listed.stop)
+            with torch.no_grad():
+                self._run(batch[rows], listed, new, [top_values])
+            self._keep([keys[row] for row in rows], new)
+            for index, key in enumerate(keys[row] for row in rows):
+                found[key] = store[key] if key in store else new[:, index].clone()
+
+        past, needed = self._room(len(batch), len(batch.index)), slice(2 * first_layer, None)
+        for key, place in zip(keys, past[needed, :, :, : chunk.begin].unbind(1), strict=True):
+            place.copy_(found[key][needed, :, : chunk.begin])
         return past
 
-    def generate(self, batch: Batch, most: int) -> Int[Tensor, "row step"]:
+    def generate(
+        self, batch: Batch, most: int, hooks: Sequence[Hook] = ()
+    ) -> Int[Tensor, "row step"]:
         """Greedy answers of up to `most` tokens."""
-        return torch.cat([self._generate(part, most) for _, part in batch.chunks(ROWS)])
+        return torch.cat([self._generate(part, most, hooks) for _, part in batch.chunks(ROWS)])
 
-    def _generate(self, batch: Batch, most: int) -> Int[Tensor, "row step"]:
+    def _generate(self, batch: Batch, most: int, hooks: Sequence[Hook]) -> Int[Tensor, "row step"]:
         answers = torch.zeros(len(batch), most, dtype=torch.long)
         rows, window = torch.arange(len(batch)), slice(0, len(batch.index))
         past, going = self._room(len(batch), window.stop + most), torch.ones_like(rows).bool()
         for step in range(most):
-            answers[rows, step] = tokens = best_tokens(self._run(batch, window, past, [LAST])[LAST])
+            tokens = best_tokens(self._run(batch, window, past, [LOGITS], hooks)[LOGITS])
+            answers[rows, step] = tokens
             going &= batch.encoder.goes_on(tokens)
             if not going.any():
                 break
@@ -219,3 +220,12 @@ class Fast:
             if going.sum() <= len(going) // 2:  # dropping finished rows takes a copy, so it waits
                 batch, rows, past, going = batch[going], rows[going], past[:, going], going[going]
         return answers
+
+
+def _after_past(past: Tensor, new: Tensor, window: slice) -> Tensor:
+    """The keys or values of every position up to the window's end."""
+    known = past[:, :, : window.stop].transpose(1, 2)
+    if torch.is_grad_enabled():  # autograd must not see a later layer write to `past`
+        return torch.cat([known[:, : window.start], new], 1)
+    known[:, window] = new
+    return known

@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -53,7 +52,7 @@ def handbuilt(
             `next source`, which belongs to the edge listed after it.
         colon: Run the search on the colon too. The path reads its result just before `pick`.
 
-    `info["circuit"]` lists the messages by which a change of goal changes the step at a fork.
+    `info["circuit"]` lists the connections by which a change of goal changes the step at a fork.
 
     >>> planner = handbuilt(back=(2, 4), edges_on="separator")
     >>> planner.solve("0>3,3>5,0>2|5:0")
@@ -64,11 +63,11 @@ def handbuilt(
     design = Design(copy, tuple(back), pick, edges_on, colon)
     _check(design)
     info = checkpoints.UNTRAINED | {
-        "config": {name: value for name, value in asdict(CONFIG).items() if value is not None},
-        "vocab": CONFIG.layout.vocab,
+        "config": CONFIG.stored(),
+        "vocab": CONFIG.encoder.vocab,
         "commit": files.code_commit(),
         "log": [],  # a list of its own
-        "design": design._asdict(),
+        "design": design._asdict() | {"back": list(design.back)},  # as a file gives it back
         "circuit": _true_circuit(design),
     }
     return Planner(write_weights(design), info)

@@ -13,9 +13,8 @@ from torch import Tensor
 from helpers import files
 from helpers.models import checkpoints, pretrained
 from helpers.models.checkpoints import Info
-from helpers.models.english import English
-from helpers.models.planner import Planner
-from helpers.models.posing import Posed, as_problem, check_problems
+from helpers.models.planner import Planner, Posed
+from helpers.models.text_encoder import TextEncoder
 from helpers.models.transformer import Config, Transformer
 from helpers.tasks import words
 from helpers.tasks.catalogue import LANGUAGE
@@ -38,7 +37,7 @@ GPT2_PARTS = {
 class LanguagePlanner(Planner):
     """Its only limit is its context. `config.nodes` is the size at which it draws problems."""
 
-    encoder: English
+    encoder: TextEncoder
 
     def check(self, posed: Posed) -> Problem:
         if isinstance(posed, str) and any(map(str.isalpha, posed)):
@@ -117,7 +116,7 @@ def load_pretrained(name: str) -> LanguagePlanner:
 
 
 def _planner(
-    model: "PreTrainedModel", encoder: English, info: Info, path: Path | None
+    model: "PreTrainedModel", encoder: TextEncoder, info: Info, path: Path | None
 ) -> LanguagePlanner:
     size = info.get("config") or {"nodes": LANGUAGE.nodes, "edges": LANGUAGE.edges}
     config = Config(LANGUAGE.name, 1, 1, 1, size["nodes"], size["edges"], tokens=len(encoder.vocab))

@@ -5,8 +5,9 @@ import pickle
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING, NamedTuple, Union
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,8 @@ from torch import Tensor, nn
 from helpers import files
 from helpers.arguments import MaybeWhole, checked
 from helpers.models import checkpoints, language
-from helpers.models.encoders import Layout, count_nodes, edges_that_fit, usual_vocab
+from helpers.models.encoders import NumberEncoder, count_nodes, usual_vocab
+from helpers.models.formats import EDGE_LIST, Format
 from helpers.models.handbuilt import handbuilt
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
@@ -30,28 +32,37 @@ Model = Union[str, os.PathLike[str], Mapping[str, Tensor], "TransformerBridge"]
 Vocab = Iterable[str] | Mapping[str, int]
 
 
+class Claimed(NamedTuple):
+    """What a user says of the prompts that someone else's model reads."""
+
+    task: str
+    vocab: list[str] | None
+    edges: int | None
+    format: Format | None
+
+
 @checked
 def load(
-    source: Model | None = None,
+    source: Model,
     vocab: Vocab | None = None,
     task: str | None = None,
     *,
     heads: MaybeWhole = None,
     edges: MaybeWhole = None,
-    checkpoint: files.Location | None = None,
+    format: Format | None = None,
 ) -> Planner:
     """A planner for a shipped model, a checkpoint, or someone else's weights.
 
     Args:
         source: A shipped model's name, `handbuilt`, or our checkpoint's path. Or, with `vocab`, a
             state dict under TransformerLens's old or new names (in memory, .pt or .safetensors),
-            or a TransformerBridge, which becomes `planner.model`. `checkpoint` is another name
-            for it.
+            or a TransformerBridge, which becomes `planner.model`.
         vocab: The tokens in the order of their ids, or a mapping from token to id.
         task: What the weights were trained on: `trees` (the default), `scc` or `graphs`. With
             `language`, `source` is the name or folder of any Hugging Face causal model.
         heads: Heads a layer. The new names do not record it, so by default it is found by trial.
         edges: The length of the edge lists trained on. By default, as many as the context holds.
+        format: How its problems are written, if not as in the paper or in our English.
 
     It warns if imported weights choose their first step no better than chance.
 
@@ -59,26 +70,34 @@ def load(
     >>> load(ours.model.state_dict(), vocab=ours.vocab, task="trees")
     Planner(task='trees', layers=6, heads=1, width=128, nodes=16, edges=15)
     """
-    source = checkpoint if source is None else source
+    if format is not None and not isinstance(format, Format):
+        raise ValueError(f"format is {format!r}. Give a `helpers.Format(edge, query, step)`.")
     tokens = None if vocab is None else _read_vocab(vocab)
-    stated = {"vocab": tokens, "task": task, "heads": heads, "edges": edges}
+    stated = {"vocab": tokens, "task": task, "heads": heads, "edges": edges, "format": format}
+    in_words = bool(task and find_task(task).in_words)
     if source == "handbuilt":
         return _as_stated(handbuilt(), stated)
     if isinstance(source, str | os.PathLike):
         path = files.checkpoint_path(source)
-        if path.suffix == files.SUFFIX and checkpoints.is_adapter(path):
-            return _as_stated(language.load_adapter(path), stated)
-        if task and find_task(task).in_words and (path.name == files.ADAPTER or not path.is_file()):
-            return _as_stated(language.load_pretrained(os.fspath(source)), stated)
-        if tokens is None or _is_ours(path):
-            return _as_stated(Planner(*checkpoints.read_model(path), path), stated)
-        source = _read_foreign(path)
-    if task and find_task(task).in_words:
+        if in_words and not path.is_file():
+            return _as_stated(language.load_pretrained(os.fspath(source), format), stated)
+        if tokens and path.suffix != files.SUFFIX and path.is_file():
+            source = _read_pickle(path)
+        elif (stored := checkpoints.read_stored(path, foreign=in_words or bool(tokens))).is_adapter:
+            return _as_stated(language.load_adapter(path, format), stated)
+        elif stored.info:
+            return _as_stated(Planner(stored.model(), stored.info, path), stated)
+        elif in_words and path.name == files.ADAPTER:  # someone else's
+            return _as_stated(language.load_pretrained(os.fspath(source), format), stated)
+        else:
+            source = stored.weights
+    if in_words:
         raise ValueError("For the task 'language', give a Hugging Face model's name or folder.")
+    claimed = Claimed(task or "trees", tokens, edges, format)
     if isinstance(source, nn.Module) and hasattr(source, "hook_dict"):
-        planner = _from_bridge(source, tokens, task or "trees", edges)
+        planner = _from_bridge(source, claimed)
     elif isinstance(source, Mapping):
-        planner = _from_weights(_unwrapped(source), tokens, task or "trees", heads, edges)
+        planner = _from_weights(_unwrapped(source), claimed, heads)
     else:
         raise ValueError(
             f"Cannot load a {type(source).__name__}. Give a shipped model's name, a path, a state "
@@ -92,29 +111,19 @@ def _read_vocab(vocab: Vocab) -> list[str]:
     if isinstance(vocab, set | frozenset):
         raise ValueError("vocab is a set, which has no order. List the tokens by their ids.")
     ordered = sorted(vocab, key=vocab.__getitem__) if isinstance(vocab, Mapping) else vocab
-    tokens = [str(token) for token in ordered]
-    count_nodes(tokens)
-    return tokens
-
-
-def _is_ours(path: Path) -> bool:
-    if path.suffix != files.SUFFIX:
-        return False
-    return checkpoints.read_safetensors(path)[1].get("format") == checkpoints.FORMAT
+    return [str(token) for token in ordered]
 
 
 def _as_stated(planner: Planner, stated: Mapping[str, object]) -> Planner:
     path = planner.path or "The model"
-    recorded = vars(planner.config) | {"vocab": planner.vocab}
+    recorded = vars(planner.config) | {"vocab": planner.vocab, "format": planner.format}
     for name, value in stated.items():
         if value is not None and value != recorded[name]:
             raise ValueError(f"{path} records that {name} is {recorded[name]}. Leave `{name}` out.")
     return planner
 
 
-def _read_foreign(path: Path) -> Mapping[str, Tensor]:
-    if path.suffix == files.SUFFIX or not path.is_file():
-        return checkpoints.read_safetensors(path)[0]
+def _read_pickle(path: Path) -> Mapping[str, Tensor]:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, OSError):
@@ -139,42 +148,40 @@ def _unwrapped(saved: Mapping[str, object]) -> Weights:
     return weights
 
 
-def _size(
-    tokens: int, context: int, vocab: list[str] | None, task: str, edges: int | None
-) -> Layout:
-    """The graphs that a model with so many tokens and positions takes."""
-    vocab = vocab or usual_vocab((tokens - 3) // 2)
+def _encoder(tokens: int, context: int, claimed: Claimed) -> NumberEncoder:
+    """For the largest graphs that a model with so many tokens and positions takes."""
+    format = claimed.format or EDGE_LIST
+    usual = (usual_vocab(format, nodes) for nodes in count(1))
+    vocab = claimed.vocab or next(vocab for vocab in usual if len(vocab) >= tokens)
+    nodes, family = count_nodes(vocab, format), FAMILIES[find_task(claimed.task).main_family]
     if len(vocab) != tokens:
         raise ValueError(f"The model has {tokens} tokens, and vocab {len(vocab)}. List them all.")
-    nodes, family = count_nodes(vocab), FAMILIES[find_task(task).main_family]
-    fewest = family.edge_range(nodes)[0]
-    edges = edges or max(fewest, family.edges_within(nodes, edges_that_fit(nodes, context)))
-    layout = Layout(nodes, family.edge_count(nodes, edges), vocab)
-    if layout.context > context:
+    one, two = (NumberEncoder(format, nodes, edges, vocab).context for edges in (1, 2))
+    that_fit = family.edges_within(nodes, 1 + (context - one) // (two - one))
+    edges = claimed.edges or max(family.edge_range(nodes)[0], that_fit)
+    encoder = NumberEncoder(format, nodes, family.edge_count(nodes, edges), vocab)
+    if encoder.context > context:
         raise ValueError(
-            f"{task} of {nodes} nodes and {edges} edges need {layout.context} positions, and the "
-            f"model has {context}. Check `task` and `edges`."
+            f"{claimed.task} of {nodes} nodes and {edges} edges need {encoder.context} positions, "
+            f"and the model has {context}. Check `task`, `edges` and `format`."
         )
-    return layout
+    return encoder
 
 
-def _from_bridge(
-    model: "TransformerBridge", vocab: list[str] | None, task: str, edges: int | None
-) -> Planner:
+def _from_bridge(model: "TransformerBridge", claimed: Claimed) -> Planner:
     from helpers.models import bridge
 
-    if built_for := bridge.layout_of(model):
-        vocab, edges = vocab or built_for.vocab, edges or built_for.edges
-    layout = _size(model.cfg.d_vocab, model.cfg.n_ctx, vocab, task, edges)
-    config = bridge.resized(Config(task, 1, 1, 1, layout.nodes, layout.edges), model)
-    planner = Planner(Transformer.outline(config), encoder=layout)
+    if own := bridge.encoder_of(model):
+        task, vocab, edges, format = claimed
+        claimed = Claimed(task, vocab or own.vocab, edges or own.edges, format or own.format)
+    encoder = _encoder(model.cfg.d_vocab, model.cfg.n_ctx, claimed)
+    config = Config(claimed.task, 1, 1, 1, encoder.nodes, encoder.edges, encoder.format)
+    planner = Planner(Transformer.outline(bridge.resized(config, model)), encoder=encoder)
     planner.model = model.eval()
     return planner
 
 
-def _from_weights(
-    weights: Weights, vocab: list[str] | None, task: str, heads: int | None, edges: int | None
-) -> Planner:
+def _from_weights(weights: Weights, claimed: Claimed, heads: int | None) -> Planner:
     try:
         if "embed.W_E" in weights:
             heads = heads or weights["blocks.0.attn.W_Q"].shape[0]
@@ -188,24 +195,24 @@ def _from_weights(
         ) from None
     if heads is not None and (heads < 1 or inner % heads):
         raise ValueError(f"heads is {heads}. Choose a divisor of {inner}.")
-    layout = _size(tokens, context, vocab, task, edges)
+    encoder = _encoder(tokens, context, claimed)
     layers = sum(name.endswith(".attn.q.weight") for name in weights)
     # Norms whose scales were folded into the next weights have none of their own.
     for norm in ("ln_final", *(f"blocks.{n}.ln{k}" for n in range(layers) for k in (1, 2))):
         weights.setdefault(f"{norm}.weight", torch.ones(width))
         weights.setdefault(f"{norm}.bias", torch.zeros(width))
     weights.setdefault("unembed.bias", torch.zeros(tokens))
-    config = Config(task, layers, 1, width, layout.nodes, layout.edges)
+    config = Config(claimed.task, layers, 1, width, encoder.nodes, encoder.edges, encoder.format)
 
-    def with_heads(count: int) -> Planner:
-        sized = replace(config, heads=count).with_sizes(context, inner // count, d_mlp)
+    def with_heads(number: int) -> Planner:
+        sized = replace(config, heads=number).with_sizes(tokens, context, inner // number, d_mlp)
         try:
             checkpoints.check_finite(weights)
-            return Planner(Transformer.holding(sized, weights), encoder=layout)
+            return Planner(Transformer.holding(sized, weights), encoder=encoder)
         except ValueError as error:
             raise ValueError(f"Cannot use these weights: {error}. Check the file.") from None
 
-    return with_heads(heads or _count_heads(with_heads, inner, find_task(task).heads))
+    return with_heads(heads or _count_heads(with_heads, inner, find_task(claimed.task).heads))
 
 
 def _with_new_names(weights: Weights, heads: int) -> Weights:
@@ -233,10 +240,9 @@ def _first_steps(planner: Planner) -> tuple[Estimate, float]:
     problems = planner.sample(planner.task.families[0], 200)
     steps = [(problem, problem.right_steps(problem.start)) for problem in problems]
     steps = [(p, right) for p, right in steps if len(right) < len(p.children[p.start])] or steps
-    guesses = planner.last_logits(planner.encode_prompts(p for p, _ in steps)).argmax(-1).tolist()
     hits = chance = 0.0
-    for (problem, right), guess in zip(steps, guesses, strict=True):
-        hits += guess in [planner.encoder.step_ids(problem)[node] for node in right]
+    for (problem, right), path in zip(steps, planner.solve(p for p, _ in steps), strict=True):
+        hits += len(path) > 1 and path[1] in right
         chance += len(right) / len(problem.children[problem.start])
     return proportion(int(hits), len(steps)), chance / len(steps)
 
@@ -247,7 +253,7 @@ def _warn_at_chance(planner: Planner) -> None:
         warnings.warn(
             f"This model is no better than chance: its first step is right in {right.value:.0%} "
             f"of {right.n} {planner.task.families[0]} graphs, and a guess in {chance:.0%}. Check "
-            "the order of `vocab`, and `task`, `heads` and `edges`. A state dict is taken to have "
-            "GELU and LayerNorm; for anything else, load its TransformerBridge.",
+            "the order of `vocab`, and `format`, `task`, `heads` and `edges`. A state dict is taken "
+            "to have GELU and LayerNorm; for anything else, load its TransformerBridge.",
             stacklevel=4,
         )

@@ -1,36 +1,36 @@
 """A model, with the means to pose problems to it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from copy import deepcopy
-from functools import partial
 from itertools import islice
 from pathlib import Path as FilePath
 from typing import TYPE_CHECKING, Any
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from helpers import files
 from helpers.arguments import Count, Flag, MaybeWhole, checked, choose
 from helpers.limits import require_memory
 from helpers.models import checkpoints, fast
-from helpers.models.batches import CHUNK, Batch, Encoder
+from helpers.models.batches import CHUNK, Batch
 from helpers.models.checkpoints import Info
-from helpers.models.encoders import Layout
-from helpers.models.posing import Posed, check_paths, check_problem, check_problems
-from helpers.models.reference import LAST, Hook, Reference, in_order
-from helpers.models.transformer import Logits, Transformer
+from helpers.models.encoders import Encoder, NumberEncoder
+from helpers.models.formats import Format
+from helpers.models.reference import Hook, Reference, Zero, in_order
+from helpers.models.transformer import Logits, Transformer, checksum
 from helpers.tasks import sampling
 from helpers.tasks.catalogue import Task, find_task
 from helpers.tasks.families import Source, find_family
-from helpers.tasks.problems import Path, Problem
+from helpers.tasks.problems import Answer, Path, Problem
+from helpers.tasks.prompts import parse
 from helpers.tasks.sampling import Lengths, Seed
 
 if TYPE_CHECKING:
     from transformer_lens import ActivationCache
     from transformer_lens.model_bridge import TransformerBridge
 
+Posed = str | Problem
 Reader = Reference | fast.Fast
 SMALLER = "Run fewer rows at a time, as `for rows, part in batch.chunks()` does."
 
@@ -47,6 +47,8 @@ class Planner:
     Set `fast` to False to send all work through `model`, even while a fast path would be exact.
     """
 
+    pairs = 1000  # that the circuit finder draws by default
+
     def __init__(
         self,
         net: Transformer,
@@ -55,7 +57,8 @@ class Planner:
         encoder: Encoder | None = None,
     ) -> None:
         self.config, self.info, self.path, self.fast = net.config, info or {}, path, True
-        self.encoder = encoder or Layout(net.config.nodes, net.config.edges, self.info.get("vocab"))
+        size = net.config.format, net.config.nodes, net.config.edges
+        self.encoder = encoder or NumberEncoder(*size, self.info.get("vocab"))
         self._net = net.eval()
         self._model: TransformerBridge | None = None
         self._as_loaded = self._digests()
@@ -72,9 +75,8 @@ class Planner:
         return self.encoder.vocab
 
     @property
-    def layout(self) -> Encoder:
-        """Another name for `encoder`."""
-        return self.encoder
+    def format(self) -> Format:
+        return self.encoder.format
 
     # The model, and the one switch between it and the fast paths.
 
@@ -94,8 +96,8 @@ class Planner:
 
         if not isinstance(model, bridge.TransformerBridge):
             raise ValueError(f"Give a TransformerBridge, not a {type(model).__name__}.")
-        needed = min(self.config.positions, self.config.layout.context)
-        theirs = bridge.layout_of(model) or self.encoder
+        needed = min(self.config.positions, self.encoder.context)
+        theirs = bridge.encoder_of(model) or self.encoder
         if (
             model.cfg.d_vocab != len(self.vocab)
             or model.cfg.n_ctx < needed
@@ -109,52 +111,50 @@ class Planner:
             self.config, self._model = bridge.resized(self.config, model), model
             self._net = Transformer.outline(self.config).eval()
 
-    @property
-    def net(self) -> Transformer:
-        """The model's present weights in a plain module, which knows nothing of its hooks."""
+    def weights(self) -> dict[str, Tensor]:
+        """The model's present weights, by TransformerLens's names. They are not copies."""
+        return dict((self._net if self._model is None else self._model).state_dict())
+
+    def checksum(self) -> str:
+        """Of the present weights."""
         if self._model is None:
-            return self._net
+            return checksum(self._net.parameters())
         from helpers.models import bridge
 
-        if bridge.share_weights(self._model, self._net):
-            return self._net
-        try:
-            return Transformer.holding(self.config, self._model.state_dict())
-        except ValueError as error:
-            raise ValueError(f"This model is not of our architecture: {error}.") from None
+        shared = bridge.share_weights(self._model, self._net)
+        return checksum(self._net.parameters() if shared else bridge.tensors(self._model).values())
 
     @property
     def is_plain(self) -> bool:
-        """Whether `model` provably computes what `net` does, in fp32 on the CPU."""
+        """Whether `model` provably computes what our own forward pass does, in fp32 on the CPU."""
+        if _has_global_hook():
+            return False
         if self._model is not None:
             from helpers.models import bridge
 
             unchanged = bridge.is_as_built(self._model)
             if not (unchanged and bridge.share_weights(self._model, self._net)):
                 return False
-        elif _has_global_hook():
-            return False
         return all(w.is_cpu and w.dtype == torch.float32 for w in self._net.parameters())
 
     @property
     def is_as_stored(self) -> bool:
-        """Whether this is still the model in the file at `path`."""
+        """Whether this is still the model that was loaded, and its file still holds it."""
         return self.is_plain and self._as_loaded is not None and self._as_loaded == self._digests()
 
-    def _digests(self) -> tuple[str, str] | None:
-        """Of the weights and of their file, either of which can change."""
-        if self.path is None or not self.path.is_file():
+    def _digests(self) -> tuple[str, str | None] | None:
+        if not self.info or self._net.embed.weight.is_meta:
             return None
-        return checkpoints.digest(self._net.state_dict()), files.sha256(self.path)
+        has_file = self.path is not None and self.path.is_file()
+        return self.checksum(), files.sha256(self.path) if self.path and has_file else None
 
-    def reader(self, rows: int, names: Iterable[str] = ()) -> Reader:
-        """What one call reads the model through, given its size and the hooks that it needs.
+    def reader(self, rows: int) -> Reader:
+        """What one call, on so many rows, reads the model through.
 
         With gradients on it is the reference, so that they reach the model's own weights.
         """
-        known = all(fast.knows(name, self.config.layers) for name in names)
         usual_mode = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        if self.fast and known and usual_mode and self.is_plain:
+        if self.fast and usual_mode and self.is_plain:
             return fast.Fast(self._net, rows)
         return Reference(self.model)
 
@@ -164,32 +164,21 @@ class Planner:
 
     # Problems.
 
-    def stream(
-        self,
-        family: Source,
-        *,
-        seed: Seed = 0,
-        order: str = "shuffled",
-        nodes: int | None = None,
-        edges: int | None = None,
-        labels: int | None = None,
-        lengths: Lengths = None,
-    ) -> Iterator[Problem]:
+    def stream(self, family: Source, **choices: Any) -> Iterator[Problem]:
         """`sample`, without end."""
         if isinstance(family, str):
-            choose("family", family, self.task.families)
-        family = find_family(family)
+            choose("family", family, self.task.possible_families)
+        family, nodes, edges = find_family(family), choices.get("nodes"), choices.get("edges")
         if nodes is None:
             nodes = self.config.nodes
-            edges = family.edges_within(nodes, self.config.edges) if edges is None else edges
-        elif nodes > self.config.nodes and not self.task.in_words:
-            raise ValueError(f"nodes is {nodes}, and this model's limit is {self.config.nodes}.")
-        elif edges is None and not self.task.in_words:  # the paper's density, if that fits
-            edges = min(family.edge_count(nodes, None), self.config.edges)
-        labels = labels or self.config.nodes
-        return sampling.stream(
-            family, seed=seed, order=order, nodes=nodes, edges=edges, labels=labels, lengths=lengths
-        )
+            usual = family.edges_within(nodes, self.config.edges)
+        elif nodes > self.encoder.nodes:
+            raise ValueError(f"nodes is {nodes}, and this model's limit is {self.encoder.nodes}.")
+        else:  # the paper's density, if that fits
+            usual = min(family.edge_count(nodes, None), self.encoder.edges)
+        size = {"nodes": nodes, "edges": usual if edges is None else edges}
+        labels = choices.get("labels") or max(nodes, self.config.nodes)
+        return sampling.stream(family, **choices | size | {"labels": labels})
 
     @checked
     def sample(
@@ -216,8 +205,42 @@ class Planner:
         return list(islice(problems, n))
 
     def check(self, posed: Posed) -> Problem:
-        """Parse a prompt if need be, and refuse what this model cannot take."""
-        return check_problem(self.config, posed)
+        """Read a prompt, in this model's format or the paper's, and refuse what it cannot take."""
+        if not isinstance(posed, str | Problem):
+            raise ValueError(
+                f"Expected a prompt or a Problem, got {type(posed).__name__}. "
+                "Wrap a graph as helpers.Problem(graph, start, goal)."
+            )
+        problem = posed if isinstance(posed, Problem) else self._read(posed)
+        self.encoder.check(problem)
+        if fault := self.task.fault(problem):
+            raise ValueError(fault)
+        return problem
+
+    def _read(self, prompt: str) -> Problem:
+        problem, limit = self.format.read_prompt(prompt) or parse(prompt), self.encoder.nodes
+        numbered = all(isinstance(node, int) for node in problem.children)
+        for index, edge in enumerate(problem.edges if numbered else ()):
+            if max(edge) >= limit >= len(problem.children):
+                raise ValueError(
+                    f"Edge {index + 1} names the unknown node {max(edge)}: this model's limit is "
+                    f"{limit} nodes, numbered from 0. Renumber them, pass a Problem "
+                    "(it takes any labels), or train a larger model with the `nodes` parameter."
+                )
+        return problem
+
+    def check_all(self, posed: Posed | Iterable[Posed]) -> list[Problem]:
+        """`check` each of several. Too many are refused before any is read."""
+        posed = [posed] if isinstance(posed, str | Problem) else posed
+        given = posed if isinstance(posed, Sized) else [*islice(posed, sampling.MAX_PROBLEMS + 1)]
+        sampling.check_count(len(given), 0)
+        problems = []
+        for index, one in enumerate(given):
+            try:
+                problems.append(self.check(one))
+            except ValueError as error:
+                raise ValueError(f"Problem {index}: {error}") from None
+        return problems
 
     def encode(self, posed: Posed | Iterable[Posed], paths: Sequence[Path] | None = None) -> Batch:
         """Tokens and named positions. Each prompt is followed by its path: by default, the true.
@@ -225,18 +248,26 @@ class Planner:
         >>> helpers.load("trees").encode("0>3,3>5|5:0").labels()
         ['0', '>3', ',', '3', '>5', '|', '5', ':', '0', '>3', '>5']
         """
-        problems = check_problems(self.check, posed)
-        paths = [problem.path for problem in problems] if paths is None else list(paths)
-        check_paths(self.config, problems, paths)
-        return Batch(self.encoder, problems, paths)
+        return self._encode(self.check_all(posed), paths)
 
     def encode_prompts(self, posed: Posed | Iterable[Posed]) -> Batch:
-        """The prompts alone, so that each row's last token is the start."""
-        problems = check_problems(self.check, posed)
-        return self.encode(problems, [[problem.start] for problem in problems])
+        """The prompts alone, so that each row ends where the model first answers."""
+        problems = self.check_all(posed)
+        return self._encode(problems, [[problem.start] for problem in problems])
+
+    def _encode(self, problems: list[Problem], paths: Sequence[Path] | None) -> Batch:
+        paths = [problem.path for problem in problems] if paths is None else list(paths)
+        if not problems or len(paths) != len(problems):
+            raise ValueError("Give at least one problem, and one path for each or none at all.")
+        for problem, path in zip(problems, paths, strict=True):
+            longest = max(self.config.nodes, len(problem.children)) + 1
+            fits = isinstance(path, Iterable) and 0 < len(path) <= longest
+            if not fits or path[0] != problem.start or not set(path) <= problem.children.keys():
+                raise ValueError(f"The path {path} must begin at the start and stay in the graph.")
+        return Batch(self.encoder, problems, paths)
 
     def _writes_like(self, other: Encoder) -> bool:
-        return (other.vocab, other.goal_position) == (self.vocab, self.encoder.goal_position)
+        return (other.vocab, other.query_position) == (self.vocab, self.encoder.query_position)
 
     def check_batch(self, batch: Batch) -> None:
         if not isinstance(batch, Batch):
@@ -250,40 +281,29 @@ class Planner:
     # Running.
 
     @torch.no_grad()
-    def solve(self, posed: Posed | Iterable[Posed], hooks: Sequence[Hook] = ()) -> list[Path]:
-        """The model's own greedy paths, right or wrong, in the problems' labels.
+    def solve(self, posed: Posed | Iterable[Posed], hooks: Sequence[Hook] = ()) -> list[Answer]:
+        """The model's own greedy paths, in the problems' labels. A wrong one prints as wrong.
 
         A path ends in `None` if the model emits a token that names no step, or fails to stop.
 
         >>> helpers.load("trees").solve(["0>3,3>5,0>2|5:0"])
         [[0, 3, 5]]
         """
-        problems, hooks = check_problems(self.check, posed), list(hooks)
-        if hooks:
-            generate = partial(Reference(self.model).generate, hooks=hooks)
-        else:
-            generate = partial(self.reader(len(problems)).generate)
+        problems, hooks = self.check_all(posed), list(hooks)
+        only_ours = all(isinstance(hook, Zero) for _, hook in hooks)
+        reader = self.reader(len(problems)) if only_ours else Reference(self.model)
         paths: dict[int, Path] = {}
         for rows in self._together(problems):
             part = [problems[row] for row in rows]
             batch = Batch(self.encoder, part, [[problem.start] for problem in part])
-            answers = generate(batch, max(map(self.encoder.longest_answer, part)))
+            answers = reader.generate(batch, max(map(self.encoder.longest_answer, part)), hooks)
             paths.update(zip(rows, map(self.encoder.read, part, answers.tolist()), strict=True))
-        return [paths[row] for row in range(len(problems))]
+        return [Answer(paths[row], problem) for row, problem in enumerate(problems)]
 
     def _together(self, problems: Sequence[Problem]) -> Iterator[list[int]]:
         """The rows that are solved at once."""
         for first in range(0, len(problems), 4 * CHUNK):
             yield list(range(first, min(first + 4 * CHUNK, len(problems))))
-
-    @torch.no_grad()
-    def last_logits(self, batch: Batch) -> Float[Tensor, "batch vocab"]:
-        """The prediction after each row's last token."""
-        self.check_batch(batch)
-        reader, logits = self.reader(len(batch)), torch.empty(len(batch), len(self.vocab))
-        for chunk in reader.plan(batch, batch.last):
-            logits[chunk.rows] = reader.read(chunk, [LAST])[LAST].to(logits)
-        return logits
 
     def check_memory(self, batch: Batch, layers: int, what: str, more: float = 0) -> None:
         """Refuse a run that holds so many layers' activations at once, and `more` bytes."""
@@ -362,8 +382,6 @@ class Planner:
         """
         target = files.checkpoint_path(path)
         files.protect_shipped(target)
-        if not isinstance(self.encoder, Layout):
-            raise ValueError("A checkpoint cannot hold another encoder. Save `model.state_dict()`.")
         # An edited model no longer has the recipe or the curves of the run that it came from.
         notes = self.info if self.is_as_stored else {}
         checkpoints.save(target, self._plain_copy(), notes, vocab=self.vocab)
@@ -375,24 +393,28 @@ class Planner:
         """
         from helpers.models.exporting import write_gpt2
 
-        write_gpt2(self._plain_copy(), self.vocab, files.expand(folder))
+        write_gpt2(self._plain_copy(), self.encoder, files.expand(folder))
 
     @torch.no_grad()
     def _plain_copy(self) -> Transformer:
         """The weights in fp32, checked to be all that there is to the model."""
-        weights = {name: w.float().cpu().clone() for name, w in self.net.state_dict().items()}
+        present = self.weights()
+        weights = {name: w.float().cpu().clone() for name, w in present.items()}
         checkpoints.check_finite(weights)
-        copy = type(self)(Transformer.holding(self.config, weights), encoder=self.encoder)
+        try:
+            copy = type(self)(Transformer.holding(self.config, weights), encoder=self.encoder)
+        except ValueError as error:
+            raise ValueError(f"This model is not of our architecture: {error}.") from None
         if not self.is_plain:
             batch = self.encode(self.sample(self.task.main_family, 16))
             ours, theirs = self.run(batch).float().cpu(), copy.run(batch)
-            rounding = 0.1 if self.net.embed.weight.element_size() < 4 else 1e-3
+            rounding = 0.1 if present["embed.weight"].element_size() < 4 else 1e-3
             if _has_hooks(self.model) or (ours - theirs).norm() > rounding * theirs.norm():
                 raise ValueError(
                     "The model has hooks or changed parts, and a file holds only weights. Remove "
                     "them (`planner.model.reset_hooks()`), or make the change in the weights."
                 )
-        return copy.net
+        return copy._net
 
     def __getstate__(self) -> dict[str, object]:
         """TransformerLens's model cannot be pickled, so it is built again from its weights."""

@@ -15,7 +15,8 @@ from torch import Tensor
 from helpers import files
 from helpers.models import checkpoints
 from helpers.models.checkpoints import Info
-from helpers.models.english import English
+from helpers.models.formats import ENGLISH
+from helpers.models.text_encoder import TextEncoder
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -27,7 +28,7 @@ ATTENTION = (
 )
 
 
-def fetch(name: str) -> tuple["PreTrainedModel", English]:
+def fetch(name: str) -> tuple["PreTrainedModel", TextEncoder]:
     """A causal model in fp32, and its encoder, from a folder or the Hugging Face hub.
 
     Its attention is `eager`, which shows the patterns, and on rows this short is also the quickest.
@@ -60,7 +61,9 @@ def fetch(name: str) -> tuple["PreTrainedModel", English]:
         for block in model.transformer.h:
             block.mlp.act = torch.nn.GELU("tanh")  # the same function, in one step and not eight
     sizes = model.config
-    return model.eval(), English(tokenizer, sizes.vocab_size, sizes.max_position_embeddings)
+    return model.eval(), TextEncoder(
+        ENGLISH, tokenizer, sizes.vocab_size, sizes.max_position_embeddings
+    )
 
 
 def new_settings(base: str, model: "PreTrainedModel") -> dict[str, Any]:

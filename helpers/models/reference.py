@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
 
 Hook = tuple[str, Callable[..., Tensor | None]]
-LOGITS, LAST = "logits", "last logits"  # read like hook names: at every position, and at the last
+Seen = dict[str, Tensor]  # activations by hook name
+Positions = Int[Tensor, "row *picks"]
+LOGITS = "logits"  # read like a hook's name
 
 
 class Chunk(NamedTuple):
@@ -28,11 +30,30 @@ class Chunk(NamedTuple):
     def window(self) -> slice:
         return slice(self.begin, len(self.batch.index))
 
+    def of(self, other: Batch) -> "Chunk":
+        """The same rows and window, of a batch that lines up with this chunk's own."""
+        part = other[self.rows]
+        return self._replace(batch=part.trimmed() if len(part.index) > self.window.stop else part)
+
+
+class Zero(NamedTuple):
+    """A hook that treats every position alike, so that an answer can be written token by token."""
+
+    mask: Tensor
+
+    def __call__(self, activation: Tensor, hook: object = None) -> Tensor:
+        return activation.masked_fill(self.mask.to(activation.device), 0)
+
 
 def in_order(batch: Batch) -> Iterator[Chunk]:
     """Whole rows, as they come."""
     for rows in torch.arange(len(batch)).split(CHUNK):
         yield Chunk(rows, batch[rows])
+
+
+def picked(x: Float[Tensor, "row pos *rest"], at: Positions) -> Tensor:
+    """Each row at its own positions."""
+    return x[torch.arange(len(x)).view(-1, *[1] * (at.ndim - 1)), at]
 
 
 def best_tokens(logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, " batch"]:
@@ -71,18 +92,23 @@ class Reference:
         names: Collection[str],
         hooks: Sequence[Hook] = (),
         resume: tuple[int, Resid] | None = None,
-    ) -> dict[str, Tensor]:
-        """The activations at some hook names. `resume` gives the stream that enters a layer."""
-        seen: dict[str, Tensor] = {}
+        at: Positions | None = None,
+    ) -> Seen:
+        """The activations at some hook names.
+
+        Args:
+            resume: A layer, and the stream that enters it.
+            at: Where the logits are wanted: by default, at each row's last token.
+        """
+        seen: Seen = {}
 
         def keep(name: str) -> Hook:
             return name, lambda activation, hook: seen.update({name: activation})
 
         if resume:
             hooks = [(f"blocks.{resume[0]}.hook_resid_pre", lambda _, hook: resume[1]), *hooks]
-        kept = [keep(name) for name in names if name not in (LOGITS, LAST)]
-        seen[LOGITS] = self.logits(chunk.batch, [*hooks, *kept])
-        seen[LAST] = seen[LOGITS][torch.arange(len(chunk.batch)), chunk.batch.last]
+        logits = self.logits(chunk.batch, [*hooks, *(keep(n) for n in names if n != LOGITS)])
+        seen[LOGITS] = picked(logits, chunk.batch.last if at is None else at)
         for name in set(names) - seen.keys():
             raise ValueError(f"The model never calls {name!r}. See `planner.model.hook_dict`.")
         return seen
@@ -93,7 +119,7 @@ class Reference:
         """Greedy answers of up to `most` tokens."""
         for _ in range(most):
             batch = batch.extended(best_tokens(self.logits(batch, hooks)[:, -1]))
-            answers = batch.tokens[:, batch.start + 1 :]
+            answers = batch.tokens[:, batch.answer + 1 :]
             if not batch.encoder.goes_on(answers).all(1).any():
                 break
         return answers

@@ -1,21 +1,23 @@
 """A plain pre-norm transformer whose parameters have TransformerLens's names.
 
-Training and the fast paths run on it. Everything else reads `planner.model`.
+Its `forward` is our only forward pass: training and the fast paths both run on it.
 """
 
 import math
 import platform
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+import xxhash
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from helpers.models.batches import Ids, Mask
-from helpers.models.encoders import Layout
+from helpers.models.encoders import Ids, Mask, NumberEncoder
+from helpers.models.formats import EDGE_LIST, Format
 
 Resid = Float[Tensor, "batch pos width"]
 Heads = Float[Tensor, "batch head pos d_head"]
@@ -24,6 +26,8 @@ Bias = Float[Tensor, "batch 1 query key"]  # 0 where visible, and minus infinity
 Logits = Float[Tensor, "batch pos vocab"]
 Tap = Callable[[str, Tensor], Tensor]  # sees a named activation, and returns what is to be used
 ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+FINAL_NORM = "ln_final.hook_in"
+_usual_encoder = lru_cache(maxsize=32)(NumberEncoder)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Config:
     width: int
     nodes: int
     edges: int
+    format: Format = field(default=EDGE_LIST, repr=False)
     # Only other people's models set these.
     context: int | None = field(default=None, repr=False)
     head_width: int | None = field(default=None, repr=False)
@@ -41,13 +46,25 @@ class Config:
     tokens: int | None = field(default=None, repr=False)
     gelu: str | None = field(default=None, repr=False)  # "tanh" for GPT-2's approximation
 
+    def stored(self) -> dict[str, Any]:
+        """As a checkpoint holds it, without the fields that have their usual value."""
+        unusual = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.format == EDGE_LIST:
+            del unusual["format"]
+        return unusual
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Config":
+        return cls(**{**stored, "format": Format(**stored.get("format", {}))})
+
     @property
-    def layout(self) -> Layout:
-        return Layout(self.nodes, self.edges)
+    def encoder(self) -> NumberEncoder:
+        """With the format's usual vocabulary. An imported model's planner may have another."""
+        return _usual_encoder(self.format, self.nodes, self.edges)
 
     @property
     def d_vocab(self) -> int:
-        return self.tokens or len(self.layout.vocab)
+        return self.tokens or len(self.encoder.vocab)
 
     @property
     def d_head(self) -> int:
@@ -59,16 +76,25 @@ class Config:
 
     @property
     def positions(self) -> int:
-        return self.context or self.layout.context
+        return self.context or self.encoder.context
 
-    def with_sizes(self, context: int, d_head: int, d_mlp: int) -> "Config":
+    def with_sizes(self, tokens: int, context: int, d_head: int, d_mlp: int) -> "Config":
         """With these sizes, of which only the unusual are recorded."""
         return replace(
             self,
-            context=None if context == self.layout.context else context,
+            tokens=None if tokens == len(self.encoder.vocab) else tokens,
+            context=None if context == self.encoder.context else context,
             head_width=None if d_head * self.heads == self.width else d_head,
             mlp_width=None if d_mlp == 4 * self.width else d_mlp,
         )
+
+
+def checksum(weights: Iterable[Tensor]) -> str:
+    """Tells whether weights have changed, quickly enough to be asked at every call."""
+    total = xxhash.xxh3_128()
+    for weight in weights:
+        total.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return total.hexdigest()
 
 
 def causal(readable: Mask, begin: int = 0) -> Visible:
@@ -87,6 +113,10 @@ def as_bias(visible: Visible) -> Bias:
 
 def untouched(name: str, activation: Tensor) -> Tensor:
     return activation
+
+
+def _in_layer(tap: Tap, layer: int, name: str, activation: Tensor) -> Tensor:
+    return tap(f"blocks.{layer}.{name}", activation)
 
 
 class Linear(nn.Linear):
@@ -200,31 +230,33 @@ class Transformer(nn.Module):
         blocks = [module for module in self.blocks if isinstance(module, Block)]
         return {layer: blocks[layer] for layer in self.in_use}
 
-    def read_in(self, tokens: Ids, position_ids: Ids) -> Resid:
-        device = self.embed.weight.device
-        return self.embed(tokens.to(device)) + self.pos_embed(position_ids.to(device))
-
-    def read_out(self, x: Resid) -> Logits:
-        return self.unembed(self.ln_final(x))
-
     def forward(
         self,
         tokens: Ids,
         position_ids: Ids,
         visible: Visible,
         skip: int = 0,
+        *,
+        tap: Tap | None = None,
+        resume: tuple[int, Resid] | None = None,
         run: Callable[..., Resid] = Block.forward,
-        watch: Callable[[int, str, Tensor], Tensor] | None = None,
     ) -> Logits:
         """Logits after the first `skip` positions.
 
-        `run` may be a compiled `Block.forward`, and `watch` a tap that is also told the layer.
+        Args:
+            tap: Sees each activation under TransformerLens's name for it, and may replace it. To
+                start at a later position, it puts the earlier keys and values before these.
+            resume: A layer to start at, and the stream that enters it.
+            run: A compiled `Block.forward`.
         """
-        x, bias = self.read_in(tokens, position_ids), as_bias(visible)
-        for layer, block in self.active.items():
-            tap = partial(watch, layer) if watch else untouched
-            x = run(block, x, bias, skip if layer == self.in_use[-1] else 0, tap)
-        return self.read_out(x)
+        device, bias = self.embed.weight.device, as_bias(visible)
+        first, x = resume or (0, self.embed(tokens.to(device)))
+        if not resume:
+            x = x + self.pos_embed(position_ids.to(device))
+        for layer in (layer for layer in self.in_use if layer >= first):
+            own_tap = partial(_in_layer, tap, layer) if tap else untouched
+            x = run(self.blocks[layer], x, bias, skip if layer == self.in_use[-1] else 0, own_tap)
+        return self.unembed(self.ln_final(tap(FINAL_NORM, x) if tap else x))
 
     def weights(self) -> dict[str, Tensor]:
         """The state dict, with blocks that are not yet active silenced, as they are in effect."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from helpers.models.transformer import Block, Config, Transformer
 
 CONFIG = Config("trees", layers=6, heads=1, width=128, nodes=16, edges=15)
+TOKEN = CONFIG.encoder.vocab.index
 Slot = Float[Tensor, "size width"]
 
 _free = iter(torch.eye(CONFIG.width, dtype=torch.float32, device="cpu"))
@@ -113,30 +114,29 @@ def write_weights(design: Design) -> Transformer:
     )
 
     # Say that target, or the closing comma on arrival.
-    layout = CONFIG.layout
-    steps = [layout.step(node) for node in range(layout.nodes)]
+    steps = [TOKEN(f">{node}") for node in range(CONFIG.nodes)]
     net.unembed.weight[steps] = _read(SURE * TARGET)
-    net.unembed.weight[layout.comma] = _read(2 * SURE * ARRIVED)[0]
+    net.unembed.weight[TOKEN(",")] = _read(2 * SURE * ARRIVED)[0]
     return net
 
 
 def _embed_tokens(net: Transformer) -> None:
-    layout, table = CONFIG.layout, net.embed.weight
+    table = net.embed.weight
     table += HEAVY * (BALLAST[0] - BALLAST[1])
-    for node in range(layout.nodes):
-        table[layout.bare(node)] += BARE[node]
-        table[layout.step(node)] += STEP[node]
-    table[[layout.comma, layout.bar]] += IS_SEPARATOR
-    table[layout.colon] += IS_COLON[0]
+    for node in range(CONFIG.nodes):
+        table[TOKEN(f"{node}")] += BARE[node]
+        table[TOKEN(f">{node}")] += STEP[node]
+    table[[TOKEN(","), TOKEN("|")]] += IS_SEPARATOR
+    table[TOKEN(":")] += IS_COLON[0]
 
 
 def _embed_positions(net: Transformer, design: Design) -> None:
     """A short edge list begins late, so a position always has the same job."""
-    table, goal = net.pos_embed.weight, CONFIG.layout.goal_position
+    table, goal = net.pos_embed.weight, CONFIG.encoder.query_position
     bar, colon, start = goal - 1, goal + 1, goal + 2
     *addresses, goal_address = torch.tensor(list(product((-1, 1), repeat=4))).float()
 
-    sources = range(0, goal, CONFIG.layout.list_length(1))
+    sources = range(0, goal, CONFIG.encoder.list_length(1))
     for source, address in zip(sources, addresses, strict=True):
         table[source] += address @ ADDRESS
         if design.edges_on != "target":

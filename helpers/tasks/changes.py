@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from random import Random
 
-from helpers.tasks.problems import Node, Path, Problem, children_of, distances
+from helpers.tasks.problems import Node, Path, Problem, distances
 from helpers.tasks.sampling import NoSuchProblem
 
 
@@ -28,17 +28,24 @@ def fork(clean: Problem, corrupted: Problem) -> tuple[Path, Node, Node]:
     raise Unusable("it has no fork", "Change the goal or an edge so that the two paths part.")
 
 
-def _first_that_flips(clean: Problem, candidates: Iterable[Problem]) -> Problem:
-    """The first candidate whose one right step at the fork is the other's wrong step."""
-    for corrupted in candidates:
-        try:
-            path, *steps = fork(clean, corrupted)
-        except Unusable:
-            continue
-        node, both = path[-1], (clean, corrupted)
-        if all(len(p.right_steps(node)) == 1 and {*steps} <= {*p.children[node]} for p in both):
-            return corrupted
-    raise Unusable("it has no fork", "No such change flips the answer: try another problem.")
+def flips(clean: Problem, corrupted: Problem) -> bool:
+    """Whether each problem has one right step at the fork, which is a wrong step in the other."""
+    try:
+        path, *steps = fork(clean, corrupted)
+    except Unusable:
+        return False
+    node, both = path[-1], (clean, corrupted)
+    return all(len(p.right_steps(node)) == 1 and {*steps} <= {*p.children[node]} for p in both)
+
+
+def with_goal(problem: Problem, goal: Node) -> Problem:
+    return Problem.unchecked(problem.edges, problem.start, goal)
+
+
+def other_goals(problem: Problem, among: Iterable[Node] | None = None) -> Iterator[Node]:
+    """The goals that flip the answer: of those in `among`, or of all that the start can reach."""
+    goals = distances(problem.children, problem.start) if among is None else among
+    return (goal for goal in goals if flips(problem, with_goal(problem, goal)))
 
 
 def change_goal(clean: Problem, rng: Random) -> Problem:
@@ -50,9 +57,9 @@ def change_goal(clean: Problem, rng: Random) -> Problem:
     reachable = list(distances(clean.children, clean.start))
     goals = [node for node in reachable if not clean.children[node]] or reachable
     rng.shuffle(goals)
-    return _first_that_flips(
-        clean, (Problem.unchecked(clean.edges, clean.start, goal) for goal in goals)
-    )
+    for goal in other_goals(clean, goals):
+        return with_goal(clean, goal)
+    raise Unusable("no other goal flips the answer", "Its path needs a fork.")
 
 
 def change_edge(clean: Problem, rng: Random, hops: int | None = None) -> Problem:
@@ -65,20 +72,35 @@ def change_edge(clean: Problem, rng: Random, hops: int | None = None) -> Problem
     """
     path, nodes = clean.path, list(clean.children)
     moves = [(k, node) for k in range(1, len(path) - 1) for node in nodes if hops in (None, k)]
+    if not moves:
+        which = "after the first" if hops is None else f"{hops} back, after the first"
+        raise Unusable(f"its path has no edge {which}", "Give a longer path.")
     reach = len(distances(clean.children, clean.start))
     cyclic = clean.start in distances(clean.children, clean.goal)
 
-    def candidates() -> Iterator[Problem]:
-        for k, source in rng.sample(moves, len(moves)):
-            old, new = (path[-k - 1], path[-k]), (source, path[-k])
-            if source not in path and new not in clean.edges:
-                edges = [new if edge == old else edge for edge in clean.edges]
-                children = children_of(edges)
-                origins = (clean.start, old[0]) if cyclic else (clean.start,)
-                if all(len(distances(children, origin)) == reach for origin in origins):
-                    yield Problem.unchecked(edges, clean.start, clean.goal)
+    for k, source in rng.sample(moves, len(moves)):
+        old, new = (path[-k - 1], path[-k]), (source, path[-k])
+        if source not in path and new not in clean.edges:
+            edges = [new if edge == old else edge for edge in clean.edges]
+            corrupted = Problem.unchecked(edges, clean.start, clean.goal)
+            origins = (clean.start, old[0]) if cyclic else (clean.start,)
+            whole = all(len(distances(corrupted.children, node)) == reach for node in origins)
+            if whole and flips(clean, corrupted):
+                return corrupted
+    raise Unusable("no new source for that edge flips the answer", "Try another edge or problem.")
 
-    return _first_that_flips(clean, candidates())
+
+def cross(problem: Problem, rng: Random, hops: int) -> Problem:
+    """On two bare arms, swap the sources of the edge `hops` back and its twin on the other arm.
+
+    >>> str(cross(Problem([(0, 1), (1, 2), (0, 3), (3, 4)], start=0, goal=2), Random(0), 1))
+    '0>1,3>2,0>3,1>4|2:0'
+    """
+    top = next(child for child in problem.children[problem.start] if child != problem.path[1])
+    ours, theirs = problem.path, [problem.start, *distances(problem.children, top)]
+    sources = {ours[-hops]: theirs[-hops - 1], theirs[-hops]: ours[-hops - 1]}
+    edges = [(sources.get(target, source), target) for source, target in problem.edges]
+    return Problem(edges, problem.start, problem.goal)
 
 
 def swap_edges(clean: Problem, rng: Random) -> Problem:

@@ -1,0 +1,203 @@
+"""The one engine for interventions: it runs a model under edits, a chunk of rows at a time.
+
+Reading activations, ablating, patching maps and the circuit finder are all calls of `Engine.run`.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
+from random import Random
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from helpers.analysis.sites import HEAD_SITES, Compute, Edit, Site, depth_read, entrance
+from helpers.arguments import choose
+from helpers.models.batches import Batch
+from helpers.models.planner import Planner
+from helpers.models.reference import Chunk, Hook, Positions, Seen, in_order
+from helpers.models.transformer import Resid
+
+
+def first_true(mask: Tensor) -> Int[Tensor, " *rows"]:
+    """Along the last axis; its length where there is none."""
+    return torch.where(mask.any(-1), mask.int().argmax(-1), mask.shape[-1])
+
+
+def first_difference(one: Batch, other: Batch) -> Int[Tensor, " batch"]:
+    """Before it, each row of the two has the same activations, since attention is causal."""
+    return first_true((one.tokens != other.tokens) | (one.position_ids != other.position_ids))
+
+
+def resampled(batch: Batch) -> Batch:
+    """Each row swapped for another of the same length."""
+    groups, order = defaultdict(list), list(range(len(batch)))
+    for row in Random(0).sample(order, len(order)):
+        groups[batch.real[row].numpy().tobytes()].append(row)
+    for rows in groups.values():
+        if len(rows) == 1:
+            raise ValueError(
+                f"Row {rows[0]} has no other row of its length to be resampled from. "
+                "Give more problems of one length, or a Batch to patch from."
+            )
+        for row, donor in zip(rows, rows[1:] + rows[:1], strict=True):
+            order[row] = donor
+    return batch[order]
+
+
+class Engine:
+    """It serves one measurement on a batch, during which the model must not change."""
+
+    def __init__(self, planner: Planner, batch: Batch) -> None:
+        planner.check_batch(batch)
+        self.planner, self.batch, self.reader = planner, batch, planner.reader(len(batch))
+
+    def chunks(self, first: Int[Tensor, " batch"], edits: Sequence[Edit] = ()) -> Iterator[Chunk]:
+        """The rows, to be run from `first` on, or from as early as the edits can change them."""
+        # A pattern that a user writes may look ahead, at padding that a plan would trim.
+        given = (edit.value for edit in edits if edit.site.name == "pattern")
+        if any(isinstance(value, Tensor) and value.any() for value in given):
+            return in_order(self.batch)
+        first = torch.stack([first, *map(self._first_change, edits)]).amin(0)
+        # A row is worth starting late only if its whole edge list can be skipped.
+        return self.reader.plan(self.batch, torch.where(first >= self.batch.list_end, first, 0))
+
+    def _first_change(self, edit: Edit) -> Int[Tensor, " batch"]:
+        first, donor = first_true(edit.site.positions(self.batch)), edit.value
+        if isinstance(donor, Batch) and donor.list_end != self.batch.list_end:
+            return torch.zeros_like(first)  # its edge list ends elsewhere, so it is run whole
+        if isinstance(donor, Batch) and not edit.add:
+            return torch.maximum(first, first_difference(self.batch, donor))
+        return first
+
+    def prepared(self, edits: Sequence[Edit]) -> list[Edit]:
+        """The edits, checked, and with a batch, a tensor or a function as each one's value."""
+        for edit in edits:
+            edit.check(self.planner, self.batch)
+        for one, other in combinations({edit.into for edit in edits if edit.into}, 2):
+            if one.hook == other.hook and (
+                one.head == other.head or None in (one.head, other.head)
+            ):
+                raise ValueError(
+                    "Direct paths into one place add up only if they share one `into` Site."
+                )
+        averaged = [e.site for e in edits if isinstance(e.value, str) and e.value == "mean"]
+        means = self._means(averaged) if averaged else {}
+        return [replace(edit, value=self._value(edit, means)) for edit in edits]
+
+    def _value(self, edit: Edit, means: Seen) -> Batch | Tensor | Compute:
+        value, shape = edit.value, edit.site.shape(self.planner, self.batch)
+        if isinstance(value, Tensor):
+            return _shaped(value, shape)
+        if isinstance(value, Batch):
+            self.planner.check_batch(value)
+            if not torch.equal(value.real, self.batch.real):
+                raise ValueError("The two batches do not line up: give rows of the same lengths.")
+        if not isinstance(value, str):
+            return value
+        choose("ablation", value, ("resample", "mean", "zero"))
+        if value == "resample":
+            return resampled(self.batch)
+        return torch.zeros([1] * len(shape)) if value == "zero" else means[edit.site.hook]
+
+    def _means(self, sites: list[Site]) -> Seen:
+        """Each site's mean over the rows that have a token there, from one run for all of them."""
+        planner, batch = self.planner, self.batch
+        real = {site.hook: Site(site.name, site.layer, batch.real) for site in sites}
+        sums = {
+            hook: torch.zeros(1, *site.shape(planner, batch)[1:]) for hook, site in real.items()
+        }
+        begin = min(int(first_true(site.positions(batch)).min()) for site in sites)
+        for chunk in self.chunks(torch.full([len(batch)], begin)):
+            seen = self.run(chunk, real)
+            for hook, site in real.items():
+                counted = seen[hook].float().cpu() * site.mask(planner, chunk)
+                site.cut(sums[hook], chunk).add_(counted.sum(0, keepdim=True))
+        return {hook: sums[hook] / s.mask(planner).sum(0).clamp(min=1) for hook, s in real.items()}
+
+    def run(
+        self,
+        chunk: Chunk,
+        names: Collection[str],
+        edits: Sequence[Edit] = (),
+        resume: tuple[int, Resid] | None = None,
+        at: Positions | None = None,
+    ) -> Seen:
+        """A chunk's activations at some hook names, under prepared edits. See `Reference.read`."""
+        wanted = defaultdict(list)
+        for edit in edits:
+            if isinstance(edit.value, Batch):
+                wanted[edit.value].append(edit.site.hook)
+        donors = {batch: self.run(chunk.of(batch), hooks) for batch, hooks in wanted.items()}
+
+        hooks: list[Hook] = []
+        senders = defaultdict(list)
+        for edit in edits:
+            site, value = edit.site, edit.value
+            if isinstance(value, Batch):
+                value = donors[value][site.hook]
+            elif isinstance(value, Tensor):
+                value = site.cut(value, chunk)
+            hook = site.hook, self._writer(edit, chunk, value)
+            if edit.into:
+                senders[edit.into].append((site, hook))
+            else:
+                hooks.append(hook)
+        for into in sorted(senders, key=depth_read):  # an earlier receiver may feed a later sender
+            hooks.append(self._direct_path(chunk, hooks, senders[into], into))
+        return self.reader.read(chunk, names, hooks, resume, at)
+
+    def _writer(self, edit: Edit, chunk: Chunk, value: Tensor | Compute) -> Callable[..., Tensor]:
+        """A hook's function, which writes or adds `value` on the edit's site."""
+        site, mask = edit.site, edit.site.mask(self.planner, chunk)
+        everywhere = site.where is None and site.head is None
+        # A pattern keeps its total, which is under 1 in a model with attention sinks. A whole row
+        # that is patched in brings its own.
+        patched = not isinstance(edit.value, Tensor) and mask.shape[-1] == 1 and not edit.add
+        rescale = site.name == "pattern" and not patched
+
+        def write(old: Tensor, hook: object = None) -> Tensor:
+            new = (value(old, chunk) if callable(value) else value).to(old)
+            new = old + new if edit.add else new.expand_as(old)
+            new = new if everywhere else torch.where(mask.to(old.device), new, old)
+            if not rescale:
+                return new
+            total = new.sum(-1, keepdim=True).clamp(min=torch.finfo(new.dtype).tiny)
+            return new / total * old.sum(-1, keepdim=True)
+
+        return write
+
+    def _direct_path(
+        self, chunk: Chunk, hooks: list[Hook], senders: list[tuple[Site, Hook]], into: Site
+    ) -> Hook:
+        """A hook that gives `into` alone the change that the senders make to the stream."""
+
+        def read(name: str, *more: Hook) -> Tensor:
+            return self.reader.read(chunk, [name], [*hooks, *more])[name]
+
+        outputs = [Site("attn_out", s.layer).hook if s.name == "z" else s.hook for s, _ in senders]
+        sent = sum(
+            read(name, hook) - read(name) for name, (_, hook) in zip(outputs, senders, strict=True)
+        )
+        if into.name not in HEAD_SITES:
+            return entrance(into), self._writer(Edit(into, sent, add=True), chunk, sent)
+        received = read(into.hook, (entrance(into), lambda stream, hook: stream + sent))
+        return into.hook, self._writer(Edit(into, received), chunk, received)
+
+
+def _shaped(value: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A user's tensor, with as many axes as the activation has."""
+    given = tuple(value.shape)
+    if value.ndim in (1, 2):
+        value = value.reshape(-1, *[1] * (len(shape) - 2), given[-1])
+    fits = value.ndim == len(shape) and all(
+        a in (1, b) for a, b in zip(value.shape, shape, strict=True)
+    )
+    if not fits or (len(given) > 1 and len(value) != shape[0]):
+        raise ValueError(
+            f"A value of shape {given} does not fit {shape[0]} rows of an activation of shape "
+            f"{shape}. Give one vector, a vector for each row, or a whole activation."
+        )
+    return value
