@@ -1,6 +1,7 @@
 """Damaged files are refused, and those of the first release still open."""
 
 import json
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -30,23 +31,48 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path, trees):
 
 
 def test_the_shipped_weights_are_the_released_ones_and_have_a_digest(trees, scc):
-    found = [checkpoints.digest(planner.net.state_dict())[:16] for planner in (trees, scc)]
+    found = [checkpoints.digest(planner.weights())[:16] for planner in (trees, scc)]
     assert found == ["5bcbac8468471b46", "142fa8da9e40bf9f"]
     shipped = map(files.checkpoint_path, files.SHIPPED)
     assert all("digest" in checkpoints.read_stored(path).info for path in shipped)
 
 
+@pytest.fixture(scope="module")
+def new(trees, tmp_path_factory):
+    path = tmp_path_factory.mktemp("new") / "m"
+    trees.untrained().save(path)
+    return path
+
+
 @pytest.mark.parametrize("seed", range(6))
-def test_one_flipped_bit_is_noticed(trees, tmp_path, seed):
-    helpers.load("trees").untrained().save(tmp_path / "new")
-    content, rng = (
-        bytearray((trees.path if seed % 2 else tmp_path / "new").read_bytes()),
-        Random(seed),
-    )
+def test_one_flipped_bit_is_noticed(trees, new, tmp_path, seed):
+    content, rng = bytearray((trees.path if seed % 2 else new).read_bytes()), Random(seed)
     content[-rng.randint(1, 4_000_000)] ^= 1 << rng.randrange(8)
     (tmp_path / "m").write_bytes(content)
     with pytest.raises(ValueError, match="damaged"):
         helpers.load(tmp_path / "m")
+
+
+def test_a_flipped_bit_in_any_byte_of_a_states_metadata_is_noticed(tmp_path):
+    old = checkpoints.read_stored(Path(__file__).with_name("version-1.state.safetensors"))
+    path, rng = tmp_path / "m", Random(0)
+    checkpoints.write(
+        path, {}, {"config": {"task": "language", "lora": {}}, "vocab": []}, old.info, {}
+    )
+    content = path.read_bytes()
+    assert checkpoints.read_stored(path).info["log"] == old.info["log"]
+    for place in range(8, content.rindex(b"}") + 1):
+        flipped = content[place] ^ 1 << rng.randrange(8)
+        path.write_bytes(content[:place] + bytes([flipped]) + content[place + 1 :])
+        with pytest.raises(ValueError, match="damaged"):
+            checkpoints.read_stored(path)
+
+
+def test_a_file_that_cannot_be_opened_gives_the_true_cause(tmp_path):
+    """Permissions would not stop root, so this file is a link to itself."""
+    (tmp_path / "m").symlink_to("m")
+    with pytest.raises(OSError, match="symbolic links"):
+        checkpoints.read_stored(tmp_path / "m")
 
 
 def rewritten(planner, path, digest=False, weights=(), **config):

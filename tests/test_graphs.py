@@ -93,6 +93,13 @@ def test_the_evaluation_sets_do_not_drift():
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "73d6f249a629228d"
 
 
+def test_a_model_is_given_any_family_that_it_takes(trees):
+    for planner in (trees, helpers.load("graphs")):
+        assert [len(p.path) - 1 for p in planner.sample("chains", 5, lengths=[4])] == [4] * 5
+    with pytest.raises(ValueError, match="Choose from uniform, deep, twin, chains"):
+        trees.sample("scc", 1)
+
+
 def test_impossible_requests_are_refused():
     with pytest.raises(ValueError, match="Unknown family"):
         helpers.sample("bushy", 1)

@@ -10,7 +10,8 @@ import pytest
 import helpers
 from helpers.analysis import pairs
 from helpers.tasks.sampling import is_held_out
-from helpers.training.packing import EDGES, pack
+from helpers.training.batches import step_batch
+from helpers.training.packing import EDGES
 from helpers.training.recipes import make_recipe
 
 SMALL = {"layers": 2, "width": 16, "steps": 4}
@@ -57,7 +58,7 @@ def test_a_population_from_a_generator_or_a_list(trees):
 
 
 def test_training_sees_only_the_generators_graphs(trees):
-    (batch,) = pack(make_recipe("trees", family=two_streets), 0)
+    (batch,) = step_batch(make_recipe("trees", family=two_streets), trees.encoder, 0)
     for tokens, segments in zip(batch.tokens, batch.segments, strict=True):
         text = "".join(trees.vocab[token] for token in tokens[segments == EDGES][:-1])
         edges = [tuple(map(int, edge.split(">"))) for edge in text.split(",")]

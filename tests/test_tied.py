@@ -9,8 +9,7 @@ import helpers
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
 from helpers.tasks.curriculum import longest
-from helpers.training.monitor import first_reach
-from helpers.training.packing import pack
+from helpers.training.batches import step_batch
 from helpers.training.recipes import make_recipe
 from helpers.training.tied import Tied
 
@@ -23,14 +22,17 @@ def shaken(config):
     return net
 
 
+@torch.no_grad()
 @pytest.mark.parametrize("size", [{}, {"heads": 2, "width": 24, "nodes": 6}, {"heads": 3}])
 def test_the_untied_model_gives_the_same_logits(size):
     recipe = make_recipe("graphs", layers=2, **size)
     tied = shaken(recipe.config)
-    reaches = first_reach(recipe), longest(recipe.nodes, recipe.edges)
-    for group in pack(recipe, 0, reaches[0]) + pack(recipe, 1, reaches[1]):
+    untied, reaches = tied.untied(), (recipe.first_reach, longest(recipe.nodes, recipe.edges))
+    for group in (
+        g for k in (0, 1) for g in step_batch(recipe, recipe.config.encoder, k, reaches[k])
+    ):
         inputs = group.tokens, group.position_ids, group.visible(), 3
-        torch.testing.assert_close(tied.untied()(*inputs), tied(*inputs), atol=1e-3, rtol=0)
+        torch.testing.assert_close(untied(*inputs), tied(*inputs), atol=1e-3, rtol=0)
 
 
 def change_from_renaming(planner):
@@ -69,6 +71,7 @@ def test_a_default_dtype_of_float64_changes_nothing_in_the_written_model():
         ({"init": "scc"}, 128, False, True),
         ({"init": "moved/away"}, 128, False, True),
         ({"init": "graphs"}, 192, False, False),
+        ({"format": helpers.Format(step=" {node}")}, 192, False, True),
     ],
 )
 def test_the_defaults_follow_the_start_and_the_family(settings, width, tied, grow):

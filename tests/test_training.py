@@ -1,6 +1,7 @@
 import json
 import math
-from contextlib import suppress
+import multiprocessing
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -12,19 +13,45 @@ import torch
 
 import helpers
 from helpers import files
+from helpers.analysis.interventions import intervene
 from helpers.models import checkpoints
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer, causal
 from helpers.tasks.sampling import is_held_out
-from helpers.training import small, storage
-from helpers.training.acceleration import Backprop
+from helpers.training import batches, loop, monitor, storage
+from helpers.training.batches import lesson_graphs, lessons, step_batch
 from helpers.training.optimisers import Muon
-from helpers.training.packing import EDGES, lesson_graphs, lessons, pack
+from helpers.training.packing import EDGES
 from helpers.training.recipes import make_recipe
 from helpers.training.settings import Settings
 from helpers.training.widening import widened
 
+CPU = torch.device("cpu")
+FORMATS = {
+    "own separators": helpers.Format("{source}-{target};", "#{goal}?{start}", "-{node}"),
+    "start first": helpers.Format("{source}>{target}", "|{start}:{goal}", ">{node}"),
+    "step of two tokens": helpers.Format(
+        "({source} {target})", " {goal} from {start}", " to {node}"
+    ),
+    "step and stop": helpers.Format("{source}>{target}", "|{goal}:{start} ;", " {node} ;"),
+}
 SMALL = {"width": 16, "device": "cpu"}
+
+
+def pack(recipe, step, reach=None):
+    return step_batch(recipe, recipe.config.encoder, step, reach)
+
+
+def plain_net(planner):
+    return Transformer.holding(planner.config, planner.weights())
+
+
+def dense(batch, vocab):
+    """The weight of every token as a target, at each column after the edge lists."""
+    targets = torch.zeros(*batch.tokens.shape, vocab)
+    rows = torch.arange(len(targets))[:, None, None]
+    places = rows, batch.columns[..., None], batch.answers
+    return targets.index_put_(places, batch.weights, accumulate=True)[:, batch.skip :]
 
 
 def unpack(planner, batch):
@@ -37,29 +64,53 @@ def unpack(planner, batch):
             yield planner.check(edges + query), path, row, segments == segment
 
 
+@torch.no_grad()
 @pytest.mark.parametrize("step", [0, 10**6])
 def test_a_packed_batch_gives_the_logits_of_its_queries_one_by_one(planner, step):
     recipe = replace(make_recipe(planner.config.task, "smoke"), small_graphs=0.4)
     (batch,) = pack(recipe, step)
-    packed = planner.net(batch.tokens, batch.position_ids, batch.visible())
-    queries = list(unpack(planner, batch))
-    assert len(queries) == batch.queries > 2 * len(batch.tokens)
-    for problem, path, row, columns in queries:
-        alone = planner.run(planner.encode(problem, [path]))[0, -len(path) - 2 :]
-        torch.testing.assert_close(packed[row, columns], alone, atol=2e-3, rtol=0)
+    packed = plain_net(planner)(batch.tokens, batch.position_ids, batch.visible())
+    problems, paths, rows, columns = zip(*unpack(planner, batch), strict=True)
+    assert len(problems) == batch.queries > 2 * len(batch.tokens)
+    apart = planner.encode(problems, paths)
+    for logits, query, *place in zip(planner.run(apart), apart.query, rows, columns, strict=True):
+        torch.testing.assert_close(packed[tuple(place)], logits[query], atol=2e-3, rtol=0)
 
 
 def test_targets_are_the_shortest_steps_on_graphs_that_are_not_held_out(planner):
     (batch,) = pack(make_recipe(planner.config.task), 10**6)
+    every = dense(batch, len(planner.vocab))
     for problem, path, row, columns in unpack(planner, batch):
         assert not is_held_out(problem.edges)
-        targets = batch.targets[row, columns[-batch.targets.shape[1] :]]
+        targets = every[row, columns[batch.skip :]]
         assert not targets[:2].any()
         for node, target in zip(path, targets[2:], strict=True):
             routes = nx.all_shortest_paths(problem.graph, node, problem.goal)
             right = {f">{route[1]}" if route[1:] else "," for route in routes}
             assert {planner.vocab[token] for token in target.nonzero()} == right
             assert len(target[target > 0].unique()) == 1
+
+
+def test_the_loss_is_torchs_cross_entropy_on_the_weighted_targets():
+    recipe = make_recipe("scc", "smoke", layers=2, width=16)
+    learner, (batch,) = loop.make_learner(recipe, CPU, False), pack(recipe, 9)
+    logits = learner.net(batch.tokens, batch.position_ids, batch.visible())[:, batch.skip :]
+    targets = dense(batch, logits.shape[-1])
+    theirs = torch.nn.functional.cross_entropy(logits.mT, targets.mT, reduction="sum")
+    torch.testing.assert_close(learner.backprop([batch]), theirs / targets.sum())
+
+
+def test_the_monitor_scores_a_model_as_its_own_answers_do(trees):
+    recipe = make_recipe("trees", "smoke", init="trees")
+    learner = loop.make_learner(recipe, CPU, False)
+    learner.net.blocks[4].attn["o"].weight.data.zero_()  # so that it is often wrong
+    entry, planner = monitor.measure(learner, recipe.stages[-1], {}), Planner(learner.net)
+    for family, score in entry["accuracy"].items():
+        problems = planner.sample(family, entry["n"], seed=monitor.SEED)
+        right = [p.is_shortest(a) for p, a in zip(problems, planner.solve(problems), strict=True)]
+        assert score == pytest.approx(np.mean(right), abs=1e-4)
+    assert 0 < np.mean(list(entry["accuracy"].values())) < 1
+    assert min(entry["attention"][layer] for layer in "012") > 0.8
 
 
 def test_muon_agrees_with_torch():
@@ -81,57 +132,80 @@ def test_muon_agrees_with_torch():
 
 
 def fail_at(monkeypatch, when, fault):
-    def faulty(recipe, step, reach):
-        groups = pack(recipe, step, reach)
+    def faulty(recipe, encoder, step, reach):
+        groups = step_batch(recipe, encoder, step, reach)
         return [fault(group) for group in groups] if step == when else groups
 
-    monkeypatch.setattr(small, "pack", faulty)
+    monkeypatch.setattr(batches, "step_batch", faulty)
 
 
 def interrupt(batch):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("when", [2, 5, 11])
-def test_a_resumed_run_ends_with_the_same_weights(tmp_path, monkeypatch, when):
-    whole = helpers.train("trees", "smoke", checkpoint=tmp_path / "whole", **SMALL)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        fail_at(patch, when, interrupt)
-        helpers.train("trees", "smoke", checkpoint=tmp_path / "cut", **SMALL)
-    if when > 4:
-        with pytest.raises(ValueError, match=r"seed \(0 there, 1 here\)"):
-            helpers.train("trees", "smoke", checkpoint=tmp_path / "cut", seed=1, **SMALL)
-        fail_at(monkeypatch, 0, interrupt)  # so that starting afresh cannot pass
-    resumed = helpers.train("trees", "smoke", checkpoint=tmp_path / "cut", **SMALL)
-    torch.testing.assert_close(resumed.net.state_dict(), whole.net.state_dict(), atol=0, rtol=0)
+@contextmanager
+def killed_at(step):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        fail_at(patch, step, interrupt)
+        yield
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(one.weights(), other.weights(), atol=0, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """An uninterrupted run of six growing layers, with its snapshots."""
+    path = tmp_path_factory.mktemp("whole") / "m.safetensors"
+    return helpers.train("trees", "smoke", checkpoint=path, snapshot_every=3, **SMALL)
+
+
+def test_a_resumed_run_ends_with_the_same_weights(tmp_path, monkeypatch, whole):
+    def train(**settings):
+        return helpers.train("trees", "smoke", checkpoint=tmp_path / "cut", **SMALL | settings)
+
+    for when in (2, 5, 11):  # before any state, at the end of growth, and after it
+        with killed_at(when):
+            train()
+        if when > 4:
+            with pytest.raises(ValueError, match=r"seed \(0 there, 1 here\)"):
+                train(seed=1)
+    fail_at(monkeypatch, 0, interrupt)  # so that starting afresh cannot pass
+    assert_same_weights(train(), whole)
 
 
 def test_nan_stops_the_run_and_keeps_the_last_good_state(tmp_path, monkeypatch):
-    fail_at(monkeypatch, 6, lambda batch: batch._replace(targets=batch.targets * torch.nan))
+    fail_at(monkeypatch, 6, lambda batch: batch._replace(weights=batch.weights * torch.nan))
     with pytest.raises(FloatingPointError, match="step 4 is kept"):
         helpers.train("scc", "smoke", checkpoint=tmp_path / "m.safetensors", **SMALL)
     kept = helpers.load(tmp_path / "m.state.safetensors")
-    assert kept.info["step"] == 4 and all(w.isfinite().all() for w in kept.net.parameters())
+    assert kept.info["step"] == 4 and all(w.isfinite().all() for w in kept.weights().values())
     assert not (tmp_path / "m.safetensors").exists()
 
 
-def test_a_snapshot_during_growth_is_the_model_of_that_moment(tmp_path):
-    helpers.train(
-        "trees", "smoke", checkpoint=tmp_path / "m.safetensors", snapshot_every=3, **SMALL
-    )
-    assert len(list(tmp_path.glob("m-step-*"))) == 4
-    early = helpers.load(tmp_path / "m-step-000003.safetensors")
-    batch = early.encode(early.sample("deep", 2))
-    everything = early.run(batch)
-    early.net.in_use = make_recipe("trees", "smoke").stages[0].layers
-    in_use = early.net(batch.tokens, batch.position_ids, causal(batch.readable))
-    torch.testing.assert_close(everything[batch.real], in_use[batch.real])
+def test_a_snapshot_during_growth_is_the_model_of_that_moment(whole):
+    assert len(list(whole.path.parent.glob("m-step-*"))) == 4
+    early = helpers.load(whole.path.with_name("m-step-000003.safetensors"))
+    batch, net = early.encode(early.sample("deep", 2)), plain_net(early)
+    net.in_use = make_recipe("trees", "smoke").stages[0].layers
+    in_use = net(batch.tokens, batch.position_ids, causal(batch.readable))
+    torch.testing.assert_close(early.run(batch)[batch.real], in_use[batch.real])
 
 
 def test_training_on_from_a_checkpoint(tmp_path, trees):
     further = helpers.train("trees", "smoke", checkpoint=tmp_path / "m", init="trees", steps=2)
-    moved = (further.net.embed.weight - trees.net.embed.weight).abs().max()
+    moved = (further.weights()["embed.weight"] - trees.weights()["embed.weight"]).abs().max()
     assert 0 < moved < 1e-3
+
+
+def test_a_run_is_the_same_however_its_init_is_named(tmp_path):
+    shipped, by_name = files.checkpoint_path("graphs"), make_recipe("graphs", init="graphs")
+    assert make_recipe("graphs", init=shipped) == by_name
+    (tmp_path / "copy").write_bytes(shipped.read_bytes())
+    by_copy = make_recipe("graphs", init=tmp_path / "copy")
+    info = {"recipe": by_name.stored(), "init_digest": storage.init_digest(by_name)}
+    assert replace(by_copy, init="graphs") == by_name and not storage.differences(info, by_copy)
 
 
 def test_a_shipped_checkpoint_is_not_overwritten(trees):
@@ -144,20 +218,20 @@ def test_a_shipped_checkpoint_is_not_overwritten(trees):
     assert files.sha256(trees.path) == before
 
 
-def test_without_a_compiler_training_falls_back_and_says_so(trees, monkeypatch, capsys, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_without_a_compiler_training_falls_back_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
-    batch = pack(make_recipe("trees", "smoke"), 0)
-    backprop = Backprop(trees.untrained().net, False, batch, speed_up=True)
+    recipe = make_recipe("trees", "smoke", width=16)
+    learner, batch = loop.make_learner(recipe, CPU, False), pack(recipe, 0)
+    learner.begin(recipe.stages[0]._replace(steps=10**6), batch)
     assert "falling back to eager fp32" in capsys.readouterr().out
-    assert backprop(batch).isfinite()
+    assert learner.backprop(batch).isfinite()
 
 
 @pytest.mark.parametrize("name", ["m.safetensors", "m", "m.001"])
 def test_a_version_1_training_state_resumes(tmp_path, name):
     """The fixture is never regenerated: it stands for what users have stored."""
     stored = Path(__file__).with_name("version-1.state.safetensors")
-    _, info, optimiser = checkpoints.read(stored)
+    _, info, optimiser = checkpoints.read_stored(stored)
     assert info["step"] == 8 and optimiser
     (tmp_path / "m.state.safetensors").write_bytes(stored.read_bytes())
     done = helpers.train("trees", "smoke", checkpoint=tmp_path / name, layers=2, width=8)
@@ -175,8 +249,16 @@ def test_an_unfinished_run_loads_as_that_steps_snapshot(tmp_path, monkeypatch):
     state, snapshot = (
         helpers.load(tmp_path / f"m{end}.safetensors") for end in (".state", "-step-000004")
     )
-    torch.testing.assert_close(state.net.state_dict(), snapshot.net.state_dict(), atol=0, rtol=0)
-    assert not state.net.state_dict()["blocks.5.attn.o.weight"].any()
+    assert_same_weights(state, snapshot)
+    assert not state.weights()["blocks.5.attn.o.weight"].any()
+
+
+def test_a_truncated_state_is_refused_until_overwrite_starts_again(tmp_path):
+    state = tmp_path / "m.state.safetensors"
+    state.write_bytes(Path(__file__).with_name("version-1.state.safetensors").read_bytes()[:-9])
+    with pytest.raises(ValueError, match="damaged.*overwrite=True"):
+        tiny(tmp_path / "m", steps=2)
+    assert tiny(tmp_path / "m", steps=2, overwrite=True).info["step"] == 2 and not state.exists()
 
 
 def test_names_with_dots_keep_their_runs_apart(tmp_path, monkeypatch):
@@ -272,7 +354,8 @@ def test_the_presets_and_their_batches_are_the_released_ones():
         for preset in ("smoke", "quick", "full", "original"):
             recipe = make_recipe(task, preset)
             (batch,) = pack(recipe, 900)
-            tensors = {"tokens": batch.tokens, "targets": batch.targets, "visible": batch.visible()}
+            targets = dense(batch, recipe.config.d_vocab)
+            tensors = {"tokens": batch.tokens, "targets": targets, "visible": batch.visible()}
             digests.append(checkpoints.digest(tensors, recipe.stored()))
     assert checkpoints.digest({}, digests)[:16] == "910b89c11ad77031"
 
@@ -283,21 +366,24 @@ def test_the_shipped_graphs_model_is_a_whole_run_of_the_full_preset():
     assert info["step"] == make_recipe("graphs", "full").steps
 
 
+@torch.no_grad()
 def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_out():
     recipe = make_recipe("graphs", "full")
     planner = Planner(Transformer.random(replace(recipe.config, layers=2, width=16), 0))
     steps = 0, recipe.main_steps - 1, recipe.main_steps, recipe.steps - 1
     groups = [group for step in steps for group in pack(recipe, step, {"arms": 20, "rivals": 12})]
     for group in groups:
-        packed = planner.net(group.tokens, group.position_ids, group.visible())
-        for problem, path, row, columns in list(unpack(planner, group))[::5]:
+        packed = plain_net(planner)(group.tokens, group.position_ids, group.visible())
+        every, queries = dense(group, len(planner.vocab)), list(unpack(planner, group))[::5]
+        problems, paths, *_ = zip(*queries, strict=True)
+        apart = intervene(planner, planner.encode(problems, paths))
+        for (problem, path, row, columns), alone in zip(queries, apart, strict=True):
             assert not is_held_out(problem.edges)
-            targets = group.targets[row, columns[-group.targets.shape[1] :]][2:]
+            targets = every[row, columns[group.skip :]][2:]
             for node, target in zip(path, targets, strict=True):
                 routes = nx.all_shortest_paths(problem.graph, node, problem.goal)
                 right = {f">{route[1]}" if route[1:] else "," for route in routes}
                 assert {planner.vocab[token] for token in target.nonzero()} == right
-            alone = planner.last_logits(planner.encode(problem, [path]))[0]
             torch.testing.assert_close(packed[row, columns][-1], alone, atol=1e-4, rtol=0)
 
 
@@ -333,31 +419,48 @@ def test_each_review_starts_at_its_own_rate_and_falls_evenly(steps):
 
 def test_a_widened_model_is_the_old_one_on_the_old_graphs(scc):
     config = make_recipe("graphs", init="scc").config
-    wide = Planner(widened(scc.net, scc.vocab, config))
+    wide = Planner(widened(plain_net(scc), scc.vocab, config))
     problems = scc.sample("scc", 8)
     old_tokens = [wide.vocab.index(token) for token in scc.vocab]
-    logits = wide.last_logits(wide.encode(problems))[:, old_tokens]
-    torch.testing.assert_close(logits, scc.last_logits(scc.encode(problems)), atol=2e-3, rtol=0)
-    assert len(wide.net.embed.weight.unique(dim=0)) == len(wide.vocab) == 85
+    logits = intervene(wide, wide.encode(problems))[:, old_tokens]
+    torch.testing.assert_close(logits, intervene(scc, scc.encode(problems)), atol=2e-3, rtol=0)
+    assert len(wide.weights()["embed.weight"].unique(dim=0)) == len(wide.vocab) == 85
     with pytest.raises(ValueError, match="at least as many nodes"):
-        widened(wide.net, wide.vocab, scc.config)
+        widened(plain_net(wide), wide.vocab, scc.config)
 
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, tied):
     settings = {"layers": 2, "nodes": 12, "heads": 2, "width": 40, "device": "cpu"}
     if not tied:
-        start = helpers.train("scc", "smoke", checkpoint=tmp_path / "start", **settings)
+        start = helpers.train("scc", "smoke", checkpoint=tmp_path / "start", steps=1, **settings)
         settings |= {"init": start.path, "nodes": 20}
     monkeypatch.setattr("helpers.tasks.curriculum.PASS_MARK", 0)
     whole = helpers.train("graphs", "smoke", checkpoint=tmp_path / "whole", **settings)
     assert [entry["reach"]["arms"] for entry in whole.info["log"]] == [4, 5]
-    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
-        fail_at(patch, 6, interrupt)
+    with killed_at(6):
         helpers.train("graphs", "smoke", checkpoint=tmp_path / "cut", **settings)
     fail_at(monkeypatch, 0, interrupt)
     resumed = helpers.train("graphs", "smoke", checkpoint=tmp_path / "cut", **settings)
-    torch.testing.assert_close(resumed.net.state_dict(), whole.net.state_dict(), atol=0, rtol=0)
+    assert_same_weights(resumed, whole)
+
+
+def test_a_forked_process_trains_after_its_parent_has(tmp_path):
+    def train(name):
+        settings = {"layers": 1, "nodes": 6, "heads": 1, "width": 12, "steps": 1, "device": "cpu"}
+        helpers.train("graphs", "smoke", checkpoint=tmp_path / name, **settings)
+
+    usual = torch.get_num_threads()
+    torch.set_num_threads(2)
+    child = multiprocessing.get_context("fork").Process(target=train, args=["child"])
+    try:
+        train("parent")
+        child.start()
+        child.join(120)
+        child.kill()
+    finally:
+        torch.set_num_threads(usual)
+    assert child.exitcode == 0 and (tmp_path / "child").exists()
 
 
 def test_a_snapshot_or_a_namesake_is_not_taken_for_the_run(tmp_path):
@@ -375,3 +478,54 @@ def test_a_run_first_says_how_it_trains_with_or_without_bf16(helps, tmp_path, mo
     first = capsys.readouterr().out.splitlines()[0]
     assert first.startswith(f"Training: eager {'bf16' if helps else 'fp32'}")
     assert ("falling back to fp32" in first) != helps
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_format_is_asked_the_same_queries_and_packed_as_a_planner_writes_it(scc, name):
+    usual = replace(make_recipe("scc", "smoke"), small_graphs=0.4)
+    recipe = replace(usual, format=FORMATS[name])
+    planner = Planner(Transformer.random(replace(recipe.config, layers=1, width=8), 0))
+    (batch,), (paper,) = pack(recipe, 9), pack(usual, 9)
+    problems, paths, rows, _ = zip(*unpack(scc, paper), strict=True)
+    assert batch.queries == len(problems)
+    assert [t.shape for t in batch.tensors] == [t.shape for t in pack(recipe, 10)[0].tensors]
+    apart, targets = planner.encode(problems, paths), dense(batch, len(planner.vocab))
+    for index, (row, real) in enumerate(zip(rows, apart.real, strict=True)):
+        query = batch.segments[row] == 1 + index - rows.index(row)
+        own = query | (batch.segments[row] == EDGES)
+        assert batch.tokens[row, own].equal(apart.tokens[index, real])
+        assert batch.position_ids[row, own].equal(apart.position_ids[index, real])
+        # Its targets are what follows each token, from the answer's first to the ending.
+        answer = [
+            *apart.tokens[index, real & (apart.index > apart.answer)],
+            *planner.encoder.ending,
+        ]
+        wanted = targets[row, query[batch.skip :]]
+        assert wanted.any(1).sum() == len(answer)
+        assert wanted[range(-len(answer), 0), torch.tensor(answer)].all()
+
+
+@pytest.mark.parametrize("name", list(FORMATS)[:3])
+def test_a_run_keeps_its_format(tmp_path, name):
+    with killed_at(5):
+        tiny(tmp_path / "m", format=FORMATS[name])
+    for other in (None, FORMATS["step and stop"]):
+        with pytest.raises(ValueError, match="other settings: format"):
+            tiny(tmp_path / "m", format=other)
+    done = tiny(tmp_path / "m", format=FORMATS[name])
+    assert done.format == helpers.load(tmp_path / "m").format == FORMATS[name]
+    assert done.solve(done.sample("deep", 1))
+
+
+def test_a_wider_model_keeps_the_format_of_its_init(tmp_path):
+    first = tiny(tmp_path / "m", format=FORMATS["step of two tokens"], nodes=6, steps=1)
+    config = make_recipe("trees", init=first.path, nodes=7).config
+    wide, problems = (
+        Planner(widened(plain_net(first), first.vocab, config)),
+        first.sample("deep", 4),
+    )
+    old_tokens = [wide.vocab.index(token) for token in first.vocab]
+    logits = [intervene(planner, planner.encode(problems)) for planner in (wide, first)]
+    torch.testing.assert_close(logits[0][:, old_tokens], logits[1], atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="Leave out `format`"):
+        tiny(tmp_path / "other", init=first.path, format=helpers.Format())

@@ -181,17 +181,3 @@ def _checked(tensors: dict[str, Tensor], info: Info) -> Stored:
     if "digest" in info and info["digest"] != digest(tensors, about):
         raise ValueError("its tensors do not match their digest")
     return stored
-
-
-def is_adapter(path: Path) -> bool:
-    return path.is_file() and read_stored(path, foreign=True).is_adapter
-
-
-def read(path: Path) -> tuple[Transformer, Info, dict[str, Tensor]]:
-    weights, info, optimiser = read_stored(path)
-    return _build(info, weights), info, optimiser
-
-
-def read_model(path: Path) -> tuple[Transformer, Info]:
-    stored = read_stored(path)
-    return stored.model(), stored.info

@@ -1,44 +1,24 @@
 """`train`: from a user's arguments to a planner, with live curves where someone is watching."""
 
+import inspect
 import sys
 from pathlib import Path
 
 from helpers import files
-from helpers.arguments import checked
+from helpers.arguments import misspelt
 from helpers.models.loading import load
 from helpers.models.planner import Planner
 from helpers.tasks.catalogue import find_task
-from helpers.tasks.families import Source
 from helpers.training import loop
 from helpers.training.monitor import Entry
 from helpers.training.progress import Show
 from helpers.training.recipes import make_recipe
 from helpers.training.settings import Options, Settings
 
+PARAMETERS = Options.model_fields | Settings.model_fields
 
-@checked
-def train(
-    task: str,
-    preset: str = "quick",
-    *,
-    checkpoint: files.Location | None = None,
-    snapshot_every: int = 0,
-    overwrite: bool = False,
-    device: str = "auto",
-    seed: int | None = None,
-    layers: int | None = None,
-    heads: int | None = None,
-    width: int | None = None,
-    nodes: int | None = None,
-    edges: int | None = None,
-    family: Source | None = None,
-    order: str | None = None,
-    steps: int | None = None,
-    learning_rate: float | None = None,
-    grow: bool | None = None,
-    sinusoids: bool | None = None,
-    init: files.Location | None = None,
-) -> Planner:
+
+def train(task: str, preset: str = "quick", **parameters: object) -> Planner:
     """Train a model and write it to `checkpoint`.
 
     The same call again resumes an interrupted run, or loads a finished one. The keywords from
@@ -51,12 +31,15 @@ def train(
         family: One of the task's families, or your own generator or list of problems.
         init: A checkpoint to train on from. It may take fewer nodes and edges than the new model.
             For `language`, an adapter, or the name or folder of a model to tune in place of GPT-2.
+        format: A `helpers.Format`, to write problems in. The checkpoint stores it.
 
     >>> train("trees", "smoke", checkpoint="results/try.safetensors", layers=2)
     Training: ...
     Planner(task='trees', layers=2, heads=1, width=128, nodes=16, edges=15)
     """
-    given = dict(locals(), device=str(device))
+    for name in parameters.keys() - PARAMETERS.keys():
+        raise TypeError(misspelt(name, PARAMETERS))
+    given = parameters | {"device": str(parameters.get("device", "auto"))}
     settings, options = Settings.among(given), Options.among(given)
     recipe = make_recipe(task, preset, **settings.given())
     path = files.checkpoint_path(options.checkpoint or default_path(task, preset, settings.seed))
@@ -64,6 +47,16 @@ def train(
         path /= files.ADAPTER
     loop.run(recipe, path, options, _live_curves())
     return load(path)
+
+
+# So that `help` and completion list the keywords, which are declared once, in `settings`.
+train.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    list(inspect.signature(train).parameters.values())[:2]
+    + [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+        for name, field in PARAMETERS.items()
+    ]
+)
 
 
 def default_path(task: str, preset: str, seed: int | None, out: files.Location = "results") -> Path:

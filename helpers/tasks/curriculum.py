@@ -16,8 +16,6 @@ from helpers.tasks.problems import Shape
 
 Reach = Mapping[str, int]
 Draw = Callable[[Random], Shape]
-FIRST_REACH = {"arms": 3, "rivals": 2}
-FIRST_IN_WORDS = {"arms": 2}  # a pretrained language model follows one rule, and no more
 PASS_MARK = 0.85  # the share of first steps that must be right before the graphs grow
 # Each review multiplies the lessons' usual shares by these.
 REVIEW_WEIGHTS = {

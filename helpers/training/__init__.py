@@ -1,3 +1,5 @@
-"""Recipes, packed batches and the training loop."""
+"""Training, in the order to read it: `recipes`, `batches`, `packing`, `learners` and `loop`."""
 
-from helpers.old_names import from_training as __getattr__  # noqa: F401
+from helpers.lazy import submodules
+
+__getattr__ = submodules(__name__)

@@ -2,43 +2,32 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from helpers import files
-from helpers.models.checkpoints import Info
-from helpers.tasks.curriculum import Reach
-from helpers.training import monitor, optimisers, small
+from helpers.models.checkpoints import Info, Stored
+from helpers.training import batches, monitor, optimisers
 from helpers.training.acceleration import bf16_helps, pick_device
+from helpers.training.learners import Learner, SmallModel, TiedModel, check_memory
+from helpers.training.lora import LanguageModel
+from helpers.training.packing import Packed
+from helpers.training.presets import Stage
 from helpers.training.progress import Progress, Show
-from helpers.training.recipes import Recipe, Stage
+from helpers.training.recipes import Recipe
 from helpers.training.settings import Options
 from helpers.training.storage import RunFiles, init_digest
-from helpers.training.tuning import Tuning
 
 
-class Learner(Protocol):
-    """A model in training: a small one, or a language model. As text, it says how it is run."""
-
-    matrices: list[Tensor]  # the weights that Muon trains
-    rest: list[Tensor]  # and those that AdamW trains
-
-    def batches(self, steps: range, reach: Callable[[], Reach]) -> Iterator[Sequence[Any]]:
-        """Each step's batch, as groups that count their `queries`."""
-
-    def begin(self, stage: Stage, example: Sequence[Any]) -> None: ...
-
-    def backprop(self, groups: Sequence[Any]) -> Float[Tensor, ""]:
-        """Set the gradients, and give the loss."""
-
-    def measure(self, stage: Stage, reach: Reach) -> monitor.Entry: ...
-
-    def save(self, path: Path, notes: Info, optimiser: Mapping[str, Tensor] | None) -> None: ...
+def make_learner(
+    recipe: Recipe, device: torch.device, bf16: bool, state: Stored | None = None
+) -> Learner:
+    """The recipe's model as it begins, or as it was in an unfinished run's `state`."""
+    kind = LanguageModel if recipe.in_words else TiedModel if recipe.tied else SmallModel
+    return kind(recipe, state, device, bf16)
 
 
 def run(recipe: Recipe, path: Path, options: Options, show: Show | None = None) -> None:
@@ -52,8 +41,7 @@ def run(recipe: Recipe, path: Path, options: Options, show: Show | None = None) 
     files.protect_shipped(path)
     stored.check_name()
     device = pick_device(options.device)
-    if not recipe.in_words:
-        small.check_memory(recipe, device)
+    check_memory(recipe, device)
     # Notebooks that follow TransformerLens's demos begin by switching gradients off.
     with stored.locked(), torch.inference_mode(False), torch.enable_grad():
         _Run(stored, options, device).fit(show)
@@ -65,7 +53,7 @@ class _Run:
 
     def __init__(self, stored: RunFiles, options: Options, device: torch.device) -> None:
         self.stored, self.recipe, self.options = stored, stored.recipe, options
-        saved = stored.unfinished()
+        saved = stored.unfinished(options.overwrite)
         info: Info = saved.info if saved else {"init_digest": init_digest(self.recipe)}
         self.step, self.log = info.get("step", 0), info.get("log", [])
         self.machine, self.init_digest = info.get("machine", ""), info.get("init_digest")
@@ -75,19 +63,19 @@ class _Run:
         wanted = self.recipe.preset != "original" and not self.recipe.tied
         bf16 = wanted and bf16_helps(device)
         self.fell_back = wanted and not bf16
-        kind = Tuning if self.recipe.in_words else small.Small
-        self.learner: Learner = kind(self.recipe, stored.state if saved else None, device, bf16)
+        self.learner = make_learner(self.recipe, device, bf16, saved)
         weights = self.learner.matrices, self.learner.rest
         self.optimisers = optimisers.make_optimisers(*weights, self.recipe.weight_decay, bf16)
         optimisers.restore(self.optimisers, saved.optimiser if saved else {})
         last = self.log[-1] if self.log else {}
         self.began, self.queries = time.monotonic() - last.get("seconds", 0), last.get("queries", 0)
-        self.reach = last.get("reach") or monitor.first_reach(self.recipe)
+        self.reach = last.get("reach") or self.recipe.first_reach
 
     def fit(self, show: Show | None) -> None:
         recipe, stage, losses = self.recipe, None, []
         progress = Progress(recipe, self.step, show)
-        for groups in self.learner.batches(range(self.step, recipe.steps), lambda: self.reach):
+        encoder, device = self.learner.encoder, self.learner.device
+        for groups in batches.each_batch(recipe, encoder, self.step, lambda: self.reach, device):
             if stage is not recipe.stage(self.step):
                 stage = recipe.stage(self.step)
                 self._begin(stage, groups)
@@ -114,7 +102,7 @@ class _Run:
         progress.bar.close()
         self._save(self.stored.checkpoint)
 
-    def _begin(self, stage: Stage, example: Sequence[Any]) -> None:
+    def _begin(self, stage: Stage, example: Sequence[Packed]) -> None:
         self.learner.begin(stage, example)
         if not self.machine.endswith(how := str(self.learner)):
             self.machine = f"{self.machine}, then {how}" if self.machine else how
@@ -123,8 +111,7 @@ class _Run:
 
     def _finite_mean(self, losses: list[Tensor]) -> float:
         loss = torch.stack(losses).mean().item()
-        weights = *self.learner.matrices, *self.learner.rest
-        if not math.isfinite(loss + sum(weight.detach().sum() for weight in weights)):
+        if not math.isfinite(loss + sum(weight.detach().sum() for weight in self.learner.weights)):
             kept = "nothing was saved"
             if self.log:
                 kept = f"step {self.log[-1]['step']} is kept in {self.stored.state}"
@@ -136,7 +123,7 @@ class _Run:
     def _measure(self, stage: Stage, loss: float) -> None:
         seconds = round(time.monotonic() - self.began, 1)
         entry: monitor.Entry = {"step": self.step, "seconds": seconds, "queries": self.queries}
-        entry |= {"loss": round(loss, 6)} | self.learner.measure(stage, self.reach)
+        entry |= {"loss": round(loss, 6)} | monitor.measure(self.learner, stage, self.reach)
         self.reach = entry.get("reach", self.reach)
         self.log.append(entry)
 

@@ -1,25 +1,63 @@
 """What is measured during training. Only a curriculum's reach feeds back into it."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
+from operator import itemgetter
+from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from helpers.models.batches import Batch
-from helpers.models.encoders import Layout
 from helpers.models.transformer import Transformer, causal
 from helpers.tasks import curriculum
 from helpers.tasks.catalogue import find_task
 from helpers.tasks.curriculum import Reach
 from helpers.tasks.families import FAMILIES, Family
 from helpers.tasks.problems import Problem
+from helpers.tasks.queries import Query
 from helpers.tasks.sampling import NoSuchProblem, sample
-from helpers.training.recipes import Recipe, Stage
+from helpers.training.learners import Learner
+from helpers.training.packing import Line, stack, write
+from helpers.training.presets import Stage
+from helpers.training.recipes import Recipe
 
 Entry = dict[str, Any]  # of a training log, as docs/formats.md describes it
 SEED = 1  # evaluation uses seed 0, so no choice made from these curves has seen its problems
+ROWS = 32  # run at once
+
+
+@torch.no_grad()
+def measure(learner: Learner, stage: Stage, reach: Reach) -> Entry:
+    """Teacher-forced scores on held-out shuffled graphs of the stage's size, and the exams."""
+    recipe, task = learner.recipe, find_task(learner.recipe.task)
+    n = min({"smoke": 16, "full": 1024}.get(recipe.preset, 256), recipe.defaults.most_watched)
+    entry: Entry = {"n": n, "accuracy": {}}
+    by_distance = defaultdict(list)
+    named = [FAMILIES[name] for name in recipe.defaults.watched or task.families]
+    for family in [recipe.own_family] if recipe.own_family else named:
+        if not (problems := _watched(recipe, stage, family, n)):
+            continue
+        solved, at_forks = _score(learner, problems, whole=True)
+        entry["accuracy"][family.name] = round(sum(solved) / n, 4)
+        forks = (p.distance[node] for p in problems for node in p.path[:-1] if p.children[node][1:])
+        for distance, right in zip(forks, at_forks, strict=True):
+            by_distance[distance].append(right)
+        if (recipe.own_family or family.name == task.main_family) and (
+            net := learner.transformer()
+        ):
+            entry |= _backward_attention(net, problems)
+    entry["forks"] = {str(d): [sum(right), len(right)] for d, right in sorted(by_distance.items())}
+    return entry | (_examine(learner, reach, 2 * n) if reach else {})
+
+
+def _watched(recipe: Recipe, stage: Stage, family: Family, n: int) -> list[Problem]:
+    nodes, edges = stage.nodes, recipe.stage_edges(stage)
+    if recipe.has_curriculum and not recipe.own_family:
+        nodes, edges = curriculum.watched_size(family.name, nodes, edges)
+    return _held_out(family, n, nodes, family.edges_within(nodes, edges), recipe.nodes)
 
 
 @lru_cache(maxsize=16)
@@ -30,94 +68,54 @@ def _held_out(family: Family, n: int, nodes: int, edges: int, labels: int) -> li
         return []
 
 
-def _guess(net: Transformer, batch: Batch) -> tuple[list[list[int]], dict[int, Tensor]]:
-    """The best token at each path position, and each layer's attention from the start."""
-    guesses, attention = [], defaultdict(list)
+def _score(
+    learner: Learner, problems: Sequence[Problem], whole: bool
+) -> tuple[list[bool], list[bool]]:
+    """Whether each answer is right in every token, and whether each step at a fork is."""
+    encoder, rng, lines = learner.encoder, Random(SEED), []
+    for p in (learner.recipe.unseen(rng, problem) for problem in problems):
+        query = write(
+            encoder, Query(p.start, p.goal, p.distance, whole), p.children, 0.5, itemgetter(0)
+        )
+        lines.append(Line(encoder.list_tokens(p.edges), [query]))
+    solved, at_forks = [], []
+    for some in (lines[first : first + ROWS] for first in range(0, len(lines), ROWS)):
+        skip = min(len(line.edge_list) for line in some)
+        group = stack(encoder, some, skip, max(line.length for line in some))
+        guesses = learner.logits(group.to(learner.device)).argmax(-1, keepdim=True).cpu()
+        right, weight = (group.weights * (guesses == group.answers)).any(-1), group.weights.sum(-1)
+        solved += (right | (weight == 0)).all(1).tolist()
+        at_forks += right[weight > 0.99].tolist()
+    return solved, at_forks
 
-    def watch(layer: int, name: str, activation: Tensor) -> Tensor:
-        if name == "attn.hook_pattern":
-            attention[layer].append(activation[:, :, batch.start - len(batch.index)].cpu().clone())
-        return activation
 
-    for _, part in batch.chunks():
-        visible = causal(part.readable.to(net.embed.weight.device))
-        logits = net(part.tokens, part.position_ids, visible, part.start, watch=watch)
-        guesses += logits.argmax(-1).tolist()
-    return guesses, {layer: torch.cat(parts) for layer, parts in attention.items()}
-
-
-def _backtracking(batch: Batch, attention: dict[int, Tensor]) -> dict[str, float]:
+def _backward_attention(net: Transformer, problems: Sequence[Problem]) -> Entry:
     """Layer k's best head, on the edges k steps back, for paths of four edges or more."""
-    long = batch.back(4).any(1) & (batch.last >= batch.start + 4)
-    if not long.any():
+    if not (long := [problem for problem in problems if len(problem.path) > 4]):
         return {}
-    mass = {k: (heads * batch.back(k)[:, None])[long].sum(-1) for k, heads in attention.items()}
-    return {str(k): round(float(heads.mean(0).max()), 4) for k, heads in mass.items()}
+    batch = Batch(net.config.encoder, long, [[problem.start] for problem in long])
+    masses = defaultdict(list)
+    for _, part in batch.chunks():
+
+        def tap(name: str, activation: Tensor, part: Batch = part) -> Tensor:
+            if name.endswith("hook_pattern"):
+                k = int(name.split(".")[1])
+                masses[k].append((activation[:, :, -1].cpu() * part.back(k)[:, None]).sum(-1))
+            return activation
+
+        visible = causal(part.readable.to(net.embed.weight.device))
+        net(part.tokens, part.position_ids, visible, part.answer, tap=tap)
+    best = {str(k): torch.cat(parts).mean(0).max() for k, parts in masses.items()}
+    return {"attention": {k: round(float(mass), 4) for k, mass in best.items()}}
 
 
-def _mark(layout: Layout, problem: Problem, guess: list[int], forks: dict[int, list[bool]]) -> bool:
-    """Whether the whole path is right. Each fork's result is added to `forks`, by its distance."""
-    right = []
-    for node, token in zip(problem.path[:-1], guess, strict=False):
-        right.append(token in map(layout.step, problem.right_steps(node)))
-        if len(problem.children[node]) > 1:
-            forks[problem.distance[node]].append(right[-1])
-    return all(right) and guess[len(right)] == layout.comma
-
-
-@torch.no_grad()
-def measure(net: Transformer, recipe: Recipe, stage: Stage) -> Entry:
-    """Teacher-forced scores on held-out shuffled graphs of the stage's size."""
-    task, layout = find_task(recipe.task), net.config.layout
-    n = {"smoke": 16, "full": 1024}.get(recipe.preset, 256)
-    n = min(n, 128) if recipe.has_curriculum else n  # it has more families, and larger graphs
-    entry: Entry = {"n": n, "accuracy": {}}
-    forks: dict[int, list[bool]] = defaultdict(list)
-    families = [recipe.own_family] if recipe.own_family else [FAMILIES[f] for f in task.families]
-    for family in families:
-        nodes, edges = stage.nodes, recipe.stage_edges(stage)
-        if recipe.has_curriculum and not recipe.own_family:
-            nodes, edges = curriculum.watched_size(family.name, nodes, edges)
-        problems = _held_out(family, n, nodes, family.edges_within(nodes, edges), layout.nodes)
-        if not problems:
-            continue
-        batch = Batch(layout, problems, [problem.path for problem in problems])
-        guesses, attention = _guess(net, batch)
-        solved = [_mark(layout, *pair, forks) for pair in zip(problems, guesses, strict=True)]
-        entry["accuracy"][family.name] = round(sum(solved) / n, 4)
-        watched = recipe.own_family or family.name == task.main_family
-        if watched and (scores := _backtracking(batch, attention)):
-            entry["attention"] = scores
-    entry["forks"] = {str(d): [sum(forks[d]), len(forks[d])] for d in sorted(forks)}
-    return entry
-
-
-def first_reach(recipe: Recipe) -> dict[str, int]:
-    longest = curriculum.longest(recipe.nodes, recipe.edges)
-    first = curriculum.FIRST_IN_WORDS if recipe.in_words else curriculum.FIRST_REACH
-    return {
-        name: min(k, longest[name]) if recipe.grow else longest[name] for name, k in first.items()
-    }
-
-
-def promote(recipe: Recipe, reach: Reach, right: dict[str, int], n: int) -> Entry:
-    """Record the exams, and add an edge to each reach whose first steps were right often enough."""
-    longest = curriculum.longest(recipe.nodes, recipe.edges)
-    passed = {name: right[name] >= curriculum.PASS_MARK * n for name in reach}
-    return {
-        "exams": {name: [length, right[name], n] for name, length in reach.items()},
-        "reach": {name: min(k + passed[name], longest[name]) for name, k in reach.items()},
-    }
-
-
-@torch.no_grad()
-def examine(net: Transformer, recipe: Recipe, reach: Reach, n: int) -> Entry:
-    """Score the first step at the present reach."""
-    layout, right = net.config.layout, {}
+def _examine(learner: Learner, reach: Reach, n: int) -> Entry:
+    """Score the first step at each reach, and add an edge to those that pass."""
+    nodes, exams, promoted = learner.recipe.nodes, {}, {}
+    longest = curriculum.longest(nodes, learner.recipe.edges)
     for name, length in reach.items():
-        draw = curriculum.exam(name, length)
-        problems = sample(draw, n, seed=SEED, nodes=layout.nodes, labels=layout.nodes)
-        batch = Batch(layout, problems, [[problem.start] for problem in problems])
-        guesses = torch.tensor(_guess(net, batch)[0])[:, 0]
-        right[name] = int((guesses == batch.step_ids([p.path[1] for p in problems])).sum())
-    return promote(recipe, reach, right, n)
+        problems = sample(curriculum.exam(name, length), n, seed=SEED, nodes=nodes, labels=nodes)
+        right = sum(_score(learner, problems, whole=False)[1])
+        exams[name] = [length, right, n]
+        promoted[name] = min(length + (right >= curriculum.PASS_MARK * n), longest[name])
+    return {"exams": exams, "reach": promoted}

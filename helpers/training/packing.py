@@ -1,228 +1,147 @@
-"""Training batches: each row is one edge list and as many queries on it as fit.
+"""Rows of tokens to train on: each is one edge list, and then many queries on it.
 
 A query sees the edges and itself only, and its position ids restart, so its logits are exactly
-those of the query run alone. A batch depends on the recipe, the step and the reach, and on nothing
-else.
+those of the query run alone.
 """
 
-from dataclasses import dataclass, field
-from functools import partial
-from random import Random
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from helpers.models.batches import Ids
-from helpers.models.encoders import Layout
-from helpers.models.transformer import Logits, Visible
-from helpers.tasks import curriculum
-from helpers.tasks.catalogue import find_task
-from helpers.tasks.curriculum import Draw, Reach
-from helpers.tasks.families import FAMILIES, hard
-from helpers.tasks.problems import Node, Problem, Shape, children_of
+from helpers.models.encoders import Encoder
+from helpers.models.transformer import Visible
+from helpers.tasks.problems import Node
 from helpers.tasks.queries import Query
-from helpers.tasks.sampling import arrange, relabel
-from helpers.training.recipes import Recipe, Stage
 
 PADDING, EDGES = -1, 0  # segments; queries count from 1
-GROUP = 1024  # under a curriculum, about so many tokens of like graphs are run together
-ROUND = 16  # and their length is a multiple of this: in bf16, a new shape costs a compilation
+SlotLogits = Float[Tensor, "row slot vocab"]
+
+
+class Written(NamedTuple):
+    """A query and its answer. Each of the last tokens has a target: what may follow it."""
+
+    tokens: list[int]
+    targets: list[tuple[list[int], float]]  # the right next tokens, and the weight that they share
+
+
+class Line(NamedTuple):
+    """What one row holds."""
+
+    edge_list: list[int]
+    queries: list[Written]
+
+    @property
+    def length(self) -> int:
+        return len(self.edge_list) + sum(len(query.tokens) for query in self.queries)
 
 
 class Packed(NamedTuple):
+    """Rows that are run together. A row has a slot for each token that it is to predict."""
+
     tokens: Ids
     position_ids: Ids
     segments: Ids
-    targets: Float[Tensor, "batch query_pos vocab"]  # next-token probabilities, times a weight
+    columns: Int[Tensor, "row slot"]  # where each is predicted
+    answers: Int[Tensor, "row slot tie"]  # several steps may be equally right
+    weights: Float[Tensor, "row slot tie"]  # 0 where there is nothing to predict
+    skip: int  # no query begins before this column
     queries: int
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self[:-2]
+
     def to(self, device: torch.device) -> "Packed":
-        ids = self.tokens.to(device), self.position_ids.to(device), self.segments.to(device)
-        return Packed(*ids, self.targets.to(device), self.queries)
+        return self._make([*(t.to(device) for t in self.tensors), self.skip, self.queries])
 
     def visible(self) -> Visible:
-        return visible(self.segments)
+        """A token sees the earlier tokens of the edge list, and of its own query."""
+        query, key = self.segments[:, None, :, None], self.segments[:, None, None, :]
+        return ((key == EDGES) | (key == query)).tril()
+
+    def loss(self, logits: SlotLogits) -> Float[Tensor, ""]:
+        """Next-token cross-entropy, summed with the weights. It is the only loss."""
+        return -(logits.float().log_softmax(-1).gather(-1, self.answers) * self.weights).sum()
 
 
-def visible(segments: Ids) -> Visible:
-    """A token sees the earlier tokens of the edge list, and of its own query."""
-    query, key = segments[:, None, :, None], segments[:, None, None, :]
-    return ((key == EDGES) | (key == query)).tril()
+# An encoder is too slow to ask afresh for each of a step's thousands of targets.
+_query = lru_cache(2**13)(lambda encoder, start, goal: encoder.query_tokens(start, goal))
+_step = lru_cache(2**13)(lambda encoder, node, last: encoder.step_tokens(node, last))
 
 
-def next_token_loss(logits: Logits, targets: Logits) -> Float[Tensor, ""]:
-    """Cross-entropy, summed with the targets' weights. It is the only loss."""
-    return -(logits.float().log_softmax(-1) * targets).sum()
+def _node_alone(encoder: Encoder, node: Node) -> list[int]:
+    """A step, less the punctuation that ends every step."""
+    tokens, one, other = (_step(encoder, n, True) for n in (node, 0, 1))
+    return tokens[:-1] if tokens[1:] and tokens[-1] == one[-1] == other[-1] else tokens
 
 
-@dataclass
-class _Row:
-    """One graph, and the queries added to it so far."""
-
-    layout: Layout
-    listed: list[int]  # the edge list's tokens
-    tokens: list[int] = field(default_factory=list)  # those of the queries
-    positions: list[int] = field(default_factory=list)
-    segments: list[int] = field(default_factory=list)
-    targets: list[tuple[int, int, float]] = field(default_factory=list)  # column, token, weight
-    queries: int = 0
-
-    def add(
-        self, rng: Random, query: Query, children: dict[Node, list], plain_weight: float
-    ) -> None:
-        path = [query.start]
-        column = len(self.tokens) + len(self.layout.query_tokens(query.goal, path)) - 1
-        for left in reversed(range(query.distance[query.start])):
-            choices = children[path[-1]]
-            right = [child for child in choices if query.distance.get(child) == left]
-            weight = (1 if len(choices) > 1 else plain_weight) / len(right)  # ties share it
-            self.targets += [(column, self.layout.step(child), weight) for child in right]
-            if not query.whole:
-                break
-            path.append(right[0] if len(right) == 1 else rng.choice(right))
-            column += 1
-        if query.whole:
-            self.targets.append((column, self.layout.comma, plain_weight))
-        tokens = self.layout.query_tokens(query.goal, path)
-        self.queries += 1
-        self.tokens += tokens
-        self.positions += range(self.layout.goal_position, self.layout.goal_position + len(tokens))
-        self.segments += [self.queries] * len(tokens)
-
-
-def _fill(rng: Random, recipe: Recipe, layout: Layout, shape: Shape, room: int) -> _Row:
-    row, children = _Row(layout, layout.edge_tokens(shape[0])), children_of(shape[0])
-    for query in find_task(recipe.task).queries(rng, shape):
-        length = 3 + query.distance[query.start] * query.whole
-        if len(row.tokens) + length > room:
-            continue
-        row.add(rng, query, children, recipe.plain_weight)
-        if not recipe.packed or len(row.tokens) + 3 + query.whole > room:
+def write(
+    encoder: Encoder,
+    query: Query,
+    children: dict[Node, list[Node]],
+    plain_weight: float,
+    choose: Callable[[list[Node]], Node],
+) -> Written:
+    """A step at a fork weighs 1, and any other token `plain_weight`. `choose` breaks ties."""
+    node, answer, targets = query.start, [], []
+    for left in reversed(range(query.distance[node])):
+        right = [child for child in children[node] if query.distance.get(child) == left]
+        weight = 1 if len(children[node]) > 1 else plain_weight
+        targets.append(([_step(encoder, child, True)[0] for child in right], weight))
+        node = choose(right) if len(right) > 1 and query.whole else right[0]
+        step = _step(encoder, node, not left) if query.whole else _node_alone(encoder, node)
+        targets += [([token], plain_weight) for token in step[1:]]
+        answer += step
+        if not query.whole:
             break
-    return row
+    else:
+        targets += [([token], plain_weight) for token in encoder.ending]
+        answer += encoder.ending
+    return Written(_query(encoder, query.start, query.goal) + answer[:-1], targets)
 
 
-def _stack(rows: list[_Row], offset: int, room: int) -> Packed:
-    """Edge lists end at column `offset`, and the queries have `room` columns after it."""
-    layout = rows[0].layout
-    ids = np.zeros((3, len(rows), offset + room), np.int64)
-    tokens, positions, segments = ids
-    tokens[:], segments[:] = layout.comma, PADDING
-    positions[:, :offset] = range(layout.goal_position - offset, layout.goal_position)
-    targets = np.zeros((len(rows), room, len(layout.vocab)), np.float32)
-    for index, row in enumerate(rows):
-        listed = slice(offset - len(row.listed), offset)
-        tokens[index, listed], segments[index, listed] = row.listed, EDGES
-        ids[:, index, offset : offset + len(row.tokens)] = row.tokens, row.positions, row.segments
-        columns, answers, weights = zip(*row.targets, strict=True)
-        targets[index, columns, answers] = weights
-    grid, queries = torch.from_numpy(ids), sum(row.queries for row in rows)
-    return Packed(grid[0], grid[1], grid[2], torch.from_numpy(targets), queries)
-
-
-def pick(rng: Random, shares: dict[str, float]) -> str:
-    return rng.choices(list(shares), list(shares.values()))[0]
-
-
-def _own(recipe: Recipe, rng: Random) -> Shape:
-    """A graph from the user's generator, which must be one that the model can take."""
-    assert recipe.own_family
-    shape = recipe.own_family.draw(rng, recipe.nodes, recipe.edges)
-    problem = Problem(*shape)
-    fault = find_task(recipe.task).fault(problem)
-    if len(problem.children) > recipe.nodes or len(problem.edges) > recipe.edges:
-        fault = (
-            f"It has {len(problem.children)} nodes and {len(problem.edges)} edges, and the limits "
-            f"are {recipe.nodes} and {recipe.edges}. Raise `nodes` or `edges`."
-        )
-    if fault:
-        raise ValueError(f"family {recipe.own_family.name} gave {problem}. {fault}")
-    return shape
-
-
-def _named(rng: Random, recipe: Recipe, draw: Draw, order: str) -> Shape | None:
-    """A graph with labels that are not held out, if it has any, and its edges in order."""
-    for edges, start, goal in relabel(rng, [draw(rng)], recipe.nodes, held_out=False):
-        return arrange(rng, edges, order, start), start, goal
-    return None
-
-
-def _stage_graph(rng: Random, recipe: Recipe, stage: Stage) -> Shape:
-    nodes, edges = stage.nodes, recipe.stage_edges(stage)
-    if rng.random() < recipe.small_graphs:
-        edge_range = FAMILIES[find_task(recipe.task).main_family].edge_range
-        nodes = min(nodes, rng.randint(2, nodes + 2))
-        fewest, most = edge_range(nodes)
-        varies = len(set(edge_range(recipe.nodes))) > 1
-        edges = rng.randint(fewest, min(edges, most)) if varies else fewest
-    family, order = pick(rng, recipe.families), pick(rng, recipe.orders)
-    draw: Draw = partial(_own, recipe)
-    if not recipe.own_family:
-        draw = partial(FAMILIES[family].draw, nodes=nodes, edges=edges)
-    if recipe.hard_graphs and stage is recipe.stages[-1] and rng.random() < recipe.hard_graphs:
-        draw, order = partial(hard, nodes=nodes, edges=edges), "backward"
-    return _named(rng, recipe, draw, order) or _stage_graph(rng, recipe, stage)
-
-
-def _one_size(rng: Random, recipe: Recipe, stage: Stage, layout: Layout) -> Packed:
-    """A stage's batches all have one shape, which a compiler or a GPU can rely on."""
-    room = max(stage.nodes + 2, recipe.room * stage.nodes + 3 if recipe.packed else 0)
-    rows = [
-        _fill(rng, recipe, layout, _stage_graph(rng, recipe, stage), room)
-        for _ in range(stage.batch)
-    ]
-    return _stack(rows, layout.list_length(recipe.stage_edges(stage)), room)
-
-
-def lessons(rng: Random, recipe: Recipe, groups: int, review: int = 0) -> list[str]:
-    """Evenly spaced draws give each lesson nearly its share of a step, which steadies the loss."""
-    weights = curriculum.REVIEW_WEIGHTS.get(review, {})
-    shares = [share * weights.get(name, 1) for name, share in recipe.families.items()]
-    ends = np.cumsum(shares) / sum(shares)
-    chosen = np.searchsorted(ends[:-1], (np.arange(groups) + rng.random()) / groups)
-    return [list(recipe.families)[index] for index in chosen]
-
-
-def lesson_graphs(rng: Random, recipe: Recipe, reach: Reach, name: str, review: int = 0) -> Draw:
-    if recipe.own_family:
-        return partial(_own, recipe)
-    if review:
-        return curriculum.reviewed(review, name, rng, reach, recipe.nodes, recipe.edges)
-    return curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
-
-
-def _lesson(
-    rng: Random, recipe: Recipe, layout: Layout, reach: Reach, name: str, review: int
+def stack(
+    encoder: Encoder, lines: Sequence[Line], skip: int, length: int, least: tuple[int, int] = (1, 1)
 ) -> Packed:
-    """A few graphs of one kind and size, with no more padding than they need."""
-    draw = lesson_graphs(rng, recipe, reach, name, review)
-    orders = curriculum.lesson_orders(review, name, recipe.orders)
-    rows: list[_Row] = []
-    offset = room = 0
-    multiple = 1 if recipe.tied else ROUND
-    for _ in range(GROUP):
-        if shape := _named(rng, recipe, draw, pick(rng, orders)):
-            rows.append(_fill(rng, recipe, layout, shape, room=9 + len(shape[0])))
-            offset, room = max(offset, len(rows[-1].listed)), max(room, len(rows[-1].tokens))
-            if len(rows) >= min(32, GROUP // (offset + room + -(offset + room) % multiple)):
-                break
-    group = _stack(rows, offset, room + -(offset + room) % multiple)
-    # Logits are computed for as many columns as the targets have, so that number is rounded too.
-    more = -group.targets.shape[1] % multiple
-    return group._replace(targets=torch.nn.functional.pad(group.targets, (0, 0, more, 0)))
+    """Rows of `length`, less any queries that do not fit, with at `least` so many slots and ties.
 
-
-def pack(recipe: Recipe, step: int, reach: Reach = curriculum.FIRST_REACH) -> list[Packed]:
-    """The batch of one step, as groups of rows that are each run together."""
-    rng, stage = Random(f"train {recipe.seed} {step}"), recipe.stage(step)
-    layout = recipe.config.layout
-    if not recipe.has_curriculum:
-        return [_one_size(rng, recipe, stage, layout)]
-    review = recipe.review_at(step)
-    return [
-        _lesson(rng, recipe, layout, reach, name, review)
-        for name in lessons(rng, recipe, stage.batch, review)
-    ]
+    An edge list shorter than `skip` is padded on the left, so that it ends there.
+    """
+    ids = np.zeros((3, len(lines), length), np.int64)
+    ids[0], ids[2] = encoder.padding, PADDING
+    found, count = [], 0
+    for row, (edge_list, queries) in enumerate(lines):
+        padding = max(0, skip - len(edge_list))
+        tokens = [encoder.padding] * padding + edge_list
+        first = encoder.query_position or len(edge_list)
+        positions = [*range(first - len(tokens), first)]
+        segments, slot = [PADDING] * padding + [EDGES] * len(edge_list), 0
+        for segment, (own, targets) in enumerate(queries, 1):
+            if len(tokens) + len(own) > length:
+                continue
+            tokens += own
+            positions += range(first, first + len(own))
+            segments += [segment] * len(own)
+            for column, (right, weight) in enumerate(targets, len(tokens) - len(targets)):
+                for tie, token in enumerate(right):
+                    found.append((row, slot, tie, column, token, weight / len(right)))
+                slot += 1
+            count += 1
+        ids[:, row, : len(tokens)] = tokens, positions, segments
+    if ids[1].max() >= encoder.context:
+        raise ValueError(
+            f"A problem and its answer take {ids[1].max() + 1:,} tokens, and this model's context "
+            f"holds {encoder.context:,}. Lower `nodes` or `edges`."
+        )
+    rows, slots, ties, *values = map(np.array, zip(*found, strict=True))
+    shape = len(lines), max(least[0], slots.max() + 1), max(least[1], ties.max() + 1)
+    columns = np.full(shape[:2], skip, np.int64)
+    answers, weights = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
+    columns[rows, slots], answers[rows, slots, ties], weights[rows, slots, ties] = values
+    return Packed._make([*map(torch.from_numpy, (*ids, columns, answers, weights)), skip, count])

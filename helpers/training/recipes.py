@@ -1,32 +1,27 @@
 """What to train and how: a task's preset, with a user's settings applied."""
 
 import json
-from dataclasses import dataclass, field, fields, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, field, fields, replace
+from random import Random
 
+from helpers import files
 from helpers.arguments import choose, misspelt
+from helpers.models import checkpoints
+from helpers.models.checkpoints import Stored
+from helpers.models.encoders import Encoder
+from helpers.models.formats import EDGE_LIST, ENGLISH, Format
 from helpers.models.transformer import Config
+from helpers.tasks import curriculum, words
 from helpers.tasks.catalogue import Task, find_task
 from helpers.tasks.families import FAMILIES, Family, find_family, fingerprint
-from helpers.tasks.sampling import ORDERS
+from helpers.tasks.problems import Problem, Shape
+from helpers.tasks.sampling import ORDERS, relabel
+from helpers.training.presets import DEFAULTS, Defaults, Stage, schedule, stretched
 from helpers.training.settings import Settings
 from helpers.training.tied import check_room
 
-PRESETS = ("smoke", "quick", "full", "original")
 ARCHITECTURE = {"layers", "heads", "width", "sinusoids"}
-
-
-class Stage(NamedTuple):
-    steps: int
-    layers: tuple[int, ...]  # those in use
-    nodes: int
-    batch: int  # graphs a step; under a curriculum, groups of graphs
-    rate: float = 1.0  # times the recipe's learning rate
-
-    @property
-    def work(self) -> int:
-        """In proportion to the time that a step takes."""
-        return max(1, len(self.layers)) * self.nodes * self.batch
+MADE_UP = 200  # words that join the trained nouns in the last stage of tuning
 
 
 @dataclass(frozen=True)
@@ -51,36 +46,77 @@ class Recipe:
     optimiser: str = "muon"
     warmup: int = 100  # steps
     packed: bool = True
-    room: int = 3  # tokens of packed queries a node
+    room: int = 3  # for queries, in the paper's tokens a node
     small_graphs: float = 0.1  # the share of graphs drawn at a smaller size
     hard_graphs: float = 0  # the share of the last stage given to where the last errors are
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
     review: int = 0  # so many last stages have their own lessons, and a rate that falls to zero
+    format: Format | None = None  # None is the task's own
     own_family: Family | None = field(default=None, compare=False)  # `families` has its checksum
 
     def stored(self) -> dict[str, object]:
-        """As plain data, the way that a checkpoint holds it."""
+        """As a checkpoint holds it: plain data, without the fields that do not apply."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
-        if not self.has_curriculum:  # the paper's tasks keep the fields of format version 1
+        if not self.has_curriculum:
             del plain["review"]
-        return dict(json.loads(json.dumps(plain)))
+        if not self.format:
+            del plain["format"]
+        return dict(json.loads(json.dumps(plain, default=asdict)))
+
+    @property
+    def defaults(self) -> Defaults:
+        return DEFAULTS[self.task]
 
     @property
     def config(self) -> Config:
-        return Config(self.task, self.layers, self.heads, self.width, self.nodes, self.edges)
-
-    @property
-    def has_curriculum(self) -> bool:
-        return find_task(self.task).has_curriculum
-
-    @property
-    def tied(self) -> bool:
-        """Under a curriculum, random weights are tied across labels: see `training.tied`."""
-        return self.has_curriculum and not self.init and self.preset != "original"
+        sizes = self.layers, self.heads, self.width, self.nodes, self.edges
+        return Config(self.task, *sizes, format=self.format or EDGE_LIST)
 
     @property
     def in_words(self) -> bool:
         return find_task(self.task).in_words
+
+    @property
+    def has_curriculum(self) -> bool:
+        return bool(self.defaults.first_reach)
+
+    @property
+    def first_reach(self) -> dict[str, int]:
+        """Where the curriculum begins. It is empty if there is none."""
+        longest, first = curriculum.longest(self.nodes, self.edges), self.defaults.first_reach
+        return {
+            name: min(k, longest[name]) if self.grow else longest[name] for name, k in first.items()
+        }
+
+    @property
+    def tied(self) -> bool:
+        """Under a curriculum, random weights are tied across labels: see `training.tied`."""
+        return self.has_curriculum and not (self.init or self.format or self.preset == "original")
+
+    # How graphs are told: in numbers, or in nouns and several wordings.
+
+    def labelled(self, rng: Random, shape: Shape, step: int) -> list[Shape]:
+        """The graph under labels that may be trained on. A tiny one may have none."""
+        if not self.in_words:
+            return relabel(rng, [shape], self.nodes, held_out=False)
+        # A word that the model cannot know must be copied token by token.
+        made_up = words.made_up(rng, MADE_UP) if self.review_at(step) else []
+        return [words.in_words(rng, shape, words.nouns("trained") + made_up)]
+
+    def unseen(self, rng: Random, held_out: Problem) -> Problem:
+        """A held-out problem, in labels that the model reads."""
+        if not self.in_words:
+            return held_out
+        shape = list(held_out.edges), held_out.start, held_out.goal
+        return Problem.unchecked(*words.in_words(rng, shape, words.nouns("unseen")))
+
+    def worded(self, rng: Random, encoder: Encoder) -> Encoder:
+        """Our English in any of its wordings. Another format is left as it is."""
+        if self.format or encoder.format.edge != ENGLISH.edge:
+            return encoder
+        return encoder.formatted(replace(encoder.format, edge=f" {rng.choice(words.WORDINGS)}"))
+
+    # The schedule.
 
     @property
     def steps(self) -> int:
@@ -108,9 +144,7 @@ class Recipe:
         """Steps between measurements, and between saves: short while the circuit forms."""
         if self.preset == "smoke":
             return 4
-        if self.in_words:
-            return 50 if step <= 1000 else 100
-        return 100 if step <= 3000 else 250 if step <= 9000 else 500
+        return next(every for until, every in self.defaults.log_intervals if step <= until)
 
     @property
     def main_steps(self) -> int:
@@ -137,55 +171,86 @@ class Recipe:
         )
 
 
-def _growth(task: Task, layers: int, nodes: int) -> list[Stage]:
-    """A layer and two nodes a stage, from two layers on six nodes.
-
-    The second of those two learns to look up the current node's children. With one head it can do
-    little else, so for trees it is layer 3, and the layers after it can use what it finds.
-    """
-    second = min(task.second_layer or layers, layers - 1)
-    joining = list(dict.fromkeys([0, second, *range(layers)]))
-    steps = [700, 400, 400, 400, *[500] * max(1, layers - 5), 200]
-    return [
-        Stage(length, tuple(sorted(joining[: 2 + index])), min(nodes, max(6, 4 + 2 * index)), 32)
-        for index, length in enumerate(steps)
-    ]
-
-
-def _schedule(
-    task: Task, preset: str, layers: int, nodes: int, grow: bool
-) -> tuple[list[Stage], float]:
-    """The stages, and the share of steps over which the rate falls."""
-    growth = [] if task.has_curriculum else _growth(task, layers, nodes)
-    if preset == "smoke":
-        growth = [stage._replace(steps=4, batch=8) for stage in growth[:1]]
-        schedule, cooldown = [(8, 1 if task.in_words else 8, 1.0)], 0.5
-    elif preset == "original":
-        schedule, cooldown = [(234_000, 64, 1.0)], 0
-    else:
-        schedule, cooldown = task.schedules[preset]
-    every = tuple(range(layers))
-    stages = [Stage(length, every, nodes, batch, rate) for length, batch, rate in schedule]
-    if grow:
-        return growth + stages, cooldown
-    if growth and preset != "original":  # the same number of steps and graphs as with growth
-        stages.insert(0, Stage(sum(stage.steps for stage in growth), every, nodes, growth[0].batch))
-    return stages, cooldown
+def make_recipe(task: str, preset: str = "quick", **changes: object) -> Recipe:
+    """A task's preset, with changes to the fields of `Settings`."""
+    for name in changes.keys() - Settings.model_fields.keys():
+        raise TypeError(misspelt(name, Settings.model_fields))
+    record, settings = find_task(task), Settings.among(changes)
+    choose("preset", preset, DEFAULTS[task].schedules)
+    recipe = _with_family(_from_settings(record, preset, settings), settings)
+    if recipe.tied:
+        check_room(recipe.config)
+        if not recipe.sinusoids:
+            raise ValueError("This task's positions are always made of waves. Leave out sinusoids.")
+    if preset == "original":
+        return replace(
+            recipe, optimiser="adamw", warmup=0, packed=False, small_graphs=0, plain_weight=1
+        )
+    return recipe
 
 
-def _stretched(stages: list[Stage], steps: int) -> list[Stage]:
-    """Every stage shrinks or stretches alike."""
-    total = sum(stage.steps for stage in stages)
-    *early, last = (stage._replace(steps=stage.steps * steps // total) for stage in stages)
-    return [*early, last._replace(steps=steps - sum(stage.steps for stage in early))]
+def read_init(task: str, init: str | None) -> Stored | None:
+    """The file that a run starts from, if `init` names one and it is still there."""
+    if not init or not (path := files.checkpoint_path(init)).is_file():
+        return None
+    in_words = find_task(task).in_words
+    start = checkpoints.read_stored(path, foreign=in_words)
+    if in_words and not start.is_adapter:
+        raise ValueError(
+            f"init is {init}. Give a Hugging Face model, or an adapter that `train` wrote. "
+            "To start from another adapter, first merge it into its model and save that."
+        )
+    return start
 
 
-def _size(task: Task, settings: Settings) -> Config:
-    # A model to start from is taken to have the usual width, unless it is this task's own.
-    usual = task.width if settings.init in (None, task.name) else Task.width
-    heads, width = settings.heads or task.heads, settings.width or usual
-    if width % heads or width % 2:
-        raise ValueError(f"width is {width}. Choose an even multiple of heads, which is {heads}.")
+def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
+    defaults, ours, start = (
+        DEFAULTS[task.name],
+        preset != "original",
+        read_init(task.name, settings.init),
+    )
+    size = _size(task, settings, start)
+    grow = ours and _grows(task, settings, start) if settings.grow is None else settings.grow
+    stages, cooldown = schedule(defaults, preset, size.layers, size.nodes, grow)
+    if settings.order:
+        choose("order", settings.order, ORDERS)
+    orders = dict(zip(ORDERS, defaults.orders, strict=True))
+    unchanged_mix = settings.family is None and settings.order is None
+    own_format = None if size.format == EDGE_LIST else size.format
+    return Recipe(
+        task=task.name,
+        preset=preset,
+        seed=defaults.seed if settings.seed is None else settings.seed,
+        layers=size.layers,
+        heads=size.heads,
+        width=size.width,
+        nodes=size.nodes,
+        edges=size.edges,
+        families=defaults.families,
+        orders={settings.order: 1.0} if settings.order else orders,
+        stages=tuple(stretched(stages, settings.steps) if settings.steps else stages),
+        grow=grow,
+        sinusoids=ours if settings.sinusoids is None else settings.sinusoids,
+        learning_rate=settings.learning_rate or (defaults.learning_rate if ours else 3e-4),
+        cooldown=cooldown,
+        hard_graphs=defaults.hard_graphs if preset == "full" and unchanged_mix else 0,
+        weight_decay=defaults.weight_decay if ours else 0.01,
+        plain_weight=defaults.plain_weight,
+        init=_by_name(settings.init) if settings.init else defaults.pretrained,
+        warmup=defaults.warmup,
+        review=defaults.reviews if preset == "full" else 0,
+        format=settings.format if task.in_words else own_format,
+    )
+
+
+def _by_name(init: str) -> str:
+    """A shipped model's name, however its file was named."""
+    shipped = {files.checkpoint_path(name).resolve(): name for name in files.SHIPPED}
+    return shipped.get(files.checkpoint_path(init).resolve(), init)
+
+
+def _size(task: Task, settings: Settings, start: Stored | None) -> Config:
+    """What the settings leave open is as in the model to start from, or else the task's."""
     nodes = settings.nodes or task.nodes
     edges = settings.edges or (task.edges if nodes == task.nodes else None)
     edges = FAMILIES[task.main_family].edge_count(nodes, edges)
@@ -194,80 +259,41 @@ def _size(task: Task, settings: Settings) -> Config:
             f"edges is {edges}, which joins every pair of {nodes} nodes. There is only one such "
             "graph, so none could be held out of training. Choose fewer edges, or more nodes."
         )
-    if task.in_words:  # its sizes are those of the pretrained model
+    if task.in_words:
+        if fixed := sorted(settings.given().keys() & ARCHITECTURE):
+            raise ValueError(
+                f"A pretrained model has its own {' and '.join(fixed)}. Leave that out, and name "
+                "another model with `init`."
+            )
         return Config(task.name, 0, 0, 0, nodes, edges)
-    return Config(task.name, settings.layers or 6, heads, width, nodes, edges)
+    width = Defaults.width if settings.init else DEFAULTS[task.name].width
+    usual = start.model().config if start else Config(task.name, 6, task.heads, width, nodes, edges)
+    heads, width = settings.heads or usual.heads, settings.width or usual.width
+    if width % heads or width % 2:
+        raise ValueError(f"width is {width}. Choose an even multiple of heads, which is {heads}.")
+    layers, format = settings.layers or usual.layers, settings.format or usual.format
+    return Config(task.name, layers, heads, width, nodes, edges, format=format)
 
 
-def _grows(task: Task, settings: Settings) -> bool:
-    if not task.has_curriculum:
+def _grows(task: Task, settings: Settings, start: Stored | None) -> bool:
+    if not DEFAULTS[task.name].first_reach:
         return not settings.init
-    # One family alone would never pass the exams on stars, and the task's own model has done so.
-    return task.in_words or (settings.family is None and settings.init != task.name)
+    if task.in_words:
+        return True
+    # One family alone would never pass the exams on stars, and `start` may have passed them all.
+    log = start.info["log"] if start else []
+    passed = log and log[-1].get("reach") == curriculum.longest(task.nodes, task.edges)
+    return settings.family is None and not passed
 
 
-def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
-    size, tuned = _size(task, settings), preset != "original"
-    grow = tuned and _grows(task, settings) if settings.grow is None else settings.grow
-    stages, cooldown = _schedule(task, preset, size.layers, size.nodes, grow)
-    if settings.order:
-        choose("order", settings.order, ORDERS)
-    orders = dict(zip(ORDERS, task.order_mix, strict=True))
-    unchanged_mix = settings.family is None and settings.order is None
-    return Recipe(
-        task=task.name,
-        preset=preset,
-        seed=task.seed if settings.seed is None else settings.seed,
-        layers=size.layers,
-        heads=size.heads,
-        width=size.width,
-        nodes=size.nodes,
-        edges=size.edges,
-        families=task.family_mix,
-        orders={settings.order: 1.0} if settings.order else orders,
-        stages=tuple(_stretched(stages, settings.steps) if settings.steps else stages),
-        grow=grow,
-        sinusoids=tuned if settings.sinusoids is None else settings.sinusoids,
-        learning_rate=settings.learning_rate or (task.learning_rate if tuned else 3e-4),
-        cooldown=cooldown,
-        hard_graphs=task.hard_graphs if preset == "full" and unchanged_mix else 0,
-        weight_decay=task.weight_decay if tuned else 0.01,
-        plain_weight=task.plain_weight,
-        init=settings.init or task.pretrained,
-        warmup=20 if task.in_words else 100,
-        review=task.reviews if preset == "full" else 0,
-    )
-
-
-def make_recipe(task: str, preset: str = "quick", **changes: object) -> Recipe:
-    """A task's preset, with changes to the fields of `Settings`."""
-    for name in changes.keys() - Settings.model_fields.keys():
-        raise TypeError(misspelt(name, Settings.model_fields))
-    record, settings = find_task(task), Settings.among(changes)
-    choose("preset", preset, PRESETS[:-1] if record.in_words else PRESETS)
-    if record.in_words and (fixed := sorted(settings.given().keys() & ARCHITECTURE)):
-        raise ValueError(
-            f"A pretrained model has its own {' and '.join(fixed)}. Leave that out, and name "
-            "another model with `init`."
-        )
-    recipe = _from_settings(record, preset, settings)
-    if recipe.tied:
-        check_room(recipe.config)
-        if not recipe.sinusoids:
-            raise ValueError("This task's positions are always made of waves. Leave out sinusoids.")
+def _with_family(recipe: Recipe, settings: Settings) -> Recipe:
+    if settings.family is None:
+        return recipe
     if isinstance(settings.family, str):
-        choose("family", settings.family, record.families)
-        recipe = replace(recipe, families={settings.family: 1.0})
-    elif settings.family is not None:
-        own = find_family(settings.family)
-        name = fingerprint(own, recipe.nodes, recipe.edges)
-        # A user's generator need not make smaller graphs, so only the layers grow.
-        stages = tuple(stage._replace(nodes=recipe.nodes) for stage in recipe.stages)
-        recipe = replace(
-            recipe, families={name: 1.0}, own_family=own, stages=stages, small_graphs=0
-        )
-    if preset == "original":
-        return replace(
-            recipe, optimiser="adamw", warmup=0, packed=False, small_graphs=0, plain_weight=1
-        )
-    return recipe
+        choose("family", settings.family, find_task(recipe.task).families)
+        return replace(recipe, families={settings.family: 1.0})
+    own = find_family(settings.family)
+    name = fingerprint(own, recipe.nodes, recipe.edges)
+    # A user's generator need not make smaller graphs, so only the layers grow.
+    stages = tuple(stage._replace(nodes=recipe.nodes) for stage in recipe.stages)
+    return replace(recipe, families={name: 1.0}, own_family=own, stages=stages, small_graphs=0)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from helpers import arguments
 from helpers.arguments import OR_NONE, Count, Flag, Number, Text, Whole
+from helpers.models.formats import Format
 from helpers.tasks.families import Source
 
 
@@ -58,6 +59,7 @@ class Settings(Declared):
     grow: MaybeFlag = None
     sinusoids: MaybeFlag = None
     init: MaybeText = None
+    format: Annotated[Format | None, OR_NONE, Field(description="a helpers.Format")] = None
 
 
 class Options(Declared):

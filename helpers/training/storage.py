@@ -10,41 +10,33 @@ from filelock import FileLock, Timeout
 
 from helpers import files
 from helpers.models import checkpoints
-from helpers.models.checkpoints import Info, Stored
-from helpers.training.recipes import Recipe
+from helpers.models.checkpoints import Damaged, Info, Stored
+from helpers.training.recipes import Recipe, read_init
 
 
 def init_digest(recipe: Recipe) -> str | None:
     """Of the weights that the run starts from, if that file is still there."""
-    if not recipe.init or not (path := files.checkpoint_path(recipe.init)).is_file():
+    if not (start := read_init(recipe.task, recipe.init)):
         return None
-    if checkpoints.is_adapter(path):
-        return checkpoints.digest(checkpoints.read_stored(path).weights)
-    if recipe.in_words:
-        raise ValueError(
-            f"init is {recipe.init}. Give a Hugging Face model, or an adapter that `train` wrote. "
-            "To start from another adapter, first merge it into its model and save that."
-        )
-    return checkpoints.digest(checkpoints.read_model(path)[0].state_dict())
+    return checkpoints.digest(start.weights if start.is_adapter else start.model().state_dict())
 
 
 def differences(info: Info, recipe: Recipe) -> list[str]:
     """How the run that wrote a file differs from this one."""
     if not info["recipe"]:
         return ["it was saved, not trained here"]
-    stored = Recipe(**info["recipe"]).stored()  # a setting that a file predates had its default
-    changed = [
-        f"{'steps by stage' if name == 'stages' else name} ({stored[name]} there, {value} here)"
-        for name, value in recipe.stored().items()
-        if stored.get(name, value) != value
+    there = Recipe(**info["recipe"]).stored()  # a setting that a file predates had its default
+    here, same_name = recipe.stored(), there["init"] == recipe.init
+    if info.get("init_digest") and (now := init_digest(recipe)):
+        if now == info["init_digest"]:  # the same weights, wherever they are now
+            there["init"] = recipe.init
+        elif same_name:
+            return [f"init ({recipe.init} has other weights now)"]
+    return [
+        f"{'steps by stage' if name == 'stages' else name} ({old} there, {new} here)"
+        for name in here | there
+        if (old := there.get(name)) != (new := here.get(name))
     ]
-    if (
-        not changed
-        and info.get("init_digest")
-        and init_digest(recipe) not in (None, info["init_digest"])
-    ):
-        changed.append(f"init ({recipe.init} has other weights now)")
-    return changed
 
 
 @dataclass(frozen=True)
@@ -98,8 +90,8 @@ class RunFiles:
                 f"Another run is training {self.checkpoint}. Wait, or give another path."
             ) from None
 
-    def unfinished(self) -> Stored | None:
-        """The state to resume from, if there is one."""
+    def unfinished(self, overwrite: bool) -> Stored | None:
+        """The state to resume from. With `overwrite`, a damaged one is passed over."""
         # Release 0.1 cut any name at its last dot. Its files are those without a digest.
         cut = self.checkpoint.with_name(f"{self.checkpoint.stem}.state.safetensors")
         if not self.state.exists() and cut.exists():
@@ -108,7 +100,12 @@ class RunFiles:
                 cut.replace(self.state)
         if not self.state.exists():
             return None
-        saved = checkpoints.read_stored(self.state)
+        try:
+            saved = checkpoints.read_stored(self.state)
+        except Damaged:
+            if overwrite:
+                return None
+            raise
         self.check(self.state, saved.info)
         return saved
 

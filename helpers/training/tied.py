@@ -18,14 +18,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from helpers.models.batches import Ids
-from helpers.models.encoders import PUNCTUATION
 from helpers.models.transformer import Bias, Config, Logits, Transformer, Visible, as_bias
 
 Matrix = Float[Tensor, "outputs inputs"]
 PERIODS = (3, 4.7, 7.3, 13, 29, 71, 170, 500)  # of the waves that mark positions; an edge is 3
 SPARE = 6  # the fewest dimensions that a head needs, beside the labels, to find positions
 POOLING = 0.1  # a sum over the labels is far larger than the other inputs
-MARKS = len(PUNCTUATION)  # they come first in the vocabulary, and each is a kind of token
+MARKS = 3  # `,`, `:` and `|` come first in the vocabulary, and each is a kind of token
 KINDS = MARKS + 2  # the other two kinds are a bare label, as in `4`, and a step, as in `>4`
 
 
@@ -184,7 +183,7 @@ class Tied(nn.Module):
         kinds = torch.tensor([*range(MARKS), *[MARKS] * config.nodes, *[MARKS + 1] * config.nodes])
         positions = torch.arange(config.positions)[:, None]
         angles = 2 * math.pi * positions / torch.tensor(PERIODS)
-        in_query = positions >= config.layout.goal_position
+        in_query = positions >= config.encoder.query_position
         waves = torch.cat([angles.sin(), angles.cos(), 2.0 * in_query], 1)
         self.register_buffer("kinds", kinds, persistent=False)
         self.register_buffer("waves", waves, persistent=False)

@@ -4,13 +4,14 @@ The blocks are copied. Each new label starts as a mixture of the old labels, and
 the edge list as a mixture of the old places, so that the old circuits half work on them at once.
 """
 
+import re
 from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.models.encoders import PUNCTUATION, Layout
+from helpers.models.encoders import NumberEncoder
 from helpers.models.transformer import Config, Transformer
 
 
@@ -34,36 +35,47 @@ def mixtures(old: int, new: int) -> Float[Tensor, "new old"]:
     return 1 / old + _centred(free.detach()) * (1 - 1 / old) ** 0.5
 
 
-def _by_token(table: Tensor, old: Layout, mix: Float[Tensor, "new old"]) -> Tensor:
-    """A table with a row for each token, in the usual order, with the new labels added."""
-    parts = [table[[old.vocab.index(mark) for mark in PUNCTUATION]]]
-    for token in (old.bare, old.step):
-        rows = table[[token(node) for node in range(old.nodes)]]
-        parts += [rows, mix @ rows]
-    return torch.cat(parts)
+def _token_mixtures(old: NumberEncoder, new: NumberEncoder) -> Float[Tensor, "new_token old_token"]:
+    """An old token stays itself. A new one, such as `>20`, mixes the old ones of its form."""
+    labels = mixtures(old.nodes, new.nodes - old.nodes)
+    table = torch.zeros(len(new.vocab), len(old.vocab), dtype=torch.float32)
+    for row, token in zip(table, new.vocab, strict=True):
+        if token in old.vocab:
+            row[old.vocab.index(token)] = 1
+            continue
+        before, node, after = re.split(r"(\d+)", token)
+        alike = [old.vocab.index(f"{before}{other}{after}") for other in range(old.nodes)]
+        row[alike] = labels[int(node) - old.nodes]
+    return table
 
 
-def _by_position(table: Tensor, old: Layout, new: Layout) -> Tensor:
+def _by_position(table: Tensor, old: NumberEncoder, new: NumberEncoder) -> Tensor:
     """New places for edges go on the left, and those for a longer path on the right."""
-    places = table[: old.goal_position].reshape(old.edges, -1)
+    per_edge = old.list_length(2) - old.list_length(1)
+    places = table[: old.edges * per_edge].reshape(old.edges, -1)
     added = (mixtures(old.edges, new.edges - old.edges) @ places).reshape(-1, table.shape[1])
-    first_step = old.goal_position + len(old.query_tokens(0, [0]))
-    later = table[first_step : old.context].mean(0).expand(new.nodes - old.nodes, -1)
+    steps = table[old.query_position + len(old.query_tokens(0, 1)) : old.context]
+    later = steps.mean(0).expand(new.context - len(added) - old.context, -1)
     return torch.cat([added, table[: old.context], later])
 
 
 def widened(source: Transformer, vocab: list[str], config: Config) -> Transformer:
-    small = replace(source.config, task=config.task, context=None)
+    small = replace(source.config, task=config.task, context=None, tokens=None)
+    if small.format != config.format or not {*small.encoder.vocab} <= {*vocab}:
+        raise ValueError(
+            f"init reads {small.format}, with tokens of its own, and the new model would have "
+            f"those of {config.format}. Leave out `format`, or `init`."
+        )
     same_blocks = replace(small, nodes=config.nodes, edges=config.edges) == config
     if not same_blocks or small.nodes > config.nodes or small.edges > config.edges:
         raise ValueError(
             f"init is {source.config}, and the new model {config}. Give them the same layers, "
             "heads and width, and the new one at least as many nodes and edges."
         )
-    old = Layout(small.nodes, small.edges, vocab)
+    old = NumberEncoder(small.format, small.nodes, small.edges, vocab)
     weights = {name: weight.clone() for name, weight in source.state_dict().items()}
-    labels = mixtures(old.nodes, config.nodes - old.nodes)
+    tokens = _token_mixtures(old, config.encoder)
     for name in ("embed.weight", "unembed.weight", "unembed.bias"):
-        weights[name] = _by_token(weights[name], old, labels)
-    weights["pos_embed.weight"] = _by_position(weights["pos_embed.weight"], old, config.layout)
+        weights[name] = tokens @ weights[name]
+    weights["pos_embed.weight"] = _by_position(weights["pos_embed.weight"], old, config.encoder)
     return Transformer.holding(config, weights)

@@ -1,0 +1,169 @@
+"""The graphs and queries of each step. They depend on the recipe, the step and the reach alone."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from random import Random
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from helpers.models.encoders import Encoder
+from helpers.tasks import curriculum
+from helpers.tasks.catalogue import find_task
+from helpers.tasks.curriculum import Draw, Reach
+from helpers.tasks.families import FAMILIES, hard
+from helpers.tasks.problems import Problem, Shape, children_of
+from helpers.tasks.sampling import arrange
+from helpers.training.packing import Line, Packed, stack, write
+from helpers.training.recipes import Recipe
+
+# Room for queries is counted in the paper's tokens, so that every format is asked the same ones.
+QUERY = 3  # and 1 for each step
+
+
+def step_batch(
+    recipe: Recipe, encoder: Encoder, step: int, reach: Reach | None = None
+) -> list[Packed]:
+    """The batch of one step, as groups of rows that are each run together."""
+    rng = Random(f"train {recipe.seed} {step}")
+    if not recipe.has_curriculum:
+        return [_one_shape(rng, recipe, encoder, step)]
+    names = lessons(rng, recipe, recipe.stage(step).batch, recipe.review_at(step))
+    return [_lesson(rng, recipe, encoder, step, reach or recipe.first_reach, n) for n in names]
+
+
+def each_batch(
+    recipe: Recipe, encoder: Encoder, first: int, reach: Callable[[], Reach], device: torch.device
+) -> Iterator[list[Packed]]:
+    """From step `first` on. A GPU outruns one core, so others draw ahead for it where they can."""
+    steps = range(first, recipe.steps)
+    if device.type != "cuda" or recipe.has_curriculum or recipe.own_family:
+        return (step_batch(recipe, encoder, step, reach()) for step in steps)
+    loader: DataLoader[int] = DataLoader(
+        steps,  # type: ignore[arg-type]
+        batch_size=None,
+        collate_fn=partial(step_batch, recipe, encoder),
+        num_workers=torch.get_num_threads(),
+    )
+    return iter(loader)
+
+
+def _pick(rng: Random, shares: dict[str, float]) -> str:
+    return rng.choices(list(shares), list(shares.values()))[0]
+
+
+def _line(rng: Random, recipe: Recipe, encoder: Encoder, shape: Shape, room: int) -> Line:
+    """A graph, and as many of its queries as there is room for."""
+    line, children = Line(encoder.list_tokens(shape[0]), []), children_of(shape[0])
+    for query in recipe.defaults.queries(rng, shape):
+        size = QUERY + query.distance[query.start] * query.whole
+        if size > room:
+            continue
+        line.queries.append(write(encoder, query, children, recipe.plain_weight, rng.choice))
+        room -= size
+        if not recipe.packed or room < QUERY + query.whole:
+            break
+    return line
+
+
+def _own(recipe: Recipe, rng: Random) -> Shape:
+    """A graph from the user's generator, which must be one that the model can take."""
+    assert recipe.own_family
+    shape = recipe.own_family.draw(rng, recipe.nodes, recipe.edges)
+    problem = Problem(*shape)
+    fault = find_task(recipe.task).fault(problem)
+    if len(problem.children) > recipe.nodes or len(problem.edges) > recipe.edges:
+        fault = (
+            f"It has {len(problem.children)} nodes and {len(problem.edges)} edges, and the limits "
+            f"are {recipe.nodes} and {recipe.edges}. Raise `nodes` or `edges`."
+        )
+    if fault:
+        raise ValueError(f"family {recipe.own_family.name} gave {problem}. {fault}")
+    return shape
+
+
+def _graph(rng: Random, recipe: Recipe, step: int, draw: Draw, order: str) -> Shape | None:
+    """With labels that are not held out, if it has any, and its edges in order."""
+    for edges, start, goal in recipe.labelled(rng, draw(rng), step):
+        return arrange(rng, edges, order, start), start, goal
+    return None
+
+
+# Stages: the graphs grow on a fixed schedule.
+
+
+def _stage_graph(rng: Random, recipe: Recipe, step: int) -> Shape:
+    stage = recipe.stage(step)
+    nodes, edges = stage.nodes, recipe.stage_edges(stage)
+    if rng.random() < recipe.small_graphs:
+        edge_range = FAMILIES[find_task(recipe.task).main_family].edge_range
+        nodes = min(nodes, rng.randint(2, nodes + 2))
+        fewest, most = edge_range(nodes)
+        varies = len(set(edge_range(recipe.nodes))) > 1
+        edges = rng.randint(fewest, min(edges, most)) if varies else fewest
+    family, order = _pick(rng, recipe.families), _pick(rng, recipe.orders)
+    draw: Draw = partial(_own, recipe)
+    if not recipe.own_family:
+        draw = partial(FAMILIES[family].draw, nodes=nodes, edges=edges)
+    if recipe.hard_graphs and stage is recipe.stages[-1] and rng.random() < recipe.hard_graphs:
+        draw, order = partial(hard, nodes=nodes, edges=edges), "backward"
+    return _graph(rng, recipe, step, draw, order) or _stage_graph(rng, recipe, step)
+
+
+def _one_shape(rng: Random, recipe: Recipe, encoder: Encoder, step: int) -> Packed:
+    """A stage's batches all have one shape, which a compiler or a GPU can rely on."""
+    stage = recipe.stage(step)
+    room = QUERY + (recipe.room * stage.nodes if recipe.packed else stage.nodes - 1)
+    lines = [
+        _line(rng, recipe, encoder, _stage_graph(rng, recipe, step), room)
+        for _ in range(stage.batch)
+    ]
+    bare_query = len(encoder.query_tokens(0, 1)) + len(encoder.ending) - 1
+    tokens = max(math.ceil(room * bare_query / QUERY), room * len(encoder.step_tokens(0)))
+    skip = len(encoder.list_tokens([(0, 1)] * recipe.stage_edges(stage)))
+    return stack(encoder, lines, skip, skip + tokens, least=(tokens, stage.nodes))
+
+
+# A curriculum: the graphs grow as the model gets further.
+
+
+def lessons(rng: Random, recipe: Recipe, groups: int, review: int = 0) -> list[str]:
+    """Evenly spaced draws give each lesson nearly its share of a step, which steadies the loss."""
+    weights = curriculum.REVIEW_WEIGHTS.get(review, {})
+    shares = [share * weights.get(name, 1) for name, share in recipe.families.items()]
+    ends = np.cumsum(shares) / sum(shares)
+    chosen = np.searchsorted(ends[:-1], (np.arange(groups) + rng.random()) / groups)
+    return [list(recipe.families)[index] for index in chosen]
+
+
+def lesson_graphs(rng: Random, recipe: Recipe, reach: Reach, name: str, review: int = 0) -> Draw:
+    if recipe.own_family:
+        return partial(_own, recipe)
+    if review:
+        return curriculum.reviewed(review, name, rng, reach, recipe.nodes, recipe.edges)
+    return curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
+
+
+def _lesson(
+    rng: Random, recipe: Recipe, encoder: Encoder, step: int, reach: Reach, name: str
+) -> Packed:
+    """A few graphs of one kind and size, with no more padding than they need."""
+    defaults, review = recipe.defaults, recipe.review_at(step)
+    draw = lesson_graphs(rng, recipe, reach, name, review)
+    orders = curriculum.lesson_orders(review, name, recipe.orders)
+    encoder, multiple = recipe.worded(rng, encoder), 1 if recipe.tied else defaults.round_to
+    lines: list[Line] = []
+    for _ in range(1024):
+        if shape := _graph(rng, recipe, step, draw, _pick(rng, orders)):
+            room = 3 * QUERY + defaults.room_per_edge * len(shape[0])
+            lines.append(_line(rng, recipe, encoder, shape, room))
+            length = max(line.length for line in lines)
+            if len(lines) >= min(32, defaults.group_tokens // (length + -length % multiple)):
+                break
+    if defaults.even_rows:
+        needed = max(Line(edge_list, queries[:1]).length for edge_list, queries in lines)
+        length = max(needed, sum(line.length for line in lines) // len(lines))
+    skip = min(len(line.edge_list) for line in lines)
+    return stack(encoder, lines, skip - skip % multiple, length + -length % multiple)

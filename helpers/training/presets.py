@@ -1,0 +1,173 @@
+"""The numbers behind each task's presets. docs/training.md gives the reasons."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple
+
+from helpers.tasks import queries
+from helpers.tasks.problems import Shape
+
+# The stages at full size as (steps, batch, rate), and the share of steps that cools down.
+Schedule = tuple[list[tuple[int, int, float]], float]
+
+
+class Stage(NamedTuple):
+    steps: int
+    layers: tuple[int, ...]  # those in use
+    nodes: int
+    batch: int  # graphs a step; under a curriculum, groups of graphs
+    rate: float = 1.0  # times the recipe's learning rate
+
+    @property
+    def work(self) -> int:
+        """In proportion to the time that a step takes."""
+        return max(1, len(self.layers)) * self.nodes * self.batch
+
+
+@dataclass(frozen=True)
+class Defaults:
+    queries: Callable[[Random, Shape], Iterator[queries.Query]]
+    families: dict[str, float]
+    orders: tuple[float, float, float]  # shuffled, backward and forward
+    schedules: dict[str, Schedule]  # by preset
+    pretrained: str | None = None  # the language model to tune
+    width: int = 128
+    seed: int = 0
+    learning_rate: float = 3e-3
+    warmup: int = 100
+    weight_decay: float = 0.01
+    plain_weight: float = 0.3
+    second_layer: int | None = None  # the one that growth begins with, beside 0; None is the last
+    hard_graphs: float = 0
+    # What is measured along the way: how often until a step, on which families, and how many.
+    log_intervals: tuple[tuple[int, int], ...] = ((3000, 100), (9000, 250), (10**9, 500))
+    watched: tuple[str, ...] = ()  # by default, the task's families
+    most_watched: int = 1024
+    # A curriculum's graphs grow as the model gets further, and are run in groups of like graphs.
+    first_reach: dict[str, int] = field(default_factory=dict)
+    reviews: int = 0
+    group_tokens: int = 1024
+    round_to: int = 16  # of a group's length: in bf16, each new shape costs a compilation
+    room_per_edge: int = 1  # for queries, counted as `Recipe.room` is
+    even_rows: bool = False  # longer rows lose their easiest queries, so that little is padding
+
+
+SMOKE: Schedule = [(8, 8, 1.0)], 0.5
+ORIGINAL: Schedule = [(234_000, 64, 1.0)], 0
+
+DEFAULTS = {
+    "trees": Defaults(
+        queries=queries.leaves_first,
+        families={"uniform": 0.15, "deep": 0.7, "twin": 0.15},
+        orders=(0.6, 0.3, 0.1),
+        schedules={
+            "smoke": SMOKE,
+            "quick": ([(2400, 64, 0.7)], 0.35),
+            "full": ([(3000, 64, 0.7), (14900, 256, 0.7), (2100, 64, 0.7)], 0.25),
+            "original": ORIGINAL,
+        },
+        weight_decay=0.05,
+        second_layer=3,
+        hard_graphs=0.25,
+    ),
+    "scc": Defaults(
+        queries=queries.farthest_first,
+        families={"scc": 1.0},
+        orders=(0.8, 0.1, 0.1),
+        schedules={
+            "smoke": SMOKE,
+            "quick": ([(2600, 64, 0.7)], 0.5),
+            "full": ([(3000, 64, 1.0), (13900, 128, 0.6), (2100, 64, 0.6)], 0.4),
+            "original": ORIGINAL,
+        },
+        seed=3,  # selected: with some seeds, layer 0 attends to the goal only weakly
+    ),
+    "graphs": Defaults(
+        queries=queries.hard_forks,
+        families={
+            "two arms": 0.2,
+            "stars": 0.17,
+            "rivals": 0.21,
+            "dag": 0.15,
+            "scc": 0.17,
+            "deep": 0.06,
+            "twin": 0.025,
+            "uniform": 0.015,
+        },
+        orders=(0.7, 0.15, 0.15),
+        schedules={
+            "smoke": SMOKE,
+            "quick": ([(3000, 2, 1.0)], 0.3),
+            "full": ([(2000, 2, 1.0), (3000, 4, 0.7), (5000, 4, 0.7), (5000, 4, 0.5)], 0),
+            "original": ORIGINAL,
+        },
+        width=192,
+        learning_rate=4e-3,
+        weight_decay=0.02,
+        plain_weight=0.15,
+        most_watched=128,
+        first_reach={"arms": 3, "rivals": 2},
+        reviews=2,
+    ),
+    "language": Defaults(
+        queries=queries.hard_forks,
+        families={"two arms": 0.7, "stars": 0.16, "uniform": 0.05, "deep": 0.05, "scc": 0.04},
+        orders=(0.9, 0.05, 0.05),
+        schedules={
+            "smoke": ([(8, 1, 1.0)], 0.5),
+            "quick": ([(393, 2, 1.0), (657, 2, 0.5)], 1 / 3),
+            "full": ([(900, 2, 1.0), (1500, 2, 0.5), (600, 2, 0.25)], 1 / 3),
+        },
+        pretrained="openai-community/gpt2",
+        learning_rate=8e-4,
+        warmup=20,
+        log_intervals=((1000, 50), (10**9, 100)),
+        watched=("chains",),
+        most_watched=32,
+        first_reach={"arms": 2},  # before tuning it follows one rule, and no more
+        reviews=1,
+        group_tokens=448,
+        round_to=4,
+        room_per_edge=2,
+        even_rows=True,
+    ),
+}
+
+
+def schedule(
+    defaults: Defaults, preset: str, layers: int, nodes: int, grow: bool
+) -> tuple[list[Stage], float]:
+    """The stages, and the share of steps over which the rate falls."""
+    growth = [] if defaults.first_reach else _growth(defaults, layers, nodes)
+    if preset == "smoke":
+        growth = [stage._replace(steps=4, batch=8) for stage in growth[:1]]
+    (at_full_size, cooldown), every = defaults.schedules[preset], tuple(range(layers))
+    stages = [Stage(length, every, nodes, batch, rate) for length, batch, rate in at_full_size]
+    if grow:
+        return growth + stages, cooldown
+    if growth and preset != "original":  # the same number of steps and graphs as with growth
+        stages.insert(0, Stage(sum(stage.steps for stage in growth), every, nodes, growth[0].batch))
+    return stages, cooldown
+
+
+def _growth(defaults: Defaults, layers: int, nodes: int) -> list[Stage]:
+    """A layer and two nodes a stage, from two layers on six nodes.
+
+    The second of those two learns to look up the current node's children. With one head it can do
+    little else, so for trees it is layer 3, and the layers after it can use what it finds.
+    """
+    second = min(defaults.second_layer or layers, layers - 1)
+    joining = list(dict.fromkeys([0, second, *range(layers)]))
+    steps = [700, 400, 400, 400, *[500] * max(1, layers - 5), 200]
+    return [
+        Stage(length, tuple(sorted(joining[: 2 + index])), min(nodes, max(6, 4 + 2 * index)), 32)
+        for index, length in enumerate(steps)
+    ]
+
+
+def stretched(stages: list[Stage], steps: int) -> list[Stage]:
+    """Every stage shrinks or stretches alike."""
+    total = sum(stage.steps for stage in stages)
+    *early, last = (stage._replace(steps=stage.steps * steps // total) for stage in stages)
+    return [*early, last._replace(steps=steps - sum(stage.steps for stage in early))]
