@@ -7,11 +7,13 @@ from typing import Any, overload
 import matplotlib.figure
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.colorbar import Colorbar
 from matplotlib.colors import LinearSegmentedColormap
 from PIL import Image
 
 from helpers import files
-from helpers.drawing.labels import fonts, plain
+from helpers.drawing.labels import FONTS, plain
 
 # Okabe and Ito's colours, which are safe for colour-blind readers.
 BLUE, ORANGE, GREEN, RED, PINK, SKY = COLOURS = (
@@ -23,7 +25,27 @@ Size = tuple[float, float]  # width and height, in inches
 
 
 class Figure(matplotlib.figure.Figure):
-    """A figure that shows itself in a notebook without pyplot, in few bytes."""
+    """A figure that shows itself in a notebook without pyplot, and whose PDF is fit to publish."""
+
+    def colorbar(self, *args: Any, **options: Any) -> Colorbar:
+        """In vectors: matplotlib's own is a raster."""
+        bar = super().colorbar(*args, **options)
+        if bar.solids:
+            bar.solids.set(rasterized=False, edgecolor="face")
+        return bar
+
+    def savefig(self, fname: Any, **options: Any) -> None:
+        """With TrueType fonts. The layout, which costs more than the drawing, is not repeated."""
+        # A PdfPages embeds its fonts later, by the user's own setting, and the two must agree.
+        fonts = {} if isinstance(fname, PdfPages) else {"pdf.fonttype": 42, "ps.fonttype": 42}
+        if (engine := self.get_layout_engine()) and self.stale:
+            engine.execute(self)
+        self._layout_engine = None  # with any engine, even "none", matplotlib draws twice
+        try:
+            with matplotlib.rc_context(fonts):
+                super().savefig(fname, **options)
+        finally:
+            self._layout_engine, self.stale = engine, False
 
     def encode(self, format: str = "png", dpi: int = 90) -> bytes:
         """The picture as a file's bytes, which are the same whenever it is drawn."""
@@ -64,7 +86,32 @@ def figure(
     return fig, fig.subplots(rows, columns, **options)
 
 
+def panels(count: int, columns: int, size: Size, **options: Any) -> tuple[Figure, list[Axes]]:
+    """Whole rows of panels of one `size`, with room beside them for a key. Spare ones are blank."""
+    if not count:
+        raise ValueError("There is nothing to draw. Give at least one panel.")
+    rows = -(-count // columns)
+    whole = size[0] * columns + 0.6, size[1] * rows
+    fig, axes = figure(rows, columns, whole, squeeze=False, **options)
+    for ax in axes.flat[count:]:
+        ax.set_axis_off()
+    return fig, list(axes.flat)
+
+
+def shared_key(fig: Figure, title: str | None = None) -> None:
+    """One key beside the figure, of all that its panels draw, in place of each panel's own."""
+    entries = {}
+    for ax in fig.axes:
+        handles, names = ax.get_legend_handles_labels()
+        entries |= dict(zip(names, handles, strict=True))
+        if own := ax.get_legend():
+            own.remove()
+    style: dict[str, Any] = {"prop": {"family": FONTS, "size": 8}, "handlelength": 3}
+    place = "outside right center"
+    fig.legend(entries.values(), entries, loc=place, title=title, frameon=False, **style)
+
+
 def title(ax: Axes, text: str) -> None:
     """Give a panel a title, as plain text."""
     # Placing it by hand saves a layout pass.
-    ax.set_title(plain(text, 200), fontsize=10, family=fonts(text), y=1)
+    ax.set_title(plain(text, 200), fontsize=10, family=FONTS, y=1)

@@ -1,25 +1,32 @@
 """Heat maps and curves."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from itertools import groupby
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.image import AxesImage
+from matplotlib.axis import Axis
+from matplotlib.collections import Collection
+from matplotlib.transforms import ScaledTranslation
 from numpy.typing import ArrayLike
 
 from helpers.drawing import canvas, tokens
-from helpers.drawing.canvas import COLOURS, HEAT, SIGNED, Figure, figure
+from helpers.drawing.canvas import BLUE, COLOURS, HEAT, ORANGE, SIGNED, Figure, figure, panels
 from helpers.drawing.graphs import graph, graph_key
-from helpers.drawing.labels import fonts, plain, shorten
+from helpers.drawing.labels import FONTS, plain, shorten
+from helpers.drawing.tokens import Slot
 from helpers.models.batches import Batch
 from helpers.stats import Estimate
 from helpers.tasks.problems import Problem
 
 X = TypeVar("X")  # what a curve runs over: layers, steps or names
 Point = Estimate | tuple[float, float, float] | float  # a value, perhaps with its low and high
+REGIONS = {"edge list": "#777777", "goal": ORANGE, "path": BLUE}
+# Each has longer gaps than the one before, and hollow markers, so that no line hides another.
+DASHES = ("-", (0, (5, 2.5)), (0, (2.5, 3)), (0, (1, 2.2)), (0, (3, 6)), (0, (1, 5)), (0, (2, 9)))
+MARKERS = "os^Dv*"
 
 
 def heatmap(
@@ -32,36 +39,91 @@ def heatmap(
     signed: bool = False,
     limit: float = 1,
     numbers: bool = True,
-) -> AxesImage:
+) -> Collection:
     """A grid of colours up to `limit`, from zero or, if `signed`, from `-limit`.
 
-    A small grid shows its `numbers`. Give the result to `fig.colorbar` for a key.
+    `columns` and `rows` are labels, or a prompt's `tokens.slots`. The k-th is centred on k. A small
+    grid shows its `numbers`. Give the result to `fig.colorbar` for a key.
 
     >>> fig, ax = figure()
     >>> key = fig.colorbar(heatmap(ax, [[0.1, 0.9]], ["goal", "fork"]), label="effect")
     """
     grid = np.asarray(values, float)
+    across = _slots(columns if len(columns) else [""] * grid.shape[1])
+    down = _slots(rows if rows is not None and len(rows) else range(len(grid)))
+    x, y = _borders(across), _borders(down)
+    if grid.shape != (len(y) - 1, len(x) - 1):
+        raise ValueError(
+            f"Values of shape {grid.shape} do not fit labels for {len(y) - 1} rows and "
+            f"{len(x) - 1} columns. Give the batch that they were measured on, or a label for each."
+        )
     colours, low = (SIGNED, -limit) if signed else (HEAT, 0)
-    image = ax.imshow(grid, colours, vmin=low, vmax=limit, aspect="auto", interpolation="nearest")
-    for axis, labels in ((ax.xaxis, columns), (ax.yaxis, rows or range(len(grid)))):
-        many = len(labels) > 20
-        # Separators need no label, and the others are legible without them.
-        texts = {i: str(x) for i, x in enumerate(labels) if not (many and x == ",")}
-        short = shorten(texts.values(), 45)
-        shown = [plain(short[text], 60) for text in texts.values()]
-        axis.set_ticks(list(texts), shown, size=6.5 if many else 8, family=fonts("".join(shown)))
-        axis.set_tick_params(length=1.5, pad=1.5)
-    if len(columns) > 20:
+    # Most cells are as white as the page. Leaving them out keeps a map of vectors quick and small.
+    visible = np.ma.masked_where(~(abs(grid) >= limit / 256), grid)
+    cells = ax.pcolor(x, y, visible, cmap=colours, vmin=low, vmax=limit)
+    ax.set(xlim=(x[0], x[-1]), ylim=(y[-1], y[0]))
+    _label(ax.xaxis, across)
+    _label(ax.yaxis, down)
+    if len(across) > 20 or any(slot.region for slot in across):
         ax.tick_params("x", rotation=90)
-    elif any(len(str(label)) > 4 for label in columns):
+    elif any(len(slot.label) > 4 for slot in across):
         for label in ax.get_xticklabels():
             label.set(rotation=35, ha="right", rotation_mode="anchor")
-    for (y, x), value in np.ndenumerate(grid) if numbers and grid.shape[1] <= 14 else ():
-        if abs(value) >= 0.05 * limit:
-            ink = "white" if abs(value) > 0.6 * limit else "black"
-            ax.text(x, y, f"{value:.2f}", ha="center", va="center", fontsize=7, color=ink)
+    if numbers and len(across) == grid.shape[1] <= 14:
+        for row, column in np.argwhere(abs(grid) >= 0.05 * limit):
+            value = grid[row, column]
+            write_in_cell(ax, row, column, f"{value:.2f}", abs(value) / limit)
     canvas.title(ax, name)
-    return image
+    _mark_regions(ax, across, rows_too=down == across)
+    return cells
+
+
+def write_in_cell(ax: Axes, row: int, column: int, text: str, shade: float) -> None:
+    """In an ink that can be read on a cell whose `shade` is from 0 to 1."""
+    style = {"ha": "center", "va": "center", "size": 8, "family": FONTS, "in_layout": False}
+    ax.text(column, row, plain(text, None), style, color="white" if shade > 0.6 else "black")
+
+
+def _slots(labels: Sequence[object]) -> list[Slot]:
+    return [label if isinstance(label, Slot) else Slot(str(label)) for label in labels]
+
+
+def _borders(axis: list[Slot]) -> np.ndarray:
+    return np.cumsum([-0.5, *(1 / slot.cells for slot in axis for _ in range(slot.cells))])
+
+
+def _label(axis: Axis, slots: list[Slot]) -> None:
+    # Among many, separators need no label, and the others are legible without them.
+    unnamed = (Slot(""), Slot(",")) if len(slots) > 20 else (Slot(""),)
+    texts = {place: slot.label for place, slot in enumerate(slots) if slot not in unnamed}
+    short = shorten(texts.values(), 61)
+    axis.set_tick_params(length=0, pad=2)
+    shown = [plain(short[text], None) for text in texts.values()]
+    axis.set_ticks(list(texts), shown, size=tokens.FONT_SIZE, family=FONTS)
+
+
+def _mark_regions(ax: Axes, slots: list[Slot], rows_too: bool) -> None:
+    """A named bar over each region of a prompt, and faint lines down from its ends."""
+
+    def above(points: float) -> ScaledTranslation:
+        return ScaledTranslation(0, points / 72, ax.figure.dpi_scale_trans)
+
+    along_top, end, named = ax.get_xaxis_transform(), -0.5, {}
+    for region, run in groupby(slot.region for slot in slots):
+        begin, end = end, end + len(list(run))
+        if not (colour := REGIONS.get(region)):
+            continue
+        bar: dict[str, Any] = {"color": colour, "lw": 4, "solid_capstyle": "butt", "clip_on": False}
+        ax.plot([begin, end], [1, 1], transform=along_top + above(2), **bar)
+        ax.vlines([begin, end], *ax.get_ylim(), color=colour, lw=0.5, alpha=0.6)
+        if rows_too:
+            ax.plot([1, 1], [begin, end], transform=ax.get_yaxis_transform(), **bar)
+            ax.hlines([begin, end], *ax.get_xlim(), color=colour, lw=0.5, alpha=0.6)
+        # The goal's name ends with its bar and the path's begins with its own, so they never meet.
+        named[region] = (end, "right") if region == "goal" else (begin, "left")
+    for region, (x, side) in named.items():
+        ax.text(x, 1, region, transform=along_top + above(7), ha=side, size=9)
+        ax.title.set_transform(ax.transAxes + above(20))
 
 
 def heatmaps(tables: Mapping[str, pd.DataFrame], label: str, *, signed: bool = False) -> Figure:
@@ -73,27 +135,16 @@ def heatmaps(tables: Mapping[str, pd.DataFrame], label: str, *, signed: bool = F
     >>> heatmaps({"trees": table}, "attention").axes[0].get_ylabel()
     'layer'
     """
-    fig, axes = _panels(len(tables), min(2, len(tables)), 5.5, 3.5)
+    fig, axes = panels(len(tables), min(2, len(tables)), (5.5, 3.5))
     for ax, (name, table) in zip(axes, tables.items(), strict=False):
-        image = heatmap(ax, table, list(table.columns), list(table.index), name, signed=signed)
+        cells = heatmap(ax, table, list(table.columns), list(table.index), name, signed=signed)
         ax.set(xlabel=table.columns.name, ylabel=table.index.name)
-    fig.colorbar(image, ax=axes, pad=0.01, aspect=7 * fig.get_figheight(), label=label)
+    fig.colorbar(cells, ax=axes, pad=0.01, aspect=7 * fig.get_figheight(), label=label)
     return fig
 
 
-def _panels(count: int, columns: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
-    """Whole rows of panels of one size, with room for a colour bar. The spare ones are blank."""
-    if not count:
-        raise ValueError("There is nothing to draw. Give at least one panel.")
-    rows = -(-count // columns)
-    fig, axes = figure(rows, columns, (width * columns + 0.6, height * rows), squeeze=False)
-    for ax in axes.flat[count:]:
-        ax.set_axis_off()
-    return fig, list(axes.flat)
-
-
 def attention_grid(
-    panels: Mapping[str, ArrayLike],
+    patterns: Mapping[str, ArrayLike],
     labels: Batch | Sequence[str],
     columns: int = 2,
     signed: bool = False,
@@ -106,25 +157,19 @@ def attention_grid(
 
     >>> fig = attention_grid({"layer 0": [[1, 0], [0.3, 0.7]]}, ["0", ">1"], columns=1)
     """
-    if isinstance(labels, Batch):
-        side = max(3.5, tokens.inches(labels)) + tokens.label_inches(labels) + 0.8
-    else:
-        side = max(5, len(labels) / 11)
-    fig, axes = _panels(len(panels), columns, side, side)
-    image: ScalarMappable
-    for ax, (name, pattern) in zip(axes, panels.items(), strict=False):
-        if isinstance(labels, Batch):
-            image = tokens.token_map(ax, pattern, labels, None, name, signed=signed)
-            ax.set(xlabel=tokens.READ)
-        else:
-            image = heatmap(ax, pattern, labels, labels, name, signed=signed)
-            ax.set(xlabel="key: the token read")
-        ax.set(ylabel="query: the token reading")
-    if problem and len(panels) < len(axes):
+    axis = tokens.slots(labels) if isinstance(labels, Batch) else _slots(labels)
+    length, room = tokens.inches(axis)
+    side = max(3.5, length) + room + 0.8
+    fig, axes = panels(len(patterns), columns, (side, side))
+    for ax, (name, pattern) in zip(axes, patterns.items(), strict=False):
+        cells = heatmap(ax, pattern, axis, axis, name, signed=signed, numbers=False)
+        read = tokens.READ if isinstance(labels, Batch) else "key: the token read"
+        ax.set(xlabel=read, ylabel="query: the token reading")
+    if problem and len(patterns) < len(axes):
         graph(axes[-1], problem)
         graph_key(fig, "right")
     label = "difference in attention" if signed else "attention"
-    fig.colorbar(image, ax=axes, shrink=0.7 * columns / len(axes), pad=0.01, label=label)
+    fig.colorbar(cells, ax=axes, shrink=0.7 * columns / len(axes), pad=0.01, label=label)
     return fig
 
 
@@ -133,7 +178,8 @@ def curves(
 ) -> None:
     """A line for each series, with a band where its points have intervals.
 
-    Further keywords, such as `xlabel` and `yscale`, go to matplotlib's `Axes.set`.
+    A series with no values keeps its colour free, and is not in the key. Further keywords, such as
+    `xlabel` and `yscale`, go to matplotlib's `Axes.set`.
 
     >>> fig, ax = figure()
     >>> curves(ax, {"trees": {0: 0.1, 1: 0.9}}, xlabel="layer", ylabel="effect")
@@ -141,16 +187,24 @@ def curves(
     for index, (name, points) in enumerate(series.items()):
         values = [p[:3] if isinstance(p, tuple) else (p, p, p) for p in points.values()]
         value, low, high = np.array(values, float).reshape(-1, 3).T
-        colour, dashes = COLOURS[index % 6], ("-", "--", ":")[index // 6 % 3]
-        marker = "os^Dv*"[index % 6] if len(points) < 20 else ""
-        places = np.array(list(points))
-        ax.plot(places, value, dashes, color=colour, marker=marker, ms=4, label=name)
-        ax.fill_between(places, low, high, color=colour, alpha=0.2, linewidth=0)
+        if np.isnan(value).all():
+            continue
+        places, look = np.array(list(points)), series_look(index)
+        look["markevery"] = None if len(points) < 20 else (0.03 * index, 0.2)
+        ax.plot(places, value, ls=DASHES[index % len(DASHES)], label=plain(name, None), **look)
+        if (low < high).any():
+            ax.fill_between(places, low, high, color=look["color"], alpha=0.15, linewidth=0)
     whole = all(isinstance(x, int | np.integer) for points in series.values() for x in points)
     if whole and ax.get_xscale() == "linear":
         ax.locator_params("x", integer=True)
     canvas.title(ax, title)
     ax.set(**labels)
     ax.spines[["top", "right"]].set_visible(False)
-    if any(series):
-        ax.legend(fontsize=7.5, framealpha=0.7, edgecolor="none")
+    if ax.get_legend_handles_labels()[0]:
+        font = {"family": FONTS, "size": 8}
+        ax.legend(prop=font, handlelength=3, framealpha=0.7, edgecolor="none")
+
+
+def series_look(index: int) -> dict[str, Any]:
+    """The colour and the hollow marker of a figure's first series, its second, and so on."""
+    return {"color": COLOURS[index % 6], "marker": MARKERS[index % 6], "mfc": "none", "ms": 5}

@@ -1,24 +1,25 @@
 """A circuit, drawn as arrows between the roles of tokens, layer by layer."""
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
-from helpers.analysis.circuits import Circuit
-from helpers.analysis.roles import EDGE_ROLES
 from helpers.drawing.canvas import BLUE, GREEN, GREY, ORANGE, PINK, Figure, title
 
-ORDER = ("rest", *reversed(EDGE_ROLES), "goal", "colon", "path", "fork")  # as in a prompt
+if TYPE_CHECKING:
+    from helpers.analysis.circuits import Circuit
+
+LAST_ROLES = ("edges out of fork", "goal", "colon", "path", "fork")  # as in a prompt
 READERS = {"fork": BLUE, "path": GREEN, "colon": ORANGE}
 OTHER_READER = PINK
-MOST = 60  # messages drawn; more could not be read
+MOST = 60  # connections drawn; more could not be read
 
 
-def circuit_figure(circuit: Circuit) -> Figure:
-    """What `helpers.find_circuit` shows: the messages kept, over the checks on fresh pairs."""
+def circuit_figure(circuit: "Circuit") -> Figure:
+    """What `helpers.find_circuit` shows: the connections kept, over the checks on fresh pairs."""
     height = 1.2 + 0.7 * len(circuit.shifts)
     fig = Figure((10, height + 1.3), layout="constrained")
     above, below = fig.subplots(2, height_ratios=[height, 0.8])
@@ -28,14 +29,21 @@ def circuit_figure(circuit: Circuit) -> Figure:
     return fig
 
 
+def _place(role: str) -> int:
+    """Roles run from the rest, through the edges from the farthest back, to the fork."""
+    if role in LAST_ROLES:
+        return LAST_ROLES.index(role)
+    return -int(role.split()[1]) if role.endswith(" back") else -1000
+
+
 def _width(score: float) -> float:
     return 0.4 + 12 * min(abs(score), 0.5) ** 0.75
 
 
-def _arrows(ax: Axes, circuit: Circuit) -> None:
+def _arrows(ax: Axes, circuit: "Circuit") -> None:
     """Heads of one layer that join the same two roles share an arrow."""
     messages, (layers, heads) = circuit.messages.head(MOST), circuit.shifts.shape
-    roles = [role for role in ORDER if role in {*messages["query"], *messages["key"]}]
+    roles = sorted({*messages["query"], *messages["key"]}, key=_place)
     labelled = Counter[tuple[int, float]]()
     for (layer, query, key), shared in messages.groupby(["layer", "query", "key"], sort=False):
         score, colour = shared["score"].sum(), READERS.get(query, OTHER_READER)
@@ -60,13 +68,13 @@ def _arrows(ax: Axes, circuit: Circuit) -> None:
     ax.set(xlim=(-0.6, len(roles) - 0.6), xlabel="role of the token", ylabel="layer")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
-    name = f"{len(messages)} of {len(circuit.ranking):,} messages, from token read to token reading"
-    if len(circuit.messages) > MOST:
-        name = f"The strongest {MOST} of the {len(circuit.messages)} messages kept"
+    kept = f"{len(circuit.messages)} of {len(circuit.ranking):,} attention connections"
+    name = f"The strongest {MOST} of the {kept}" if len(circuit.messages) > MOST else kept
+    name += ", from token read to token reading"
     title(ax, name + "; heads are boxed at the tail" * (heads > 1))
 
 
-def _key(ax: Axes, circuit: Circuit) -> None:
+def _key(ax: Axes, circuit: "Circuit") -> None:
     queries = set(circuit.messages["query"])
     colours = {role: colour for role, colour in READERS.items() if role in queries}
     if queries - READERS.keys():
@@ -78,7 +86,7 @@ def _key(ax: Axes, circuit: Circuit) -> None:
     ax.legend(handles=lines, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
 
 
-def _checks(ax: Axes, circuit: Circuit) -> None:
+def _checks(ax: Axes, circuit: "Circuit") -> None:
     effects = {
         "all the others": circuit.without,
         "as many at random": circuit.random,

@@ -12,26 +12,33 @@ from typing import Any
 import ipywidgets as w
 
 from helpers import files
+from helpers.analysis.one_problem import can_compare, moves
 from helpers.arguments import checked
-from helpers.drawing import choices
 from helpers.drawing.canvas import RED
-from helpers.drawing.labels import node_names
+from helpers.drawing.labels import shorten
 from helpers.drawing.picture import LivePicture
-from helpers.drawing.readings import Part, part_name
-from helpers.drawing.typed import quoted, read_prompt, write_prompt
 from helpers.drawing.views import View
 from helpers.models.loading import load
 from helpers.models.planner import Planner, Posed
-from helpers.tasks.problems import Edge, Node, Problem
+from helpers.models.text_encoder import TextEncoder
+from helpers.tasks import prompts
+from helpers.tasks.changes import other_goals
+from helpers.tasks.problems import Node, Problem
+from helpers.tasks.prompts import node_names, quoted
 from helpers.tasks.sampling import ORDERS, arrange
 
 AS_GIVEN, OWN_MODEL = "as given", "this model"
 NOTHING = ""  # the value of a list in which nothing is chosen; no label is blank
-PLACE = ("layer", "head", "position")
+NO_COMPARISON = {"other goal": NOTHING, "rewire": NOTHING, "to leave": NOTHING}
+HINT = (
+    "<b>Try:</b> raise the layer and watch the purple move; click a node to make it the goal, or "
+    "untick a head to switch it off."
+)
 LISTS = {  # each list's name in `controls`, its words on screen, and its width in pixels
     "model": ("Model", 180),
     "family": ("Kind of graph", 175),
     "order": ("Edge order", 170),
+    "earlier": ("Typed before", 200),
     "start": ("Start", 130),
     "goal": ("Goal", 130),
     "other goal": ("Compare with another goal", 260),
@@ -57,10 +64,9 @@ def _controls() -> dict[str, Any]:
 
     controls = {name: w.Dropdown(**look(words, f"{px}px")) for name, (words, px) in LISTS.items()}
     words = "Prompt (edges|goal:start, then Enter)"
-    controls["prompt"] = w.Text(continuous_update=False, **look(words, "99%"))
-    # The picture shows these in its own way. Here they are for programs to read and set.
-    controls["switch off"] = w.SelectMultiple()
-    return controls | {name: w.IntSlider() for name in PLACE}
+    prompt = w.Text(continuous_update=False, **look(words, "auto"))
+    prompt.layout.flex = "1 1 400px"
+    return controls | {"prompt": prompt}
 
 
 class Explorer(w.VBox):
@@ -71,19 +77,23 @@ class Explorer(w.VBox):
         self.controls, self.picture, self.message = _controls(), LivePicture(), w.HTML()
         self._seeds = count(1)
         self._chosen: dict[str, Any] = {"model": OWN_MODEL, "order": AS_GIVEN}
-        self._fault = ""  # what is wrong with the text in the prompt box
+        self._typed: list[str] = []  # every prompt that the user gave, so that none is lost
+        self._fault = ""  # why the last of them is not drawn; while so, it stays in its box
         self._busy = False
-        super().__init__([*self._rows(), self.message, self.picture])
-        self.add_class("pc-explorer")  # by which picture.js knows its controls
+        self._hint = w.HTML(HINT)
+        # Of one height whatever it holds, so that a message never moves the picture.
+        notices = w.VBox([self.message, self._hint], layout={"height": "36px", "overflow": "auto"})
+        super().__init__([*self._rows(), notices, self.picture])
+        self.add_class("pc-explorer")  # by which picture.js and picture.css know its controls
 
         # Outside any callback, so that a fault here fails a headless run.
-        family = planner.task.families[0]
-        self._pose(planner, planner.check(problem) if problem else self._sample(planner, family))
+        self._pose(planner, planner.check(problem) if problem else self._sample(planner))
+        if problem:
+            self._typed.append(prompts.write(self._given))
         self._sync()
         for name, control in self.controls.items():
             control.observe(lambda change, name=name: self._set(name, change.new), "value")
-        self.picture.observe(self._moved, "place")
-        self.picture.on_msg(lambda widget, request, buffers: self._clicked(request))
+        self.picture.on_msg(lambda widget, request, buffers: self._set(*request))
 
     def __repr__(self) -> str:
         return "An interactive explorer: run this cell to use it."
@@ -93,40 +103,23 @@ class Explorer(w.VBox):
         """What is on screen."""
         return self.picture.view
 
-    @property
-    def comparison(self) -> w.Image:
-        """A still of the comparison, which is empty if there is none."""
-        return w.Image(value=self.view.comparison().encode() if self.view.other else b"")
-
     def _rows(self) -> list[w.HBox]:
         button = partial(w.Button, layout={"width": "auto"})
         sample, save = button(description="Sample a graph"), button(description="Save figure")
         sample.on_click(lambda _: self._set("family", self.controls["family"].value))
         save.on_click(lambda _: self._try(self._save))
         lists = [self.controls[name] for name in LISTS]
-        rows = [[*lists[:3], sample, save], [self.controls["prompt"]], lists[3:]]
+        rows = [[*lists[:3], sample, save], [self.controls["prompt"], lists[3]], lists[4:]]
         return [w.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
 
     # What the user does.
 
     def _set(self, name: str, value: Any) -> None:
+        """A control has a new value, or the picture asks for a `start`, a `goal` or a `toggle`."""
         self._try(partial(self._change, name, value))
 
-    def _clicked(self, request: dict[str, Any]) -> None:
-        """The picture asks for another start or goal, or to switch a part off or on."""
-        if "toggle" in request:
-            off = {*self.view.off} ^ {tuple(request["toggle"])}
-            self._set("switch off", [part_name(part) for part in off])
-        else:
-            self._set(request["role"], request["node"])
-
-    def _moved(self, change: Any) -> None:
-        """The picture has already redrawn itself, so the controls only follow."""
-        if not self._busy:
-            self._write_controls(dict(zip(PLACE, change.new, strict=True)))
-
     def _try(self, action: Callable[[], str | None]) -> None:
-        if self._busy:
+        if self._busy:  # `_sync` is setting the controls, and not the user
             return
         self._busy = self.picture.busy = True
         note = error_text = ""
@@ -140,71 +133,73 @@ class Explorer(w.VBox):
             self._busy = self.picture.busy = False
         errors = [text for text in dict.fromkeys([self._fault, error_text]) if text]
         lines = [f'<b style="color:{RED}">{html.escape(text)}</b>' for text in errors]
-        lines += [html.escape(note)] if note else []
-        self.message.value = "".join(f'<div style="line-height:1.3">{x}</div>' for x in lines)
+        self._say(" ".join([html.escape(note), *lines[::-1]]).strip())
+
+    def _say(self, markup: str) -> None:
+        self.message.value, self._hint.value = markup, "" if markup else HINT
 
     # What follows from it. Each returns a note for the user, if it has one.
 
     def _change(self, name: str, value: Any) -> str | None:
         view, given = self.view, self._given
-        if name in PLACE:
-            self.picture.place = [self.controls[axis].value for axis in PLACE]
-        elif name == "switch off":
-            off = tuple(part for text, part in self._parts().items() if text in value)
-            self.picture.show(replace(view, off=off))
-        elif name in ("other goal", "rewire", "to leave"):
+        if name in NO_COMPARISON:
             return self._compare(name, value)
-        elif name == "model":
+        if name == "model":
             return self._change_model(value)
-        elif name == "prompt":
-            self._read(value)
+        if name == "toggle":
+            off = [part for part in view.off if part != tuple(value)]
+            self.picture.show(replace(view, off=(*off, *{tuple(value)} - {*view.off})))
+        elif name in ("prompt", "earlier"):
+            self._read(value, view.planner)
         elif name == "family":
             self._pose(view.planner, self._sample(view.planner, value))
+            self._chosen[name] = value
         elif name == "order":
             self._pose(view.planner, given, value)
         else:
             ends = {"start": given.start, "goal": given.goal, name: self._nodes()[value]}
             self._pose(view.planner, Problem(given.edges, **ends))
-        self._chosen[name] = value
         return None
 
-    def _read(self, text: str) -> None:
+    def _read(self, text: str, planner: Planner) -> None:
         """An empty box gets back the prompt of the graph that is drawn."""
-        self._fault, planner = "", self.view.planner
+        self._fault = ""
         if not text.strip():
             return
+        self._typed = [*(earlier for earlier in self._typed if earlier != text), text]
         try:
-            self._pose(planner, planner.check(read_prompt(text, self.view.problem)), AS_GIVEN)
+            problem = prompts.parse(text, known=self._given.children)
+            self._pose(planner, planner.check(problem), AS_GIVEN)
         except ValueError as error:
             self._fault = str(error)
 
     def _change_model(self, name: str) -> str | None:
+        """It gets the prompt that the last model refused, or else the graph, or else a sample."""
         if name not in self.planners:
-            self.message.value = html.escape(f"Loading the {name} model…")
+            self._say(html.escape(f"Loading the {name} model…"))
             self.planners[name] = load(name.removeprefix("shipped "))
-        planner, problem, note = self.planners[name], self._given, None
-        if reason := _misfit(planner, problem):
-            note = f"Sampled a new graph in place of {write_prompt(problem)}. {reason}"
-            problem = self._sample(planner, planner.task.families[0])
-        self._pose(planner, problem)
+        planner, note = self.planners[name], None
+        if self._fault:
+            self._read(self._typed[-1], planner)
+        if self.view.planner is not planner:
+            if reason := _misfit(planner, self._given):
+                old = prompts.write(self._given)
+                self._typed = [old] * (old not in self._typed) + self._typed
+                note = f"Sampled a new graph: the last is under “Typed before”. {reason}"
+            self._pose(planner, self._sample(planner) if reason else self._given)
         self._chosen["model"] = name
         return note
 
     def _compare(self, name: str, value: str) -> str | None:
         """With another goal, or with one edge moved: choosing either clears the other."""
-        problem, other = self.view.problem, None
-        edge = self._chosen["rewire"] if name == "to leave" else NOTHING
-        if value and name == "other goal":
-            other = choices.with_goal(problem, self._nodes()[value])
-        elif value and name == "to leave":
-            other = choices.with_source(problem, self._edges()[edge], self._nodes()[value])
+        other = {"other goal": self._goals, "to leave": self._moves()}.get(name, {}).get(value)
         if other != self.view.other:
             self.picture.show(replace(self.view, other=other))
-        self._chosen |= {"other goal": NOTHING, "rewire": edge, "to leave": NOTHING, name: value}
+        self._chosen |= {name: value} if name == "to leave" else NO_COMPARISON | {name: value}
         return "Now choose the node that it is to leave." if value and name == "rewire" else None
 
-    def _sample(self, planner: Planner, family: str) -> Problem:
-        return planner.sample(family, 1, seed=next(self._seeds))[0]
+    def _sample(self, planner: Planner, family: str | None = None) -> Problem:
+        return planner.sample(family or planner.task.families[0], 1, seed=next(self._seeds))[0]
 
     def _pose(self, planner: Planner, given: Problem, order: str | None = None) -> None:
         """Show a problem, with its edges in `order`: by default, the one last chosen."""
@@ -216,11 +211,22 @@ class Explorer(w.VBox):
         if self.picture.scene and planner is self.view.planner:
             view = replace(view, layer=self.view.layer, head=self.view.head, off=self.view.off)
         self.picture.show(view)
-        self._given, self._fault = given, ""
-        self._goals = choices.other_goals(planner, problem)
-        self._movable = choices.movable_edges(planner, problem)
-        self._chosen |= {"order": order, "other goal": NOTHING, "rewire": NOTHING}
-        self._chosen["to leave"] = NOTHING
+        self._given = given
+        self._chosen |= NO_COMPARISON | {"order": order}
+
+        # What it can be compared with, each by the text that a list shows for it.
+        names, goals = node_names(problem.children), other_goals(problem)
+        self._goals = {
+            name: other
+            for node, name in names.items()
+            if node in goals
+            and can_compare(planner, problem, other := Problem(problem.edges, problem.start, node))
+        }
+        self._movable = {
+            f"{quoted(names[a])}>{quoted(names[b])}": (a, b)
+            for a, b in problem.edges
+            if any(moves(planner, problem, (a, b)))
+        }
 
     def _save(self) -> str:
         if self._fault:
@@ -238,65 +244,47 @@ class Explorer(w.VBox):
     def _nodes(self) -> dict[str, Node]:
         return {name: node for node, name in node_names(self.view.problem.children).items()}
 
-    def _edges(self) -> dict[str, Edge]:
-        names = node_names(self.view.problem.children)
-        return {f"{quoted(names[a])}>{quoted(names[b])}": (a, b) for a, b in self._movable}
-
-    def _parts(self) -> dict[str, Part]:
-        config = self.view.planner.config
-        heads = (*range(config.heads), None)
-        parts = [(layer, head) for layer in range(config.layers) for head in heads]
-        return {part_name(part): part for part in parts}
+    def _moves(self) -> dict[str, Problem]:
+        """The problems in which the chosen edge leaves another node."""
+        edge = self._movable.get(self._chosen["rewire"])
+        moved = dict(moves(self.view.planner, self.view.problem, edge)) if edge else {}
+        return {name: moved[node] for name, node in self._nodes().items() if node in moved}
 
     def _sync(self) -> None:
         """Make the controls say what is drawn. A faulty prompt is kept, to be corrected."""
-        view, config = self.view, self.view.planner.config
-        names, families = node_names(view.problem.children), view.planner.task.families
-        edge = self._edges().get(self._chosen["rewire"])
-        sources = choices.other_sources(view.planner, view.problem, edge) if edge else ()
+        problem, families = self.view.problem, self.view.planner.task.families
+        names = node_names(problem.children)
         options = {
             "model": (OWN_MODEL, *(f"shipped {name}" for name in files.SHIPPED)),
-            "family": families,
+            "family": tuple(families),
             "order": (AS_GIVEN, *ORDERS),
+            "earlier": _or_nothing(self._typed[::-1], "(choose)"),
             "start": tuple(names.values()),
             "goal": tuple(names.values()),
-            "other goal": _or_nothing(names[node] for node in self._goals),
-            "rewire": _or_nothing(self._edges()),
-            "to leave": _or_nothing(names[node] for node in sources),
-            "switch off": tuple(self._parts()),
+            "other goal": _or_nothing(self._goals),
+            "rewire": _or_nothing(self._movable),
+            "to leave": _or_nothing(self._moves()),
         }
         for name, offered in options.items():
             if tuple(self.controls[name].options) != offered:
                 self.controls[name].options = offered
-            self.controls[name].disabled = offered == _or_nothing([])
-        for name, size in zip(PLACE, (config.layers, config.heads, view.steps), strict=True):
-            self.controls[name].max = size - 1
+            self.controls[name].disabled = len(offered) == 1
 
-        values = self._chosen | dict(zip(PLACE, self.picture.place, strict=True))
+        values = self._chosen | {"start": names[problem.start], "goal": names[problem.goal]}
         values["family"] = values["family"] if values.get("family") in families else families[0]
-        values["start"], values["goal"] = names[view.problem.start], names[view.problem.goal]
-        values["switch off"] = tuple(map(part_name, view.off))
-        typed = self.controls["prompt"].value
-        values["prompt"] = typed if self._fault else write_prompt(view.problem)
-        self._write_controls(values)
-
-    def _write_controls(self, values: dict[str, Any]) -> None:
-        """Set their values, without taking that for the user's doing."""
-        was_busy, self._busy = self._busy, True
-        try:
-            for name, value in values.items():
-                self.controls[name].value = value
-        finally:
-            self._busy = was_busy
+        values["prompt"] = self._typed[-1] if self._fault else prompts.write(problem)
+        for name, value in (values | {"earlier": NOTHING}).items():
+            self.controls[name].value = value
 
 
-def _or_nothing(names: Iterable[str]) -> tuple[tuple[str, str], ...]:
-    return (("(none)", NOTHING), *((name, name) for name in names))
+def _or_nothing(names: Iterable[str], none: str = "(none)") -> tuple[tuple[str, str], ...]:
+    return ((none, NOTHING), *((shown, name) for name, shown in shorten(names, 81).items()))
 
 
 def _misfit(planner: Planner, problem: Problem) -> str | None:
     """Why a newly chosen model should not keep this problem."""
-    if planner.task.in_words and not any(isinstance(node, str) for node in problem.children):
+    has_words = any(isinstance(node, str) for node in problem.children)
+    if isinstance(planner.encoder, TextEncoder) and not has_words:
         return "This model reads words, and that graph's labels are numbers."
     try:
         planner.check(problem)

@@ -1,5 +1,6 @@
 """Problems drawn as graphs, and the key to their colours."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Literal
@@ -14,16 +15,19 @@ from matplotlib.text import Text
 from matplotlib.typing import ColorType
 
 from helpers.drawing.canvas import BLUE, HEAT, PINK, RED, Figure, Size, figure, title
-from helpers.drawing.labels import fonts, plain
+from helpers.drawing.labels import FONTS, plain, shown_names
 from helpers.drawing.layout import CORNER, FONT_SIZE, Box, Route, lay_out
 from helpers.tasks.problems import Edge, Node, Path, Problem
 
 START, GOAL, OUTLINE = "#7FD6B8", "#F7C560", "#444"
 # What `graph_key` calls each kind of mark. Matplotlib's own legends pass over a label with a `_`.
-KEY: dict[str, tuple[str, ColorType, float, Literal["-", "--"]]] = {  # name, colour, width, dashes
+KEY: dict[
+    str, tuple[str, ColorType, float, Literal["-", "--", ":"]]
+] = {  # name, colour, width, dashes
     "_path": ("shortest path", BLUE, 1.8, "-"),
     "_edge": ("other edge", "#888888", 0.9, "-"),
-    "_changed": ("changed edge", PINK, 1.8, "-"),
+    "_changed": ("moved edge", PINK, 1.8, "-"),
+    "_removed": ("where it was", PINK, 1.2, ":"),
     "_wrong": ("model's wrong step", RED, 1.5, "--"),
     "_attention": ("attention (wider is more)", colormaps[HEAT](0.55), 8, "-"),
 }
@@ -44,6 +48,7 @@ def edge_kinds(problem: Problem, path: Path | None, like: Problem | None = None)
     kinds = {edge: "path" if edge in true else "edge" for edge in problem.edges}
     if like:
         kinds |= {edge: "changed" for edge in problem.edges if edge not in like.edges}
+        kinds |= {edge: "removed" for edge in like.edges if edge not in problem.edges}
     for source, target in pairwise(path or ()):
         if source != target and {source, target} <= problem.children.keys():
             closer = source in problem.distance and target in problem.right_steps(source)
@@ -65,7 +70,7 @@ def graph(
     """The start is green, the goal orange and the path blue; a `path` that errs is dashed red.
 
     `heat` paints edges and `rings` nodes, from 0 to 1. With `like`, the nodes stay where they are
-    in that problem's drawing, and the edges that it lacks are pink.
+    in that problem's drawing, and the edges that differ are pink.
 
     >>> fig, ax = figure()
     >>> graph(ax, Problem([(0, 1), (0, 2)], start=0, goal=2), "a fork")
@@ -78,20 +83,26 @@ def graph(
             _curve(ax, route, ec=_glow(share), lw=4 + 12 * share, label="_attention", zorder=0)
         _, colour, width, dashes = KEY[f"_{kind}"]
         _curve(ax, route, ec=colour, lw=width, ls=dashes, label=f"_{kind}")
-        ax.add_artist(Polygon(route.arrow, color=colour, lw=0.5, clip_on=False))
+        ax.add_artist(Polygon(route.arrow, color=colour, lw=0.5, clip_on=False, in_layout=False))
     fills = {problem.start: START, problem.goal: GOAL}
-    for node in problem.children:
+    for node in dict.fromkeys([*problem.children, *(like or problem).children]):
         box = layout.boxes[node]
         if (share := (rings or {}).get(node, 0)) > 0.02:
             _box(ax, box, color=_glow(share), lw=4 + 12 * share, label="_attention", zorder=0)
         _box(ax, box, fc=fills.get(node, "white"), ec=OUTLINE, lw=0.8, zorder=3)
         text = plain("\n".join(box.lines), 200)
-        label = _Label(box.x, box.y, text, family=fonts(text), ha="center", va="center", zorder=4)
+        label = _Label(box.x, box.y, text, family=FONTS, ha="center", va="center", zorder=4)
         ax.add_artist(label).set_in_layout(False)
     left, top, width, height = layout.frame
     ax.set(xlim=(left, left + width), ylim=(top + height, top), aspect="equal", anchor="N")
     ax.set_axis_off()
     title(ax, name)
+
+
+def inches(problem: Problem) -> Size:
+    """The size of a panel in which its labels can be read: they are then of 8 points."""
+    _, _, width, height = lay_out(problem).frame
+    return 8 / FONT_SIZE * width / 72, 8 / FONT_SIZE * height / 72
 
 
 def _glow(share: float) -> ColorType:
@@ -107,7 +118,7 @@ def _curve(ax: Axes, route: Route, **style: Any) -> None:
 def _box(ax: Axes, box: Box, **style: Any) -> None:
     corner = box.x - box.width / 2, box.y - box.height / 2
     shape = f"round,pad=0,rounding_size={CORNER}"
-    ax.add_artist(FancyBboxPatch(corner, box.width, box.height, shape, **style))
+    ax.add_artist(FancyBboxPatch(corner, box.width, box.height, shape, in_layout=False, **style))
 
 
 def graph_key(fig: Figure, side: Literal["left", "center", "right"] = "center") -> None:
@@ -137,7 +148,7 @@ def graph_key(fig: Figure, side: Literal["left", "center", "right"] = "center") 
 def graph_row(problems: Sequence[Problem], names: Sequence[str], size: Size = (11, 4)) -> Figure:
     """Problems side by side, each under its name, with a key.
 
-    >>> fig = graph_row(helpers.sample("deep", 2), ["one tree", "another"])
+    >>> fig = graph_row([Problem([(0, 1), (0, 2)], start=0, goal=2)], ["a fork"])
     """
     fig, axes = figure(1, len(problems), size, squeeze=False)
     for ax, problem, name in zip(axes.flat, problems, names, strict=True):
@@ -153,9 +164,11 @@ def failures(wrong: Sequence[tuple[Problem, Path]], most: int = 2) -> Figure | N
     """
     if not (shown := wrong[:most]):
         return None
-    fig, axes = figure(1, len(shown), (1 + 5 * len(shown), 3.8), squeeze=False)
+    width, height = map(max, zip((5, 3), *(inches(problem) for problem, _ in shown), strict=True))
+    fig, axes = figure(1, len(shown), (1 + width * len(shown), height + 0.8), squeeze=False)
     for ax, (problem, path) in zip(axes.flat, shown, strict=True):
-        steps = ">".join("?" if node is None else str(node) for node in path)
-        graph(ax, problem, f"the model says {steps}", path=path)
+        names = shown_names(problem.children) | {None: "?"}
+        steps = ">".join(names.get(node, str(node)) for node in path)
+        graph(ax, problem, textwrap.fill(f"the model says {steps}", int(11 * width)), path=path)
     graph_key(fig)
     return fig

@@ -1,64 +1,48 @@
-"""Users' labels as text in a figure: in any script, never mathematics, and never two alike."""
+"""Users' labels as text in a picture: in any script, never mathematics, and never two alike."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache, lru_cache
 
 from matplotlib import font_manager
-from matplotlib.ft2font import FT2Font
 from matplotlib.textpath import text_to_path
 
 from helpers.tasks.problems import Node
+from helpers.tasks.prompts import node_names
 
-FONT = "DejaVu Sans"  # it comes with matplotlib
-
-
-@cache
-def _font_files() -> list[str]:
-    """Looked up afresh, since matplotlib's own list lacks any font installed after it."""
-    installed = sorted(font_manager.findSystemFonts(), key=lambda f: ("Regular" not in f, f))
-    return [font_manager.findfont(FONT), *installed]
+FALLBACKS = ("Noto Sans CJK JP", "Noto Sans Devanagari", "Noto Sans Thai", "Arial Unicode MS")
+# matplotlib takes each character from the first of these that has it. It comes with the first.
+FONTS = ["DejaVu Sans", *(f for f in FALLBACKS if f in font_manager.get_font_names())]
+ISOLATE, POP = "\N{FIRST STRONG ISOLATE}", "\N{POP DIRECTIONAL ISOLATE}"
 
 
 @cache
-def _font_with(character: str) -> str | None:
-    if character.isascii():
-        return FONT if character.isprintable() else None
-    for file in _font_files():
-        try:
-            font = FT2Font(file)
-        except (OSError, RuntimeError):  # a kind of font that matplotlib cannot read
-            continue
-        if font.scalable and font.get_char_index(ord(character)):
-            font_manager.fontManager.addfont(file)
-            return font.family_name
-    return None
+def _drawable(character: str) -> bool:
+    fonts = (font_manager.get_font(font_manager.findfont(family)) for family in FONTS)
+    return character == "\n" or any(font.get_char_index(ord(character)) for font in fonts)
 
 
-def fonts(text: str) -> list[str]:
-    """Font families that between them have all of a text's characters."""
-    return list(dict.fromkeys(filter(None, [FONT, *map(_font_with, text)])))
-
-
-def plain(label: object, longest: int = 14) -> str:
+def plain(label: object, longest: int | None = 14) -> str:
     """A user's label as text: never mathematics, and never wider than the plot.
 
-    A character that no installed font has is written as its code, and not as an empty box.
+    A character that none of `FONTS` has is written as its code, and not as an empty box.
 
     >>> plain("Trafalgar Square", longest=10)
     'Trafalgar…'
     """
-    text = str(label)
-    text = text if len(text) <= longest else text[: longest - 1] + "…"
-    known = (c if c == "\n" or _font_with(c) else c.encode("unicode_escape").decode() for c in text)
+    text = str(label).replace(ISOLATE, "\u200e").replace(POP, "\u200e")  # a mark that fonts have
+    if longest and len(text) > longest:
+        text = text[: longest - 1] + "…"
+    known = (c if _drawable(c) else c.encode("unicode_escape").decode() for c in text)
     return "".join(known).replace("$", r"\$")
 
 
 @lru_cache(maxsize=4096)
 def width(text: str, size: float) -> float:
     """Of one line, in the units of the font's size."""
-    shown = plain(text, len(text)).replace(r"\$", "$")
-    font = font_manager.FontProperties(family=fonts(shown), size=size)
+    shown = plain(text.replace("\n", " "), None).replace(r"\$", "$")
+    font = font_manager.FontProperties(family=FONTS, size=size)
     return text_to_path.get_text_width_height_descent(shown, font, ismath=False)[0]
 
 
@@ -75,12 +59,14 @@ def shorten(texts: Iterable[str], longest: int) -> dict[str, str]:
     return short | {text: f"{short[text]} ({n})" for n, text in enumerate(alike, 1)}
 
 
-def node_names(nodes: Iterable[Node]) -> dict[Node, str]:
-    """Each node's label, quoted only where two would otherwise read alike.
+def isolated(text: str) -> str:
+    """Fenced off if it runs right to left, or it would turn a path of such labels round."""
+    turns = any(unicodedata.bidirectional(c) in ("R", "AL", "AN", "RLE", "RLO") for c in text)
+    return f"{ISOLATE}{text}{POP}" if turns else text
 
-    >>> list(node_names([1, "1", "one"]).values())
-    ['1', "'1'", 'one']
-    """
-    nodes = sorted(nodes, key=lambda node: (len(str(node)), str(node), type(node).__name__))
-    uses = Counter(map(str, nodes))
-    return {node: repr(node) if uses[str(node)] > 1 else str(node) for node in nodes}
+
+def shown_names(nodes: Iterable[Node], longest: int = 61) -> dict[Node, str]:
+    """Each node's label, fit to stand in a line of text beside others."""
+    names = node_names(nodes)
+    short = shorten(names.values(), longest)
+    return {node: isolated(short[name]) for node, name in names.items()}

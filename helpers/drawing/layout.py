@@ -13,15 +13,18 @@ from typing import NamedTuple
 import networkx as nx
 import numpy as np
 import pygraphviz
+from numpy.typing import ArrayLike
 
 from helpers.drawing import labels
 from helpers.tasks.problems import Edge, Node, Problem
+from helpers.tasks.prompts import node_names
 
 Point = tuple[float, float]
 FONT_SIZE, LINE_HEIGHT = 11, 13
 SIDE = 22  # of a node with a short label
 CORNER = 7  # the radius of a node's corners
 GAP = 20  # between nodes: room for an arrow
+ARROW = 7  # the length of an arrowhead
 LANE = 3.5  # how far aside an edge moves, if another runs the opposite way
 MARGIN = 12  # around the graph: room for attention, and for an edge that goes round the outside
 ROOM = (440, 260)  # a usual panel, which a long graph is folded to fit
@@ -69,13 +72,13 @@ def lay_out(problem: Problem, like: Problem | None = None, more: Iterable[Edge] 
     """
     model = like or problem
     # The names are part of the key, since 1, 1.0 and True are equal and read differently.
-    base = _best(frozenset(model.edges), tuple(labels.node_names(model.children).items()))
+    base = _best(frozenset(model.edges), tuple(node_names(model.children).items()))
     missing = [edge for edge in (*problem.edges, *more) if edge not in base.routes]
     if not missing:
         return base
     boxes = dict(base.boxes)
     left, top, _, height = base.frame
-    for node, box in _boxes(labels.node_names(problem.children)).items():
+    for node, box in _boxes(node_names(problem.children)).items():
         if node not in boxes:  # it goes in a row underneath
             boxes[node] = box._replace(x=left + box.width / 2, y=top + height + box.height / 2)
             left += box.width + GAP
@@ -107,7 +110,7 @@ def _candidates(boxes: dict[Node, Box], edges: list[Edge]) -> Iterator[Layout]:
     yield ranked
     if nx.is_branching(graph):
         for rows in (2, 3, 4):
-            yield _graphviz("nop", _folded(ranked.boxes, rows), edges)
+            yield _folded(ranked, rows)
     else:
         yield _graphviz("neato", boxes, edges)
 
@@ -123,24 +126,51 @@ def _boxes(names: Mapping[Node, str]) -> dict[Node, Box]:
     return boxes
 
 
-def _folded(boxes: Mapping[Node, Box], rows: int) -> dict[Node, Box]:
-    """A left-to-right layout cut into rows, which run right and left in turn."""
-    columns = sorted({round(box.x) for box in boxes.values()})
+def _folded(tree: Layout, rows: int) -> Layout:
+    """A left-to-right layout cut into rows, each turned half round from the last, like a ribbon.
+
+    The edges that join two rows make U-turns one inside another, so that none cross.
+    """
+    columns = sorted({round(box.x) for box in tree.boxes.values()})
+    column = {node: columns.index(round(box.x)) for node, box in tree.boxes.items()}
     per_row = -(-len(columns) // rows)
-    pitch = max(box.width for box in boxes.values()) + GAP
-    folded, top = {}, 0.0
+    boxes, routes, shift, top = {}, {}, np.zeros(2), 0.0
+    turning: dict[Edge, np.ndarray] = {}  # the curves that the last row left unfinished
     for row, first in enumerate(range(0, len(columns), per_row)):
-        own = columns[first : first + per_row]
-        turn = -1 if row % 2 else 1
-        part = {node: box for node, box in boxes.items() if round(box.x) in own}
-        shift = top - min(turn * box.y - box.height / 2 for box in part.values())
-        for node, box in part.items():
-            column = own.index(round(box.x))
-            # A row that runs back begins a little further out, so that its edges clear the last.
-            x = column if turn > 0 else per_row - 1 - column + 0.5
-            folded[node] = box._replace(x=x * pitch, y=turn * box.y + shift)
-        top = max(box.y + box.height / 2 for box in folded.values()) + GAP
-    return {node: folded[node] for node in boxes}
+        side, end = (-1) ** row, first + per_row
+        # The next row's first column counts too, since the edges to it begin their turn there.
+        reached = [box for node, box in tree.boxes.items() if first <= column[node] <= end]
+        if row:
+            shift[0] -= 2 * side * (min(box.x - box.width / 2 for box in reached) - GAP / 2)
+        shift[1] = top - min(side * box.y - box.height / 2 for box in reached)
+        top = shift[1] + max(side * box.y + box.height / 2 for box in reached) + GAP / 2
+        for node, box in tree.boxes.items():
+            if first <= column[node] < end:
+                boxes[node] = box._replace(x=shift[0] + side * box.x, y=shift[1] + side * box.y)
+        routes |= _u_turns(turning, boxes, -side)
+        turning = {}
+        for (a, b), route in tree.routes.items():
+            if first <= column[a] < end:
+                curve, arrow = (shift + side * np.array(points) for points in route)
+                routes[a, b] = Route(_points(curve), _points(arrow))
+                turning |= {(a, b): curve} if column[b] >= end else {}
+    return Layout({node: boxes[node] for node in tree.boxes}, routes, _frame(boxes, routes))
+
+
+def _u_turns(
+    curves: Mapping[Edge, np.ndarray], boxes: Mapping[Node, Box], side: int
+) -> dict[Edge, Route]:
+    """Each curve carried on, on the right (`side` 1) or the left, and back into its target."""
+    tips = {(a, b): boxes[b].x + side * boxes[b].width / 2 for a, b in curves}
+    ends = [side * x for edge, curve in curves.items() for x in (curve[-1, 0], tips[edge])]
+    outer, routes = side * (max(ends, default=0) + ARROW), {}
+    for edge, curve in curves.items():
+        above, below = curve[-1, 1], boxes[edge[1]].y
+        bulge, base = outer + side * 0.3 * (below - above), (tips[edge] + side * ARROW, below)
+        out, back = [curve[-1], *[(outer, above)] * 2], [(outer, below), base, base]
+        turn = [(bulge, above), (bulge, below), (outer, below)]
+        routes[edge] = _route([*curve, *out, *turn, *back], (tips[edge], below))
+    return routes
 
 
 def _graphviz(program: str, boxes: Mapping[Node, Box], edges: list[Edge]) -> Layout:
@@ -157,7 +187,7 @@ def _graphviz(program: str, boxes: Mapping[Node, Box], edges: list[Edge]) -> Lay
     # Routing round circles would take several times as long as round boxes.
     graph.node_attr.update(label="", shape="box", fixedsize="true")
     widest = max(box.width for box in boxes.values())
-    graph.edge_attr.update(arrowsize=0.7, len=(0.6 * widest + 1.6 * GAP) / INCH)
+    graph.edge_attr.update(arrowsize=ARROW / 10, len=(0.6 * widest + 1.6 * GAP) / INCH)
     nodes = list(boxes)
     for number, box in enumerate(boxes.values()):
         graph.add_node(number, width=box.width / INCH, height=box.height / INCH)
@@ -171,7 +201,10 @@ def _graphviz(program: str, boxes: Mapping[Node, Box], edges: list[Edge]) -> Lay
     for node, item in zip(nodes, drawn["objects"], strict=True):
         x, y = _point(item["pos"])
         placed[node] = boxes[node]._replace(x=x, y=y)
-    routes = {(nodes[e["tail"]], nodes[e["head"]]): _route(e["pos"]) for e in drawn["edges"]}
+    routes = {}
+    for edge in drawn["edges"]:
+        tip, *curve = map(_point, edge["pos"].split())  # the arrow's tip is written first
+        routes[nodes[edge["tail"]], nodes[edge["head"]]] = _route(curve, tip)
     routes |= {(a, b): _kept_right(routes[a, b]) for a, b in routes if (b, a) in routes}
     return Layout(placed, routes, _frame(placed, routes))
 
@@ -181,22 +214,23 @@ def _point(text: str) -> Point:
     return round(float(x), 1), round(-float(y), 1)
 
 
-def _route(text: str) -> Route:
-    """Graphviz writes the tip of the arrow first, and then the curve up to the arrow's base."""
-    tip, *curve = map(_point, text.split())
-    base = np.array(curve[-1])
+def _points(points: ArrayLike) -> list[Point]:
+    return [(x, y) for x, y in np.round(points, 1).tolist()]
+
+
+def _route(curve: ArrayLike, tip: Point) -> Route:
+    """A curve, with an arrowhead from its end to `tip`."""
+    base = np.array(curve)[-1]
     along = np.array(tip) - base
     across = 3.2 * along[::-1] * (1, -1) / np.hypot(*along)
-    corners = np.round([base + across, tip, base - across], 1).tolist()
-    return Route(curve, [(x, y) for x, y in corners])
+    return Route(_points(curve), _points([base + across, tip, base - across]))
 
 
 def _kept_right(route: Route) -> Route:
     """One side of a two-way street. Graphviz would draw both on the same line."""
     along = np.subtract(route.arrow[1], route.curve[0])
     aside = LANE * along[::-1] * (-1, 1) / np.hypot(*along)
-    curve, arrow = (np.round(points + aside, 1).tolist() for points in route)
-    return Route([(x, y) for x, y in curve], [(x, y) for x, y in arrow])
+    return Route(_points(route.curve + aside), _points(route.arrow + aside))
 
 
 def _frame(

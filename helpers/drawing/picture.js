@@ -10,9 +10,13 @@ const MARKS = {
   here: "standing here",
   path: "shortest path",
   edge: "other edge",
-  changed: "moved edge",
+  removed: "edge that moves",
+  changed: "where it moves to",
   wrong: "model's wrong step",
 };
+
+const HINT = "raise the layer and watch the purple move; point at an edge or a token for its share.";
+const LEGIBLE = 0.92; // the graph is drawn no smaller than this, until the reader zooms out
 
 const range = (count) => [...Array(count).keys()];
 const clamp = (value, count) => Math.max(0, Math.min(value, count - 1));
@@ -76,26 +80,33 @@ export class Picture {
       ask(request);
     };
     this.moved = moved;
+    this.zoom = 1;
     element.replaceChildren(this.root);
   }
 
   show(scene, place) {
     const focused = this.root.contains(document.activeElement) && document.activeElement.dataset.key;
+    const sameGraph = String(this.scene?.graph.frame) === String(scene.graph.frame);
+    const scrolled = [this.pane, this.grid].map((part) => [part?.scrollLeft, part?.scrollTop]);
+    if (!sameGraph) this.zoom = 1;
     this.scene = scene;
     this.attention = unpack(scene.attention);
     this.readout = html("div", { class: "pc-readout", role: "status" });
     this.marks = { nodes: [], edges: [], tokens: [], cells: [], switches: [], changes: [] };
-    this.root.classList.toggle("pc-comparing", Boolean(scene.comparison));
+    // What a click can lengthen comes after what is clicked, so nothing moves under the pointer.
     this.root.replaceChildren(
-      this.heading(),
+      this.live ? "" : html("div", {}, html("b", {}, "Try: "), HINT),
       this.sliders(),
       html("div", { class: "pc-panels" }, this.graph(), this.overview()),
+      this.summary(),
       this.key(),
       this.readout,
       scene.comparison ? this.comparison() : "",
       this.tokens(),
     );
     this.draw(place);
+    if (sameGraph) [this.pane, this.grid].forEach((part, index) => part.scrollTo(...scrolled[index]));
+    else this.centre();
     if (focused) this.root.querySelector(`[data-key="${focused}"]`)?.focus({ preventScroll: true });
   }
 
@@ -106,15 +117,9 @@ export class Picture {
 
   // The parts of the picture, built once for each scene.
 
-  heading() {
-    const { model, summary, right, off } = this.scene;
-    const [whole, truth] = summary.split("\nTrue path: ");
-    const steps = whole.split(" → ");
-    const wanders = !right && steps.length > 9; // and would fill the screen
-    const said = wanders ? [...steps.slice(0, 8), "and so on"].join(" → ") : whole;
-    const hint = this.live
-      ? "click a node to make it the goal, or untick a head to switch it off."
-      : "point at an edge or a token for its share.";
+  summary() {
+    const { model, off, comparison } = this.scene;
+    const answer = ({ summary, right }) => html("span", { class: right ? "" : "pc-alert" }, summary);
     const chips = off.map(([layer, head]) =>
       html(
         "button",
@@ -124,16 +129,11 @@ export class Picture {
     );
     return html(
       "div",
-      {},
-      html("div", {}, html("b", {}, "Try: "), `raise the layer and watch the purple move; ${hint}`),
-      html(
-        "div",
-        { class: "pc-summary" },
-        html("b", {}, `Model: ${model}. `),
-        html("span", { class: right ? "" : "pc-alert" }, said),
-        right ? "" : `. True path: ${truth}`,
-        chips.length ? [html("b", { class: "pc-alert" }, " Switched off: "), chips] : "",
-      ),
+      { class: "pc-summary" },
+      html("b", {}, `Model: ${model}. `),
+      answer(this.scene),
+      chips.length ? [html("b", { class: "pc-alert" }, " Switched off: "), chips] : "",
+      comparison && html("div", {}, answer(comparison)),
     );
   }
 
@@ -146,11 +146,29 @@ export class Picture {
       const value = html("b");
       input.dataset.key = `slider-${axis}`;
       input.disabled = size === 1;
-      input.oninput = () => this.move(this.place.with(axis, input.valueAsNumber));
+      input.oninput = () => {
+        this.move(this.place.with(axis, input.valueAsNumber));
+        if (axis === 2) this.centre();
+      };
       this.inputs.push({ input, value });
       return html("label", {}, name, input, value);
     });
-    return html("div", { class: "pc-sliders" }, rows);
+    const zoom = html("input", { type: "range", min: 0.3, max: 3, step: 0.1, "aria-label": "Zoom" });
+    zoom.value = this.zoom;
+    zoom.dataset.key = "zoom";
+    zoom.oninput = () => {
+      this.zoom = zoom.valueAsNumber;
+      this.pane.style.setProperty("--zoom", this.zoom);
+      this.centre();
+    };
+    return html("div", { class: "pc-sliders" }, rows, html("label", {}, "Zoom", zoom));
+  }
+
+  // Of a graph that is larger than its pane, show where the model stands.
+  centre() {
+    const node = this.marks.nodes[this.scene.steps[this.place[2]].node].element;
+    const [at, pane] = [node, this.pane].map((element) => element.getBoundingClientRect());
+    this.pane.scrollBy(at.x - pane.x - pane.width / 2, at.y - pane.y - pane.height / 2);
   }
 
   graph() {
@@ -163,9 +181,11 @@ export class Picture {
     rove(this.marks.nodes.map((mark) => mark.element));
     this.caption = html("div", { class: "pc-caption" });
     const picture = svg("svg", { viewBox: frame.join(" "), role: "group" }, glows, drawn);
-    picture.style.minHeight = `${Math.min(0.7 * frame[3], 270)}px`; // a large graph stays legible
     picture.setAttribute("aria-label", "The graph, with attention painted on it");
-    return html("div", { class: "pc-graph" }, this.caption, picture);
+    this.pane = html("div", { class: "pc-pane" }, picture);
+    this.pane.style.setProperty("--zoom", this.zoom);
+    const style = `--width: ${LEGIBLE * frame[2]}px; --height: ${LEGIBLE * frame[3]}px`;
+    return html("div", { class: "pc-graph", style }, this.caption, this.pane);
   }
 
   edge({ name, kind, curve, arrow }, index, glows) {
@@ -189,7 +209,7 @@ export class Picture {
     return this.pointable(element, groups, describe);
   }
 
-  node({ name, role, x, y, width, height, lines }, index, glows) {
+  node({ key, name, role, x, y, width, height, lines }, index, glows) {
     const { fontSize, lineHeight, corner } = this.scene.graph;
     const box = { x: x - width / 2, y: y - height / 2, width, height, rx: corner };
     const glow = glows.appendChild(svg("rect", { class: "pc-glow", ...box }));
@@ -203,7 +223,7 @@ export class Picture {
     const kind = { class: `pc-node pc-${role}`, role: this.live ? "button" : "img" };
     const element = svg("g", { ...kind, ...names }, svg("rect", box), texts);
     if (this.live) {
-      const choose = (event) => this.ask({ role: event.shiftKey ? "start" : "goal", node: name });
+      const choose = (event) => this.ask([event.shiftKey ? "start" : "goal", key]);
       element.onclick = choose;
       element.onkeydown = (event) => {
         if (!["Enter", " "].includes(event.key)) return;
@@ -221,10 +241,9 @@ export class Picture {
   }
 
   overview() {
-    const { layers, heads } = this.scene;
+    const { layers, heads, fewHeads, groups, graph } = this.scene;
     const label = (text) => html("span", { class: "pc-axis" }, text);
-    const wordy = heads <= 6;
-    const top = [label(wordy ? "" : "head"), range(heads).map((h) => label(wordy ? `head ${h}` : `${h}`))];
+    const top = [label("head"), range(heads).map((head) => label(`${head}`))];
     const rows = range(layers).map((layer) => [
       label(`layer ${layer}`),
       range(heads).map((head) => this.cell(layer, head)),
@@ -232,14 +251,21 @@ export class Picture {
     ]);
     rove(this.marks.cells.map((cell) => cell.button), heads);
     if (this.live) rove(this.marks.switches, heads + 1);
-    const grid = html("div", { class: "pc-grid" }, top, this.live && label("MLP"), rows);
+    // A cell is wide enough for anything that it could name, so that no two are cut to one text.
+    const names = groups.slice(0, graph.listed).map((group) => group.brief);
+    names.push(...graph.nodes.map((node) => `path: ${node.brief}`));
+    const text = fewHeads ? Math.max(...names.map((name) => textWidth(name, 11))) : 2;
+    const width = Math.ceil(text) + (this.live ? 19 : 6);
+    this.grid = html("div", { class: "pc-grid" }, top, this.live && label("MLP"), rows);
     const mlp = this.live ? "auto" : "";
-    grid.style.gridTemplateColumns = `auto repeat(${heads}, minmax(0, 1fr)) ${mlp}`;
-    grid.classList.toggle("pc-dense", !wordy);
-    const text = wordy
-      ? "The edge or node each head reads most. Click to show a head."
-      : "Each head's attention to its main edge or node. Click one.";
-    return html("div", { class: "pc-overview" }, html("div", { class: "pc-caption" }, text), grid);
+    this.grid.style.gridTemplateColumns = `auto repeat(${heads}, minmax(${width}px, 1fr)) ${mlp}`;
+    this.grid.classList.toggle("pc-dense", !fewHeads);
+    const caption = fewHeads
+      ? "The edge or node each head reads most. Click one."
+      : "Each head's share for its main edge or node. Click one.";
+    const style = `flex-basis: ${Math.max(310, 90 + heads * (width + 2))}px`;
+    const heading = html("div", { class: "pc-caption" }, caption);
+    return html("div", { class: "pc-overview", style }, heading, this.grid);
   }
 
   cell(layer, head) {
@@ -306,7 +332,7 @@ export class Picture {
   }
 
   comparison() {
-    const { tokens, edges, effect, fork, gained, lost } = this.scene.comparison;
+    const { tokens, columns, edges, effect, fork, gained, lost } = this.scene.comparison;
     const less = unpack(lost);
     this.difference = unpack(gained).map((more, index) => more - less[index]);
     const square = (token, describe) => {
@@ -340,7 +366,9 @@ export class Picture {
       html("span", { class: "pc-axis pc-tall" }, "token"),
       this.columnLabels(),
     );
-    map.style.gridTemplateColumns = `auto repeat(${tokens.length}, minmax(0, 1fr))`;
+    // Every column is as wide, and an edge's tokens share one.
+    const tracks = columns.map(({ cells }) => `repeat(${cells}, minmax(${12 / cells}px, ${1 / cells}fr))`);
+    map.style.gridTemplateColumns = `max-content ${tracks.join(" ")}`;
     map.style.setProperty("--row", `${Math.floor(11 / every)}px`);
     const text =
       `Patching, with every part on: how far one token, copied from this problem into the other, ` +
@@ -349,24 +377,15 @@ export class Picture {
     return html("div", {}, html("div", { class: "pc-caption" }, text, key), map);
   }
 
-  // There is no room to name every column, so those with an effect are named, largest first.
+  // They stand on end if the longest would not fit its column.
   columnLabels() {
-    const { tokens, effect } = this.scene.comparison;
-    const strengths = tokens.map((_, token) => Math.max(...effect.map((row) => Math.abs(row[token]))));
-    this.difference.forEach((change, index) => {
-      const token = index % tokens.length; // after them, any on which a head's attention moves much
-      strengths[token] = Math.max(strengths[token], 0.1 * Math.abs(change));
+    const { columns } = this.scene.comparison;
+    const room = ((this.root.clientWidth || 800) - 70) / columns.length;
+    const upright = columns.some(({ label }) => textWidth(label, 10) > room);
+    return columns.map(({ label, cells, region }) => {
+      const look = { class: "pc-column", style: `grid-column: span ${cells}`, "data-region": region };
+      return html("span", look, html("span", { class: upright ? "pc-upright" : "" }, label));
     });
-    const columnWidth = ((this.root.clientWidth || 800) - 60) / tokens.length;
-    const room = (token) => (textWidth(tokens[token], 10) + 4) / 2 / columnWidth;
-    const named = [];
-    for (const token of range(tokens.length).sort((a, b) => strengths[b] - strengths[a])) {
-      const clear = named.every((other) => Math.abs(other - token) >= room(other) + room(token));
-      if (clear && strengths[token] >= 0.05) named.push(token);
-    }
-    return tokens.map((text, token) =>
-      html("span", { class: "pc-column" }, named.includes(token) && html("span", {}, text)),
-    );
   }
 
   // What changes with the layer, the head and the position. None of it needs Python.
@@ -377,7 +396,7 @@ export class Picture {
   }
 
   draw(place) {
-    const { layers, heads, steps, graph, groups } = this.scene;
+    const { layers, heads, steps, graph, groups, mostRead, fewHeads } = this.scene;
     this.place = [layers, heads, steps.length].map((size, axis) => clamp(place[axis], size));
     const [layer, head, position] = this.place;
     const step = steps[position];
@@ -389,7 +408,7 @@ export class Picture {
       input.value = this.place[axis];
       value.textContent = axis === 2 ? `${position}, at node ${here}` : this.place[axis];
     });
-    const off = this.isOff(layer, head) ? " It is off, so nothing hears it." : "";
+    const off = this.isOff(layer, head) ? " It is switched off." : "";
     this.caption.textContent = `What layer ${layer}, head ${head} reads at node ${here}.${off}`;
     for (const mark of [...this.marks.edges, ...this.marks.nodes]) {
       const share = this.total(mark.groups);
@@ -405,14 +424,13 @@ export class Picture {
       element.classList.toggle("pc-later", token > step.token);
     });
     for (const cell of this.marks.cells) {
-      const shares = this.byGroup(this.read(cell.layer, cell.head)).slice(0, -1); // not the rest
-      const most = Math.max(...shares);
-      cell.groups[0] = shares.indexOf(most);
-      const name = groups[cell.groups[0]].name;
+      const group = (cell.groups[0] = mostRead[cell.layer][cell.head][position]);
+      const most = group < 0 ? 0 : this.byGroup(this.read(cell.layer, cell.head))[group];
+      const gift = group < 0 ? "no edge or node 1%" : `${percent(most)} to ${groups[group].name}`;
+      const text = `Layer ${cell.layer}, head ${cell.head} gives ${gift}.`;
       const isOff = this.isOff(cell.layer, cell.head);
-      const text = `Layer ${cell.layer}, head ${cell.head} gives ${percent(most)} to ${name}.`;
       shade(cell.element, isOff ? 0 : most);
-      cell.button.textContent = isOff ? "off" : heads <= 6 ? name : "";
+      cell.button.textContent = !fewHeads ? "" : isOff ? "off" : (groups[group]?.brief ?? "");
       cell.button.setAttribute("aria-label", isOff ? `${text} It is switched off.` : text);
       cell.button.setAttribute("aria-pressed", cell.layer === layer && cell.head === head);
     }
@@ -454,7 +472,7 @@ export class Picture {
   }
 
   toggle(layer, head) {
-    this.ask({ toggle: [layer, head] });
+    this.ask(["toggle", [layer, head]]);
   }
 
   // Pointing at something, with the mouse or the keyboard, lights up its counterparts.
@@ -511,6 +529,7 @@ function render({ model, el }) {
   model.on("change:busy", () => picture.setBusy(model.get("busy")));
   document.addEventListener("focusin", keepKeys);
   show();
+  requestAnimationFrame(() => picture.centre()); // once it is on the page, and has a size
 }
 
 export default { render };

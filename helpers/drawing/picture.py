@@ -11,10 +11,12 @@ import traitlets
 from torch import Tensor
 
 from helpers.drawing.graphs import edge_kinds
-from helpers.drawing.labels import node_names
+from helpers.drawing.labels import shown_names
 from helpers.drawing.layout import CORNER, FONT_SIZE, LINE_HEIGHT, lay_out
-from helpers.drawing.views import View
+from helpers.drawing.tokens import token_label
+from helpers.drawing.views import BRIEF, FEW_HEADS, View, model_name
 from helpers.models.planner import Planner, Posed
+from helpers.tasks.prompts import node_names
 
 SCRIPT = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
 STYLE = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
@@ -44,17 +46,12 @@ class LivePicture(anywidget.AnyWidget):
         drawn = scene(view)
         self._view = view
         with self.hold_sync():
-            self.place = [view.layer, view.head, min(view.position, view.steps - 1)]
+            self.place = [view.layer, view.head, view.step]
             self.scene = drawn
 
     @property
     def view(self) -> View:
         return self._view.at(*self.place)
-
-    @property
-    def value(self) -> bytes:
-        """A still of the picture, as a PNG."""
-        return self.view.figure().encode()
 
 
 def standalone(planner: Planner, problem: Posed) -> str:
@@ -75,38 +72,45 @@ def scene(view: View) -> Scene:
 
     Nodes are numbered in the order of `node_names`, and edges in the order of the prompt.
     """
-    reading, config = view.reading, view.planner.config
-    names = node_names(view.problem.children)
-    number = {node: index for index, node in enumerate(names)}
+    walk, config = view.walk, view.planner.config
+    number = {node: index for index, node in enumerate(node_names(view.problem.children))}
+    groups = zip(view.group_names(), view.group_names(BRIEF), walk.group_nodes, strict=True)
+    said, _, truth = view.summary().rpartition("\n")
+    right = view.problem.is_shortest(walk.path)
     return {
-        "model": reading.model,
-        "summary": view.summary(),
-        "right": view.problem.is_shortest(reading.path),
+        "model": model_name(view.planner),
+        "summary": said if right else f"{said}. {truth}",
+        "right": right,
         "layers": config.layers,
         "heads": config.heads,
+        "fewHeads": config.heads <= FEW_HEADS,
         "off": [list(part) for part in view.off],
         "graph": _graph(view),
-        "tokens": reading.batch.labels(),
-        "tokenGroups": reading.token_groups.tolist(),
-        "groups": [{"name": name, "node": number.get(node)} for name, node in reading.groups],
+        "tokens": list(map(token_label, walk.batch.labels())),
+        "tokenGroups": walk.token_groups.tolist(),
+        "groups": [{"name": a, "brief": b, "node": number.get(node)} for a, b, node in groups],
         "steps": [
             {"token": token, "node": number[node]}
-            for token, node in zip(reading.steps.tolist(), reading.path, strict=False)
+            for token, node in zip(walk.steps.tolist(), walk.path, strict=False)
         ],
-        "attention": _bytes(reading.attention),
+        "attention": _bytes(walk.attention),
+        "mostRead": walk.most_read.tolist(),
         "comparison": _comparison(view) if view.other else None,
     }
 
 
 def _graph(view: View) -> Scene:
     problem, other = view.problem, view.other or view.problem
-    kinds = edge_kinds(problem, view.reading.path)
+    kinds = edge_kinds(problem, view.walk.path)
     kinds |= {edge: "changed" for edge in other.edges if edge not in problem.edges}
-    layout, names = lay_out(problem, more=kinds), node_names(problem.children)
+    kinds |= {edge: "removed" for edge in problem.edges if edge not in other.edges}
+    layout = lay_out(problem, more=kinds)
+    names, brief = shown_names(problem.children), shown_names(problem.children, BRIEF)
     roles = {other.goal: "other-goal", problem.start: "start", problem.goal: "goal"}
     nodes = [
-        {"name": name, "role": roles.get(node), **layout.boxes[node]._asdict()}
-        for node, name in names.items()
+        {"key": key, "name": names[node], "brief": brief[node], "role": roles.get(node)}
+        | layout.boxes[node]._asdict()
+        for node, key in node_names(problem.children).items()
     ]
     edges = [
         {"name": f"{names[a]}>{names[b]}", "kind": kind, **layout.routes[a, b]._asdict()}
@@ -118,11 +122,14 @@ def _graph(view: View) -> Scene:
 
 
 def _comparison(view: View) -> Scene:
-    patch, batch, difference = view.compared
+    patch, both, difference, paths = view.compared
     return {
-        "tokens": patch.labels,
-        "edges": batch.edge_index[0].tolist(),
-        "fork": str(patch.path[-1]),
+        "summary": view.other_summary(),
+        "right": patch.corrupted.is_shortest(paths[1]),
+        "tokens": list(map(token_label, patch.labels)),
+        "columns": [slot._asdict() for slot in view.compared_slots()],
+        "edges": both.edge_index[0].tolist(),
+        "fork": shown_names(view.problem.children)[patch.path[-1]],
         "effect": patch.effect.double().round(decimals=2).tolist(),
         "gained": _bytes(difference),
         "lost": _bytes(-difference),

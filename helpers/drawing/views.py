@@ -2,26 +2,59 @@
 
 import io
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path as FilePath
 from typing import Any
 
+import torch
 from matplotlib.axes import Axes
 from PIL import Image
 
 from helpers import files
-from helpers.drawing import canvas, charts, graphs, readings, tokens
+from helpers.analysis import one_problem
+from helpers.analysis.one_problem import Comparison, Part, Walk
+from helpers.drawing import canvas, charts, graphs, labels, tokens
 from helpers.drawing.canvas import ORANGE, Figure
-from helpers.drawing.labels import fonts, node_names, plain
-from helpers.drawing.readings import Comparison, Part, Reading
-from helpers.models.batches import Batch
+from helpers.drawing.labels import FONTS, plain, shown_names
+from helpers.drawing.tokens import Slot
 from helpers.models.planner import Planner
-from helpers.tasks.problems import Problem
+from helpers.tasks.problems import Node, Path, Problem
+
+BRIEF = 13  # the most characters of a node's label in a cell of the grid of heads
+FEW_HEADS = 6  # with more, a cell has no room for text
+
+
+def model_name(planner: Planner) -> str:
+    if planner.path is None:
+        if tokenizer := getattr(planner.encoder, "tokenizer", None):
+            return str(tokenizer.name_or_path)
+        return "handbuilt" if "design" in planner.info else f"unsaved, for {planner.task.name}"
+    is_adapter = planner.path.name == files.ADAPTER  # which is known by its folder's name
+    name = planner.path.parent.name if is_adapter else planner.path.name.removesuffix(files.SUFFIX)
+    changed = planner.path.is_file() and not planner.is_as_stored
+    return f"{name}, changed since it was loaded" if changed else name
+
+
+def _spell(problem: Problem, path: Iterable[Node]) -> list[str]:
+    names = shown_names(problem.children) | {None: "?"}
+    return [names.get(node, str(node)) for node in path]
+
+
+def _verdict(problem: Problem, path: Path) -> str:
+    return "right" if problem.is_shortest(path) else "wrong"
 
 
 @dataclass(frozen=True)
 class View:
+    """One head's attention, from one node of a model's own path.
+
+    >>> print(View(helpers.load("trees"), Problem([(0, 1), (0, 2)], start=0, goal=2)).summary())
+    Model's path (right): 0 → 2 (100%) → stop (100%)
+    True path: 0 → 2
+    """
+
     planner: Planner
     problem: Problem
     layer: int = 0
@@ -31,15 +64,15 @@ class View:
     other: Problem | None = None  # the corrupted problem to compare with
 
     @cached_property
-    def reading(self) -> Reading:
+    def walk(self) -> Walk:
         """Kept for this view alone, so that the next one sees any change to the model."""
-        return readings.read(self.planner, self.problem, self.off)
+        return one_problem.walk(self.planner, self.problem, self.off)
 
     @cached_property
     def compared(self) -> Comparison:
         if self.other is None:
             raise ValueError("There is nothing to compare with. Give the view an `other` problem.")
-        return readings.compare(self.planner, self.problem, self.other)
+        return one_problem.compare(self.planner, self.problem, self.other)
 
     def at(self, layer: int, head: int, position: int) -> "View":
         """Another place in the same run of the model."""
@@ -48,114 +81,130 @@ class View:
         return moved
 
     @property
-    def steps(self) -> int:
-        return len(self.reading.steps)
+    def step(self) -> int:
+        """The position, or the last that the model's path has."""
+        return min(self.position, len(self.walk.steps) - 1)
 
-    @property
-    def prompt(self) -> str:
-        """The problem in the model's own numbering, which `solve` accepts."""
-        number, problem = self.planner.config.layout.numbering(self.problem), self.problem
-        edges = [(number[a], number[b]) for a, b in problem.edges]
-        return str(Problem(edges, number[problem.start], number[problem.goal]))
-
-    @property
-    def _step(self) -> int:
-        return min(self.position, self.steps - 1)
+    # In words.
 
     def summary(self) -> str:
         """The model's path, with the probability that it gave each step, and the true path."""
-        path, names = self.reading.path, node_names(self.problem.children) | {None: "?"}
-        said = [names.get(node, str(node)) for node in path] + ["stop"]
-        chosen = zip(said[1:], self.reading.chances, strict=False)
+        start, *said = [*_spell(self.problem, self.walk.path), "stop"]
+        chosen = zip(said, self.walk.chances, strict=False)
         steps = " ".join(f"→ {name} ({chance:.0%})" for name, chance in chosen)
-        mark = "right" if self.problem.is_shortest(path) else "wrong"
-        true = " → ".join(names[node] for node in self.problem.path)
-        return f"Model's path ({mark}): {said[0]} {steps}\nTrue path: {true}"
+        verdict = _verdict(self.problem, self.walk.path)
+        true = " → ".join(_spell(self.problem, self.problem.path))
+        return f"Model's path ({verdict}): {start} {steps}\nTrue path: {true}"
+
+    def other_summary(self) -> str:
+        """How the other problem differs, and the model's path there."""
+        ours, other, path = self.problem, self.compared.patch.corrupted, self.compared.paths[1]
+        changes = [f"the goal {_spell(other, [other.goal])[0]}"] * (other.goal != ours.goal) + [
+            f"{'>'.join(_spell(other, new))} in place of {'>'.join(_spell(ours, old))}"
+            for old, new in zip(ours.edges, other.edges, strict=True)
+            if old != new
+        ]
+        return (
+            f"The other problem has {' and '.join(changes)}. Model's path there "
+            f"({_verdict(other, path)}): {' → '.join(_spell(other, path))}"
+        )
+
+    def group_names(self, longest: int = 61) -> list[str]:
+        """Of the walk's groups of tokens."""
+        names = shown_names(self.problem.children, longest)
+        edges = [f"{names[a]}>{names[b]}" for a, b in self.problem.edges]
+        walked = [f"path: {names[node]}" for node in self.walk.batch.paths[0]]
+        return [*edges, f"goal: {names[self.problem.goal]}", *walked, "the other tokens"]
+
+    def compared_slots(self) -> list[Slot]:
+        """The columns of the patching map, with both problems' labels where they differ."""
+        both = zip(*(tokens.slots(self.compared.both[[row]]) for row in (0, 1)), strict=True)
+        return [a if a == b else a._replace(label=f"{a.label} / {b.label}") for a, b in both]
+
+    # In pictures.
 
     def paint(self, ax: Axes) -> None:
         """Attention on the graph: edges with their separators, and query tokens on their nodes."""
-        reading = self.reading
-        shares = reading.shares[self.layer, self.head, self._step].tolist()
+        shares = self.walk.shares[self.layer, self.head, self.step].tolist()
         heat = dict(zip(self.problem.edges, shares, strict=False))  # the edges come first
-        rings = dict.fromkeys(self.problem.children, 0.0)
-        for group, share in zip(reading.groups, shares, strict=True):
-            if group.node is not None:
-                rings[group.node] += share
-        node = reading.path[self._step]
-        name = f"what layer {self.layer}, head {self.head} reads at node {node}"
-        graphs.graph(ax, self.problem, name, path=reading.path, heat=heat, rings=rings)
+        rings = dict.fromkeys(self.walk.group_nodes, 0.0)
+        for node, share in zip(self.walk.group_nodes, shares, strict=True):
+            rings[node] += share
+        here = _spell(self.problem, self.walk.path)[self.step]
+        name = f"what layer {self.layer}, head {self.head} reads at node {here}"
+        graphs.graph(ax, self.problem, name, path=self.walk.path, heat=heat, rings=rings)
 
     def figure(self) -> Figure:
         """The graph, every head's main target, and this head's attention along the whole path."""
-        reading = self.reading
-        parts = ", ".join(map(readings.part_name, self.off))
-        off = f"Switched off: {parts}." if parts else "Nothing is switched off."
-        fig, axes = self._panels(f"{off}\n{self.summary()}", reading.batch, self.steps)
+        parts = [f"layer {n} {'MLP' if head is None else f'head {head}'}" for n, head in self.off]
+        off = f"Switched off: {', '.join(parts)}." if parts else "Nothing is switched off."
+        columns = tokens.slots(self.walk.batch)
+        rows = _spell(self.problem, self.walk.batch.paths[0])
+        cell = max(labels.width(name, 8) + 8 for name in self.group_names(BRIEF)[:-1]) / 72
+        heads = self.planner.config.heads
+        beside = 1.2 + heads * (cell if heads <= FEW_HEADS else 0.3)
+        fig, axes = self._panels(f"{off}\n{self.summary()}", beside, columns, len(rows))
         self.paint(axes["graph"])
         self._overview(axes["beside"])
 
-        below = axes["below"]
+        below, seen = axes["below"], self.walk.attention[self.layer, self.head]
         name = f"layer {self.layer}, head {self.head}, at every node of the model's path"
-        rows = reading.path[: self.steps]
-        seen = reading.attention[self.layer, self.head]
-        image = tokens.token_map(below, seen, reading.batch, rows, name)
-        below.axhspan(self._step, self._step + 1, fill=False, edgecolor=ORANGE, lw=1.5)
+        cells = charts.heatmap(below, seen, columns, rows, name)
+        below.axhspan(self.step - 0.5, self.step + 0.5, fill=False, edgecolor=ORANGE, lw=1.5)
         below.set(xlabel=tokens.READ, ylabel="standing at")
-        fig.colorbar(image, ax=[axes["beside"], below], label="attention", pad=0.01, aspect=40)
+        fig.colorbar(cells, ax=[axes["beside"], below], label="attention", pad=0.01, aspect=40)
         graphs.graph_key(fig)
         return fig
 
     def _overview(self, ax: Axes) -> None:
-        # The last group, of tokens that stand for nothing in the graph, is left out.
-        shares, targets = self.reading.shares[:, :, self._step, :-1].max(-1)
-        layers, heads = shares.shape
-        name = f"the edge or node each head reads most, at {self.reading.path[self._step]}"
-        charts.heatmap(ax, shares, range(heads), None, name, numbers=False)
-        for layer in range(layers):
-            for head in range(heads):
-                target = self.reading.groups[targets[layer, head]].name
-                text = "OFF" if (layer, head) in self.off else target if heads <= 6 else ""
-                ink = "white" if shares[layer, head] > 0.6 else "black"
-                style = {"ha": "center", "va": "center", "size": 8, "family": fonts(text)}
-                ax.text(head, layer, plain(text, 60 // heads), style, color=ink)
+        shares = self.walk.shares[:, :, self.step, :-1].amax(-1)
+        heads, names = shares.shape[1], [*self.group_names(BRIEF)[:-1], ""]  # -1 picks the blank
+        charts.heatmap(ax, shares, range(heads), None, "what each head reads most", numbers=False)
+        for layer, row in enumerate(self.walk.most_read[:, :, self.step].tolist()):
+            for head, group in enumerate(row):
+                text = "OFF" if (layer, head) in self.off else names[group] * (heads <= FEW_HEADS)
+                charts.write_in_cell(ax, layer, head, text, float(shares[layer, head]))
         corners = (self.head - 0.5, self.head + 0.5), self.layer - 0.5, self.layer + 0.5
         ax.fill_between(*corners, facecolor="none", edgecolor=ORANGE, lw=2, clip_on=False)
         ax.set(xlabel="head (the one shown is outlined)", ylabel="layer")
 
     def comparison(self) -> Figure:
         """The patching map and the attention difference, with every part switched on."""
-        patch, batch, difference = self.compared
-        note = "Nothing is switched off in a comparison."
-        fig, axes = self._panels(note, batch, len(patch.effect) + 1)
-        graphs.graph(axes["graph"], patch.clean, "clean")
-        graphs.graph(axes["beside"], patch.corrupted, "corrupted", like=patch.clean)
+        (patch, _, difference, paths), columns = self.compared, self.compared_slots()
+        layers, clean, corrupted = len(patch.effect), patch.clean, patch.corrupted
+        note = f"Nothing is switched off in a comparison.\n{self.other_summary()}"
+        fig, axes = self._panels(note, graphs.inches(clean)[0], columns, layers + 1)
+        graphs.graph(axes["graph"], clean, "clean", path=paths[0])
+        graphs.graph(axes["beside"], corrupted, "corrupted", path=paths[1], like=clean)
 
-        values = [*patch.effect.tolist(), difference[self.layer, self.head].tolist()]
-        rows = [*(f"layer {layer}" for layer in range(len(patch.effect))), "attention"]
+        values = torch.cat([patch.effect, difference[self.layer, self.head][None]])
+        rows = [*(f"layer {layer}" for layer in range(layers)), "attention"]
         name = (
             f"the effect of patching each layer and token; last, the attention of layer "
             f"{self.layer}, head {self.head} at the fork, clean minus corrupted"
         )
         below = axes["below"]
-        image = tokens.token_map(below, values, batch, rows, name, signed=True)
-        below.axhline(len(patch.effect), color="black", lw=1)
-        below.set(xlabel="token of the clean prompt (an edge's tokens share a label)")
-        fig.colorbar(image, ax=below, label="effect (0 corrupted, 1 clean)", pad=0.01)
+        cells = charts.heatmap(below, values, columns, rows, name, signed=True)
+        below.axhline(layers - 0.5, color="black", lw=1)
+        below.set(xlabel="token, clean / corrupted (an edge's tokens share a label)")
+        fig.colorbar(cells, ax=below, label="effect (0 corrupted, 1 clean)", pad=0.01)
         graphs.graph_key(fig)
         return fig
 
-    def _panels(self, note: str, batch: Batch, rows: int) -> tuple[Figure, dict[str, Axes]]:
-        """Two panels over a wide one, under a heading that names the model."""
-        width = max(12, tokens.inches(batch) + 2)
-        lines = f"Model: {self.reading.model}. {note}".splitlines()
+    def _panels(
+        self, note: str, beside: float, columns: list[Slot], rows: int
+    ) -> tuple[Figure, dict[str, Axes]]:
+        """The graph and a panel `beside` inches wide, over a heat map, all with legible labels."""
+        (across, down), (length, room) = graphs.inches(self.problem), tokens.inches(columns)
+        widths = [max(5.5, across), max(5.5, beside)]
+        heights = [max(3.2, down, 0.17 * self.planner.config.layers), 0.3 + 0.18 * rows]
+        width = max(sum(widths) + 1, length + 2)
+        lines = f"Model: {model_name(self.planner)}. {note}".splitlines()
         wrapped = [part for line in lines for part in textwrap.wrap(line, int(12 * width))]
-        heights = [0.28 * width, 0.3 + 0.18 * rows]
-        size = width, sum(heights) + 1.8 + tokens.label_inches(batch) + 0.16 * len(wrapped)
-        fig = Figure(size, layout="constrained")
-        heading = "\n".join(wrapped)
-        fig.suptitle(plain(heading, 9999), x=0.01, ha="left", size=9, family=fonts(heading))
+        fig = Figure((width, sum(heights) + 1.9 + room + 0.16 * len(wrapped)), layout="constrained")
+        fig.suptitle(plain("\n".join(wrapped), None), x=0.01, ha="left", size=9, family=FONTS)
         mosaic: Any = [["graph", "beside"], ["below", "below"]]
-        return fig, fig.subplot_mosaic(mosaic, height_ratios=heights)
+        return fig, fig.subplot_mosaic(mosaic, width_ratios=widths, height_ratios=heights)
 
     def animate(self, path: FilePath) -> None:
         """Write a GIF that steps through the layers."""

@@ -1,9 +1,11 @@
 """A shortest-path problem, and the checks that a user's graph is the one that they meant."""
 
-from collections.abc import Hashable, Iterable, Mapping, Set
+import unicodedata
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, pairwise
+from numbers import Real
 from typing import Any
 
 import networkx as nx
@@ -17,6 +19,7 @@ Shape = tuple[list[Edge], Node, Node]  # edges, start and goal: a problem, befor
 # Far beyond any model this code can train; it lets a huge input be refused without reading it.
 MAX_NODES, MAX_EDGES = 255, 1000
 LARGER = "Use a smaller graph, or train a larger model with the `nodes` and `edges` parameters."
+WEIGHTS = ("weight", "weights", "cost", "length", "distance")  # the names that a weight goes by
 
 
 def children_of(edges: Iterable[Edge]) -> dict[Node, list[Node]]:
@@ -59,8 +62,8 @@ class Problem:
     goal: Node
 
     def __init__(self, graph: nx.DiGraph | Iterable[Edge], start: Node, goal: Node) -> None:
-        vars(self).update(edges=_read_edges(graph), start=start, goal=goal)
-        _check_labels(self.children)
+        vars(self).update(edges=_read_edges(graph, start), start=start, goal=goal)
+        _check_labels([*self.children, start, goal])
         for role, node in (("start", start), ("goal", goal)):
             if not isinstance(node, Hashable) or node not in self.children:
                 known = ", ".join(map(repr, islice(self.children, 20)))
@@ -153,28 +156,33 @@ class Answer(list[Node]):
         return super().__repr__() + (f" (wrong: {fault})" if (fault := self.fault) else "")
 
 
-def _read_edges(graph: nx.DiGraph | Iterable[Edge]) -> tuple[Edge, ...]:
+def _read_edges(graph: nx.DiGraph | Iterable[Edge], start: Node) -> tuple[Edge, ...]:
     undirected_view = isinstance(graph, EdgeView | MultiEdgeView)
     if undirected_view or (isinstance(graph, nx.Graph) and not graph.is_directed()):
         raise ValueError(
             "The graph is undirected. Build a networkx.DiGraph, with `graph.to_directed()` "
             "for both directions or `networkx.bfs_tree(graph, start)` for a tree."
         )
-    if isinstance(graph, nx.Graph):
-        _check_unweighted(graph)
-        graph = graph.edges()
     try:
-        edges = tuple(map(_read_edge, islice(graph, MAX_EDGES + 1)))
+        listed = graph.edges() if isinstance(graph, nx.Graph) else graph
+        edges = tuple(map(_read_edge, islice(listed, MAX_EDGES + 1)))
         distinct = set(edges)
     except (TypeError, ValueError):
         raise ValueError(
             "The graph must be a networkx.DiGraph or a list of unweighted (source, target) pairs. "
-            "For a table, use `networkx.from_pandas_edgelist(..., create_using=networkx.DiGraph)`."
+            "For a table, use `networkx.from_pandas_edgelist(..., create_using=networkx.DiGraph)`, "
+            "or for its file `helpers.tasks.tables.read_csv`."
         ) from None
     if not edges:
         raise ValueError("The graph has no edges. Add at least one.")
     if len(edges) > MAX_EDGES:
         raise too_large("The graph")
+    for (a, b), weight in _weights(graph, edges, start):
+        if str(weight) not in ("1", "1.0", "True", "None"):
+            raise ValueError(
+                f"The graph is weighted ({a!r}>{b!r} has weight {weight!r}) and the models count "
+                "edges. Give the edges alone, as `list(graph.edges())` or `list(mapping)` does."
+            )
     for index, (a, b) in enumerate(edges):
         if _is_missing(a) or _is_missing(b):
             raise ValueError(
@@ -197,31 +205,49 @@ def _read_edge(edge: Iterable[Node]) -> Edge:
 
 def _is_missing(label: Node) -> bool:
     if isinstance(label, str):
-        return not label.strip()
+        return not appearance(label)
     # NaN is unequal to itself, and pandas's NA is neither equal nor unequal.
     return type(label) is not int and (label is None or repr(label) == "<NA>" or label != label)
 
 
+def appearance(label: str) -> str:
+    """What a reader sees of a label, whatever its spaces, unseen characters and Unicode form."""
+    text = ""
+    for c in label:
+        if unicodedata.decomposition(c).startswith(("<super>", "<sub>", "<circle>", "<font>")):
+            text += c  # x² is not x2
+        elif unicodedata.category(c) != "Cf" and c not in "\ufe0e\ufe0f":
+            text += unicodedata.normalize("NFKD", c)
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 def _check_labels(nodes: Iterable[Node]) -> None:
-    """A space after a comma in a file would otherwise split one node into two."""
+    """A stray space, or a second way to spell an accent, would split one node into two."""
     seen: dict[str, str] = {}
     for label in nodes:
-        if isinstance(label, str) and (twin := seen.setdefault(label.strip(), label)) != label:
+        if isinstance(label, str) and (twin := seen.setdefault(appearance(label), label)) != label:
+            spaces = twin.split() == label.split()
             raise ValueError(
-                f"The labels {twin!r} and {label!r} differ only in spaces, and would be two "
-                "nodes. Strip the spaces, as `pandas.read_csv(..., skipinitialspace=True)` does."
+                f"The labels {twin!a} and {label!a} differ only in "
+                f"{'spaces' if spaces else 'their Unicode form or unseen characters'}, and would "
+                "be two nodes. Spell them alike: `label.strip()` drops the spaces at both ends, "
+                "and `helpers.tasks.tables.read_csv` tidies a file's labels."
             )
 
 
-def _check_unweighted(graph: nx.DiGraph) -> None:
-    defaults = graph.graph.get("edge_default", {})  # where networkx leaves GraphML's defaults
-    for a, b, data in islice(graph.edges(data=True), MAX_EDGES):
-        for key, weight in (defaults | data).items():
-            if str(key).lower() == "weight" and str(weight) not in ("1", "1.0", "True"):
-                raise ValueError(
-                    f"The graph is weighted ({a!r}>{b!r} has weight {weight!r}) and the models "
-                    "count edges. Drop the weights with `networkx.DiGraph(list(graph.edges()))`."
-                )
+def _weights(graph: object, edges: tuple[Edge, ...], start: Node) -> Iterator[tuple[Edge, object]]:
+    """Each edge's weight, however it came: in a graph, in a mapping, or in a mapping's items."""
+    items: Iterable[tuple[Edge, object]] = ()
+    if isinstance(graph, nx.Graph):
+        defaults = graph.graph.get("edge_default", {})  # where networkx leaves GraphML's defaults
+        items = (((a, b), defaults | data) for a, b, data in graph.edges(data=True))
+    elif isinstance(graph, Mapping):
+        items = graph.items()
+    elif all(type(a) is tuple and len(a) == 2 and isinstance(b, Real) for a, b in edges):
+        items = edges if all(a != start for a, _ in edges) else ()
+    for edge, data in items:
+        named = data if isinstance(data, Mapping) else {"weight": data}
+        yield from ((edge, value) for key, value in named.items() if str(key).lower() in WEIGHTS)
 
 
 def too_large(what: str) -> ValueError:

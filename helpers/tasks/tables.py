@@ -1,0 +1,57 @@
+"""A user's graph, from a table of edges as a spreadsheet saves it."""
+
+import csv
+from typing import TextIO
+
+import networkx as nx
+
+from helpers import files
+from helpers.tasks.problems import WEIGHTS, appearance
+
+Rows = list[tuple[int, list[str]]]  # each row's line number, and its cells
+
+
+def read_csv(file: files.Location | TextIO, source: str = "from", target: str = "to") -> nx.DiGraph:
+    """The graph in the columns named `source` and `target`. Every label is text.
+
+    >>> import io
+    >>> list(read_csv(io.StringIO("My town\\nFrom; To\\nhome ; park\\n")).edges)
+    [('home', 'park')]
+    """
+    try:
+        text = file.read() if hasattr(file, "read") else files.expand(file).read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{file} is not UTF-8 text. Save it as “CSV UTF-8”.") from None
+    ends = _heading(source), _heading(target)
+    header, rows = _table(text, ends)
+    graph, spelt = nx.DiGraph(), dict[str, str]()
+    for line, row in rows:
+        cells = dict(zip(header, row, strict=False))
+        labels = [cells.get(end, "") for end in ends]
+        if any(row[len(header) :]):
+            raise ValueError(f"Line {line}, {row}, has more cells than the header, {header}.")
+        if not all(map(appearance, labels)):
+            raise ValueError(f"Line {line}, {row}, has a missing label. Fill it, or remove it.")
+        a, b = (spelt.setdefault(appearance(label), label) for label in labels)
+        graph.add_edge(a, b, **{key: cells[key] for key in WEIGHTS if cells.get(key)})
+    return graph
+
+
+def _heading(cell: str) -> str:
+    return appearance(cell).casefold()
+
+
+def _table(text: str, ends: tuple[str, str]) -> tuple[list[str], Rows]:
+    """The header, which is the first row to name both ends, and the rows of edges under it."""
+    for separator in ",;\t|":
+        reader = csv.reader(text.splitlines(True), delimiter=separator, skipinitialspace=True)
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        headings = [list(map(_heading, row)) for _, row in rows]
+        if header := next((row for row in headings if {*ends} <= {*row}), None):
+            below = list(zip(rows, headings, strict=True))[headings.index(header) :]
+            return header, [row for row, words in below if any(words) and words != header]
+    raise ValueError(
+        f"No row names the columns {ends[0]!r} and {ends[1]!r}, with commas, semicolons or tabs "
+        f"between them. The file begins {text[:40]!r}. Add that header, or give the names of its "
+        "own columns, as in `read_csv(file, 'source', 'target')`."
+    )
