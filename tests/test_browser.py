@@ -8,16 +8,19 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import nbformat
+import networkx as nx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import helpers
 from helpers import files
-from helpers.analysis.measurements import patterns
-from helpers.drawing.picture import standalone
+from helpers.analysis.interventions import activations
+from helpers.drawing.picture import SCRIPT, STYLE, scene, standalone
+from helpers.drawing.views import View
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=60_000)
@@ -90,7 +93,7 @@ def test_the_picture_in_a_plain_page(page, trees):
     problem = trees.check(files.example("tree"))
     page.set_content(f"<!doctype html>{standalone(trees, problem)}")
     batch = trees.encode(problem)
-    attention = patterns(trees, batch)[0, :, 0, batch.start]
+    attention = activations(trees, batch, "pattern", at=batch.answer)[0, :, 0]
     readout = page.get_by_role("status")
 
     # The search goes back from the goal, an edge a layer.
@@ -120,6 +123,98 @@ def test_labels_stay_text_in_a_plain_page(page, trees):
     expect(page.locator(".pc-summary")).to_contain_text(f"Rio de Janeiro → {MARKUP}")
     expect(page.get_by_label("node 東京")).to_have_text("東京")
     assert page.locator("img").count() == 0
+
+
+def show(page, view):
+    """The picture as the explorer has it, with its tick boxes, but with no Python behind it."""
+    if not page.locator(".pc-picture").count():
+        start = "window.picture = new Picture(document.body, { ask() {} });"
+        page.set_content(f"<!doctype html><style>{STYLE}</style><body>")
+        page.add_script_tag(content=SCRIPT + start, type="module")
+        page.wait_for_function("window.picture")
+    page.evaluate("scene => picture.show(scene, [0, 0, 0])", scene(view))
+
+
+def relabelled(problem, name):
+    graph = nx.relabel_nodes(problem.graph, name)
+    return helpers.Problem(graph, name(problem.start), name(problem.goal))
+
+
+LEFT_EDGES = """(element, words) => words.map((word) => {
+  const range = new Range(), text = element.firstChild, at = text.data.indexOf(word);
+  range.setStart(text, at);
+  range.setEnd(text, at + word.length);
+  return range.getBoundingClientRect().x;
+})"""
+
+
+@pytest.mark.parametrize("words", [["בית", "פארק", "אגם"], ["منزل", "حديقة", "بحيرة"]])
+def test_a_path_of_right_to_left_labels_runs_from_start_to_goal(page, trees, words):
+    show(page, View(trees, helpers.Problem([words[:2], words[1:]], words[0], words[2]), 1))
+    places = page.locator(".pc-summary span").evaluate(LEFT_EDGES, words)
+    assert places == sorted(places)
+    page.locator(".pc-link").first.dispatch_event("mouseenter")
+    source, target = page.get_by_role("status").evaluate(LEFT_EDGES, words[:2])
+    assert source < target
+
+
+@pytest.mark.parametrize("width", [1000, 375])
+def test_nothing_moves_under_the_pointer(page, trees, width):
+    page.set_viewport_size({"width": width, "height": 768})
+
+    def places(selector):
+        return [element.bounding_box() for element in page.locator(selector).all()]
+
+    view = View(trees, trees.check(files.example("tree")))
+    show(page, view)
+    clicked, tokens = places("input, .pc-node rect"), places(".pc-tokens")
+    page.locator(".pc-token").nth(7).dispatch_event("mouseenter")
+    assert places(".pc-tokens") == tokens
+    for changed in (
+        replace(view, off=((0, 0), (1, None), (3, 0))),
+        replace(view, other=trees.check(files.example("tree, one edge changed"))),
+    ):
+        show(page, changed)
+        assert places("input, .pc-node rect") == clicked
+
+
+def test_a_head_that_reads_no_edge_or_node_has_a_blank_cell(page, trees):
+    view = View(trees, trees.check(files.example("tree")))
+    view.walk.attention[2] = view.walk.batch.colon[0] + 1e-4 * view.walk.batch.back(1)[0]
+    show(page, view)
+    expect(page.locator(".pc-cell button").nth(1)).to_have_text("0>4")
+    expect(page.locator(".pc-cell button").nth(2)).to_have_text("")
+
+
+def test_a_comparison_shows_the_other_answer_both_edges_and_every_column(page, trees):
+    clean, other = (trees.check(files.example(f"tree{s}")) for s in ("", ", one edge changed"))
+    show(page, View(trees, clean, other=other))
+    expect(page.locator(".pc-summary")).to_contain_text(" → ".join(map(str, other.path)))
+    expect(page.locator(".pc-link.pc-removed")).to_have_attribute("data-edge", "6>1")
+    expect(page.locator(".pc-link.pc-changed")).to_have_attribute("data-edge", "10>1")
+    edges = files.example("tree").split("|")[0].replace("6>1,", "6>1 / 10>1,").split(",")
+    expect(page.locator(".pc-column")).to_have_text([*edges, "4", ":", "8"])
+    page.screenshot(path=SHOTS / "page-compared.png")
+
+
+@pytest.mark.parametrize(
+    "model, family, name",
+    [("trees", "deep", "a very long station name {} north".format), ("graphs", "dag", int)],
+)
+def test_a_large_graph_is_legible_and_zooms(page, model, family, name):
+    planner = helpers.load(model)
+    page.set_viewport_size({"width": 1000, "height": 768})
+    show(page, View(planner, relabelled(planner.sample(family, 1)[0], name)))
+    sizes = "texts => texts.map((t) => t.getAttribute('font-size') * t.getScreenCTM().a)"
+    smallest = min(page.locator(".pc-node text").evaluate_all(sizes))
+    assert smallest >= 9.5
+    cut = "cells => cells.filter((cell) => cell.scrollWidth > cell.clientWidth).length"
+    assert page.locator(".pc-cell button").evaluate_all(cut) == 0
+    page.screenshot(path=SHOTS / f"page-{model}.png", full_page=True)
+    page.get_by_role("slider", name="Zoom").fill("2")
+    assert min(page.locator(".pc-node text").evaluate_all(sizes)) > 1.9 * smallest
+    expect(page.locator(".pc-node.pc-here")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") == 1000
 
 
 def drive(page, folder, version):
@@ -163,14 +258,22 @@ def drive(page, folder, version):
     expect(picture.locator(".pc-map")).to_have_count(0)
 
     switch = picture.get_by_label("layer 3 head 0 is on")
+    place = switch.bounding_box()
     switch.click()
     expect(summary).to_contain_text(re.compile("wrong.*Switched off: layer 3 head 0"))
+    assert switch.bounding_box() == place
     shoot("3-switched-off")
     switch.click()
     expect(summary).not_to_contain_text("Switched off")
 
+    enter("a>b, b>c, c>a | c:a")
+    expect(cell.locator(".widget-html").first).to_contain_text("cycle")
+    assert switch.bounding_box() == place
+    picture.get_by_label("node 15").click()
+    expect(summary).to_contain_text("→ 15")
+    expect(prompt).to_have_value("a>b, b>c, c>a | c:a")
     cell.get_by_label("Model", exact=True).select_option(label="shipped scc")
-    expect(summary).to_contain_text("Model: scc.")
+    expect(summary).to_contain_text("Model: scc. Model's path (right): a → b")
     cell.get_by_role("button", name="Sample a graph").click()
     expect(picture.locator(".pc-link:not(.pc-wrong)")).to_have_count(24)
     shoot("4-scc")

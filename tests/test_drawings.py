@@ -1,18 +1,26 @@
 """Drawings say what is true of a graph, and their labels can be read."""
 
+import io
 import itertools
+import re
 from random import Random
 
+import matplotlib
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.patches import FancyBboxPatch
+from matplotlib.path import Path
 from matplotlib.text import Text
+from PIL import Image
 
 import helpers
 from helpers import drawing, files
-from helpers.analysis.measurements import patterns
+from helpers.analysis.interventions import activations
+from helpers.drawing.canvas import COLOURS, SIGNED
 from helpers.drawing.layout import CORNER, lay_out
 from helpers.drawing.views import View
 
@@ -33,13 +41,16 @@ def gaps(points, boxes):
     return np.hypot(across.clip(0), down.clip(0)) - CORNER
 
 
+def along(route):
+    curve, arrow = map(np.array, route)
+    return np.vstack([*(BEZIER @ curve[i : i + 4] for i in range(0, len(curve) - 1, 3)), arrow[1]])
+
+
 def faults(layout, edges):
     nodes, boxes = list(layout.boxes), list(layout.boxes.values())
     left, top, width, height = layout.frame
     for edge in edges:
-        curve, arrow = map(np.array, layout.routes[edge])
-        points = np.vstack([*(BEZIER @ curve[i : i + 4] for i in range(0, len(curve) - 1, 3))])
-        points = np.vstack([points, arrow[1]])
+        points = along(layout.routes[edge])
         gap = gaps(points, boxes)
         source, target = map(nodes.index, edge)
         if np.delete(gap, [source, target], 1).min(initial=1) <= 0:
@@ -84,6 +95,21 @@ def test_wide_nodes_are_avoided_too():
         graph = nx.relabel_nodes(problem.graph, name)
         named = helpers.Problem(graph, name[problem.start], name[problem.goal])
         assert list(faults(lay_out(named), named.edges)) == [], seed
+
+
+@pytest.mark.parametrize("family", ["deep", "uniform", "twin"])
+def test_no_edges_cross_in_a_folded_tree(family):
+    folded = 0
+    for problem in helpers.sample(family, 8):
+        name = {node: f"{LABELS[node % 3][: 5 + 2 * node]} {node}" for node in problem.children}
+        edges = [(name[a], name[b]) for a, b in problem.edges]
+        layout = lay_out(helpers.Problem(edges, name[problem.start], name[problem.goal]))
+        folded += any(layout.boxes[b].x < layout.boxes[a].x for a, b in edges)
+        assert list(faults(layout, edges)) == []
+        lines = [Path(along(layout.routes[edge])[1:]) for edge in edges]
+        for one, other in itertools.combinations(lines, 2):
+            assert not one.intersects_path(other, filled=False)
+    assert folded
 
 
 def test_opposite_edges_are_drawn_apart():
@@ -135,13 +161,15 @@ def test_a_long_chain_keeps_its_arrows_and_row_labels(trees):
 
 def test_an_attention_grid_marks_the_parts_of_the_prompt(trees):
     batch = trees.encode(files.example("tree"))
-    fig = drawing.attention_grid({"layer 1": patterns(trees, batch)[0, 1, 0]}, batch, columns=1)
+    fig = drawing.attention_grid(
+        {"layer 1": activations(trees, batch, "pattern", 1)[0, 0]}, batch, columns=1
+    )
     ax = fig.axes[0]
     labels = [label.get_text() for label in ax.get_xticklabels()]
     assert labels[:15] == files.example("tree").split("|")[0].split(",")
     assert_apart(fig, ax.get_xticklabels())
     assert_apart(fig, ax.get_yticklabels())
-    bars = [tuple(line.get_xdata()) for line in ax.lines[::2]]
+    bars = [tuple(np.add(line.get_xdata(), 0.5)) for line in ax.lines[::2]]
     marked = dict(zip([text.get_text() for text in ax.texts], bars, strict=True))
     assert marked == {"edge list": (0, 15), "goal": (15, 16), "path": (17, 24)}
 
@@ -149,3 +177,75 @@ def test_an_attention_grid_marks_the_parts_of_the_prompt(trees):
 def test_an_attention_grid_refuses_another_batch(trees):
     with pytest.raises(ValueError, match="Give the batch that they were measured on"):
         drawing.attention_grid({"layer 0": np.eye(3)}, trees.encode("0>1|1:0"))
+
+
+def pixels(fig):
+    return np.asarray(Image.open(io.BytesIO(fig.encode(dpi=100))).convert("RGB")).astype(int)
+
+
+def test_each_cell_of_a_heat_map_has_its_values_colour():
+    values = np.array([[0, 0.002, 0.3], [-1, np.nan, 0.9]])
+    fig, ax = drawing.figure(size=(3, 2))
+    drawing.heatmap(ax, values, "abc", signed=True, numbers=False)
+    picture = pixels(fig)[::-1]
+    for (row, column), value in np.ndenumerate(np.nan_to_num(values)):
+        x, y = ax.transData.transform((column, row)).astype(int)
+        np.testing.assert_allclose(picture[y, x], SIGNED((value + 1) / 2, bytes=True)[:3], atol=2)
+
+
+def test_a_plain_pdf_has_truetype_fonts_and_no_rasters(trees, tmp_path):
+    pairs = helpers.analysis.pairs.line_up(trees, [("0>1,0>2|1:0", "0>1,0>2|2:0")] * 2)
+    fig, settings = helpers.patch_heads(trees, pairs).figure(), dict(matplotlib.rcParams.copy())
+    fig.savefig(tmp_path / "x.pdf")
+    pdf = (tmp_path / "x.pdf").read_bytes()
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf and b"/Subtype /Image" not in pdf
+    assert matplotlib.rcParams["pdf.fonttype"] == settings["pdf.fonttype"] == 3
+
+    # A file of several pages embeds fonts when it is closed, so its text must be written to suit.
+    with matplotlib.rc_context({"pdf.compression": 0}), PdfPages(tmp_path / "pages.pdf") as pages:
+        pages.savefig(fig)
+    assert b"(layer)" in re.sub(rb"\) -?[\d.]+ \(", b"", (tmp_path / "pages.pdf").read_bytes())
+
+
+def test_a_figure_is_laid_out_again_after_a_change():
+    fig, ax = drawing.figure(size=(3, 2))
+    first, left = fig.encode(), ax.get_position().x0
+    assert fig.encode() == first
+    ax.set_ylabel("two\nlines")
+    fig.encode()
+    assert ax.get_position().x0 > left + 0.05
+
+
+@pytest.mark.parametrize("points", [5, 40])
+def test_lines_that_coincide_can_all_be_seen(points):
+    fig, ax = drawing.figure(size=(5, 2))
+    drawing.curves(ax, {name: dict.fromkeys(range(points), 1.0) for name in "abcd"})
+    ax.get_legend().remove()
+    picture = pixels(fig)
+    for colour in COLOURS[:4]:
+        near = abs(picture - 255 * np.array(matplotlib.colors.to_rgb(colour))).max(-1) < 30
+        assert near.sum() > 20, colour
+
+
+def test_a_key_lists_what_is_drawn():
+    fig, ax = drawing.figure()
+    drawing.curves(ax, {"empty": {}, "unknown": {0: np.nan}, "drawn": {0: 1}})
+    assert [text.get_text() for text in ax.get_legend().texts] == ["drawn"]
+    runs = {"run": ["a", "b"], "status": "done", "accuracy deep shuffled": 99, "C1": "supported"}
+    table = pd.DataFrame(runs | {"accuracy scc shuffled": np.nan, "causal C1": "partly"})
+    (key,) = drawing.sweep_summary(table).legends
+    assert [text.get_text() for text in key.texts] == ["deep graphs", "supported", "partly"]
+
+
+def test_a_saved_view_of_a_large_graph_is_legible():
+    planner = helpers.load("graphs")
+    (problem,) = planner.sample("dag", 1)
+    name = {node: f"a very long station name, {node} north" for node in problem.children}
+    graph = nx.relabel_nodes(problem.graph, name)
+    view = View(planner, helpers.Problem(graph, name[problem.start], name[problem.goal]))
+    fig = view.figure()
+    graph, overview, *_ = fig.axes
+    assert_apart(fig, [text for text in overview.texts if text.get_text()])
+    assert min(text.get_fontsize() for text in graph.texts) > 7
+    groups = view.walk.most_read[:, :, 0].unique()
+    assert len({text.get_text() for text in overview.texts}) == len(groups)

@@ -2,19 +2,25 @@
 
 import base64
 import contextlib
+from dataclasses import replace
 
 import networkx as nx
 import numpy as np
 import pytest
+import tiny_models
+import torch
 
 import helpers
-from helpers import files
-from helpers.analysis.pairs import unscored
-from helpers.drawing import choices
+from helpers import Format, files
+from helpers.analysis.one_problem import moves
+from helpers.analysis.pairs import line_up
 from helpers.drawing import explorer as explorer_module
-from helpers.drawing.picture import standalone
-from helpers.drawing.typed import read_prompt, write_prompt
+from helpers.drawing.picture import scene, standalone
 from helpers.drawing.views import View
+from helpers.models.planner import Planner
+from helpers.models.transformer import Config, Transformer
+
+CYCLE = "0 > 1, 1 > 2, 2 > 0 | 2:0"
 
 
 @pytest.fixture
@@ -27,29 +33,34 @@ def save(explorer):
     explorer.children[0].children[-1].click()
 
 
+def click(explorer, *request):
+    explorer.picture._handle_custom_msg(list(request), [])
+
+
 def offered(control):
     return [value for _, value in control.options if value]
 
 
 def test_each_control_changes_the_picture(explorer):
-    seen = [(explorer.picture.scene, explorer.picture.place)]
+    seen = [explorer.picture.scene]
     for name, value in (
-        ("layer", 2),
-        ("position", 3),
         ("goal", "11"),
         ("start", "5"),
         ("order", "backward"),
-        ("switch off", ("layer 3 head 0",)),
+        ("toggle", [3, 0]),
         ("family", "twin"),
         ("prompt", "0 -> 1; 0 -> 2 | 2:0"),
         ("model", "shipped scc"),
-        ("head", 3),
+        ("earlier", files.example("tree")),
     ):
-        explorer.controls[name].value = value
-        shown = explorer.picture.scene, explorer.picture.place
-        assert explorer.message.value == "" and shown not in seen, name
-        seen.append(shown)
-    assert explorer.picture.value.startswith(b"\x89PNG")
+        if name in explorer.controls:
+            explorer.controls[name].value = value
+        else:
+            click(explorer, name, value)
+        assert explorer.message.value == "" and explorer.picture.scene not in seen, name
+        seen.append(explorer.picture.scene)
+    explorer.picture.place = [2, 3, 1]
+    assert (explorer.view.layer, explorer.view.head, explorer.view.position) == (2, 3, 1)
 
 
 def test_the_picture_holds_the_models_attention(scc):
@@ -65,11 +76,17 @@ def test_the_picture_holds_the_models_attention(scc):
 def test_comparisons(explorer):
     explorer.controls["other goal"].value = "11"
     assert str(explorer.view.other) == files.example("tree, other goal")
-    assert explorer.comparison.value
+    assert explorer.picture.scene["comparison"]["summary"] == (
+        "The other problem has the goal 11. Model's path there (right): 8 → 5 → 6 → 1 → 3 → 0 → 11"
+    )
     explorer.controls["rewire"].value = "6>1"
     explorer.controls["to leave"].value = "10"
     assert str(explorer.view.other) == files.example("tree, one edge changed")
     assert not explorer.controls["other goal"].value
+    fig = explorer.view.comparison()
+    assert "10>1 in place of 6>1. Model's path there (right): 8 → 7" in fig.get_suptitle()
+    assert "where it was" in [text.get_text() for text in fig.legends[0].texts]
+    assert "6>1 / 10>1" in [text.get_text() for text in fig.axes[2].get_xticklabels()]
     explorer.controls["rewire"].index = 0
     assert explorer.view.other is None and explorer.picture.scene["comparison"] is None
 
@@ -89,9 +106,9 @@ def test_the_sources_offered_are_those_found_by_trying_all(scc):
         for source in problem.children:
             edges = [*problem.edges[:index], (source, target), *problem.edges[index + 1 :]]
             with contextlib.suppress(ValueError):
-                unscored(scc, [(problem, helpers.Problem(edges, problem.start, problem.goal))])
+                line_up(scc, [(problem, helpers.Problem(edges, problem.start, problem.goal))])
                 working.add(source)
-        assert set(choices.other_sources(scc, problem, problem.edges[index])) == working
+        assert set(dict(moves(scc, problem, problem.edges[index]))) == working
 
 
 def test_the_given_order_comes_back(explorer):
@@ -111,7 +128,7 @@ def test_a_bad_choice_keeps_the_last_good_view(explorer):
 
 def test_a_faulty_prompt_and_its_message_stay_and_nothing_is_saved(explorer, tmp_path):
     explorer.controls["prompt"].value = "<b>"
-    explorer.controls["layer"].value = 2
+    explorer.picture.place = [2, 0, 0]
     save(explorer)
     assert explorer.controls["prompt"].value == "<b>"
     assert "&lt;b&gt;" in explorer.message.value and "Nothing was saved" in explorer.message.value
@@ -141,27 +158,89 @@ def test_any_labels_are_drawn_edited_and_saved(trees, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("results/figures/explorer-2.*"))) == 2
 
 
-@pytest.mark.parametrize(
-    "label", ["a>b", "x, y", 'say "hi"', "a-", " padded", "a\nb", "\\", "12", "007", -1, 2.5, (1,)]
-)
-def test_the_prompt_box_gives_back_the_problem_that_it_holds(label):
-    problem = helpers.Problem([(0, label), (label, "end")], start=0, goal=label)
-    assert read_prompt(write_prompt(problem), problem) == problem
+def test_a_refused_prompt_is_tried_on_the_next_model(explorer):
+    explorer.controls["prompt"].value = CYCLE
+    assert "cycle" in explorer.message.value
+    click(explorer, "goal", "11")
+    assert explorer.controls["prompt"].value == CYCLE and explorer.view.problem.goal == 11
+    explorer.controls["model"].value = "shipped scc"
+    assert str(explorer.view.problem) == "0>1,1>2,2>0|2:0" and explorer.message.value == ""
 
 
-@pytest.mark.parametrize(
-    "text, message",
-    [
-        ("a>b,b>>c|c:a", "character 5, 'b>>c"),
-        ("a>b", "Malformed prompt"),
-        ('a>"b|b:a', "Close its quotes"),
-        ("a>b|c:a", "unknown node"),
-        ("0>1,1|1:0", "line 1, character 5"),
-    ],
-)
-def test_a_faulty_prompt_is_explained(explorer, text, message):
-    with pytest.raises(ValueError, match=message):
-        read_prompt(text, explorer.view.problem)
+def test_typed_text_is_never_lost(explorer):
+    prompt, typed = explorer.controls["prompt"], ["a>b|b:a", "a>b,b>"]
+    for text in typed:
+        prompt.value = text
+        explorer.controls["family"].index += 1
+    explorer.controls["model"].value = "shipped scc"
+    assert prompt.value == typed[1] and "Malformed" in explorer.message.value
+    prompt.value = ""
+    assert offered(explorer.controls["earlier"]) == [*typed[::-1], files.example("tree")]
+    explorer.controls["earlier"].value = typed[0]
+    assert explorer.view.problem.path == ["a", "b"]
+
+
+def test_a_head_that_reads_no_edge_or_node_names_none(trees):
+    view = View(trees, trees.check(files.example("tree")))
+    attention = view.walk.attention.clone()
+    attention[2] = view.walk.batch.colon[0] + 1e-4 * view.walk.batch.back(1)[0]
+    vars(view)["walk"] = replace(view.walk, attention=attention)
+    assert scene(view)["mostRead"][2][0][0] == -1
+    assert [text.get_text() for text in view.figure().axes[1].texts][:3] == ["goal: 4", "0>4", ""]
+
+
+FORMATS = {
+    "start first": Format("{source} - {target} ;", "# {start} @ {goal}", " {node}"),
+    "an arrow of its own": Format(
+        "{source} -> {target}", "from {start} to {goal} :", " -> {node}", end="stop"
+    ),
+}
+
+
+@pytest.mark.parametrize("path", [[0, 3, 5], [0, 2], [0, 3, 5, 2]])
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_any_format_is_explored(format, path, monkeypatch):
+    planner = Planner(Transformer.random(Config("scc", 2, 2, 32, 8, 7, format), 0))
+    monkeypatch.setattr(planner, "solve", lambda *_: [path])  # random weights would write no path
+    explorer = helpers.explore(planner)
+    problem = helpers.Problem([(0, 3), (3, 5), (0, 2)], start=0, goal=5)
+    explorer.controls["prompt"].value = format.text(problem)
+    assert explorer.view.problem == problem and offered(explorer.controls["other goal"]) == ["2"]
+
+    walk, drawn = explorer.view.walk, explorer.picture.scene
+    named = {
+        drawn["groups"][group]["name"]
+        for token, group in zip(drawn["tokens"], drawn["tokenGroups"], strict=True)
+        if token == "5"
+    }
+    assert named == {"3>5", "goal: 5", *["path: 5"] * (5 in path)}
+    chances = planner.run(walk.batch)[0].softmax(-1)
+    words = [*drawn["tokens"][: walk.steps[-1] + 1], format.end]
+    assert words[-2] == str(path[-1])
+    assert [words[step + 1] for step in walk.steps] == [*map(str, path[1:]), format.end]
+    expected = [chances[step, planner.vocab.index(words[step + 1])] for step in walk.steps]
+    torch.testing.assert_close(torch.tensor(walk.chances), torch.stack(expected))
+
+
+def test_a_model_with_grouped_queries_is_explored(tmp_path):
+    planner = helpers.load(tiny_models.make_model(tmp_path, "llama"), task="language")
+    explorer = helpers.explore(planner, tiny_models.PROBLEM)
+    before = explorer.view.walk
+    with torch.no_grad():
+        theirs = tiny_models.plain(tmp_path)(before.batch.tokens, output_attentions=True)
+    expected = torch.cat(theirs.attentions)[:, :, before.steps]
+    torch.testing.assert_close(before.attention, expected, atol=1e-4, rtol=0)
+    click(explorer, "toggle", [0, 3])
+    explorer.controls["other goal"].value = "owl"
+    assert explorer.message.value == "" and explorer.picture.scene["comparison"]
+    assert not torch.allclose(
+        explorer.view.walk.attention[1, :, 0, :9], before.attention[1, :, 0, :9]
+    )
+
+
+def test_switching_a_head_off_keeps_to_the_fast_path(own):
+    click(explorer := helpers.explore(own), "toggle", [3, 0])
+    assert explorer.view.off == ((3, 0),) and own._model is None
 
 
 def test_a_model_is_built_only_when_chosen(trees, monkeypatch):
@@ -176,10 +255,11 @@ def test_a_model_is_built_only_when_chosen(trees, monkeypatch):
 
 def test_a_change_of_model_keeps_the_graph_or_hands_it_back(explorer):
     explorer.controls["model"].value = "shipped scc"
-    assert explorer.view.prompt == files.example("tree")
+    assert str(explorer.view.problem) == files.example("tree")
     explorer.controls["prompt"].value = "0>1,1>0|1:0"
     explorer.controls["model"].value = "this model"
-    assert "0&gt;1,1&gt;0|1:0" in explorer.message.value and len(explorer.view.problem.edges) == 15
+    assert "Typed before" in explorer.message.value and len(explorer.view.problem.edges) == 15
+    assert "0>1,1>0|1:0" in offered(explorer.controls["earlier"])
 
 
 def test_a_new_explorer_sees_edited_weights(own):

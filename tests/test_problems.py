@@ -1,15 +1,25 @@
 """A graph is read as the graph that was meant, or refused."""
 
+import copy
+import dataclasses
 import io
+import json
+import pickle
+from collections import Counter
 from random import Random
 
 import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
+from IPython.lib.pretty import pretty
 
 import helpers
-from helpers.tasks.prompts import parse
+from helpers.tasks.problems import Answer
+from helpers.tasks.prompts import parse, write
+from helpers.tasks.tables import read_csv
+
+TOWN = [("home", "park"), ("home", "the shop"), ("park", "lake")]
 
 
 @pytest.mark.parametrize(
@@ -24,6 +34,58 @@ from helpers.tasks.prompts import parse
 )
 def test_prompts_as_people_type_them(trees, typed):
     assert trees.solve([typed]) == [[0, 3, 5]]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "home>park,home>the shop,park>lake|lake:home",
+        "\ufeffhome > park\r\nhome - > the shop\r\npark --> lake\r\n| lake : home\r\n",
+        "home → park; the shop <- home;\tpark ⇒ lake; |lake:home>park>lake,",
+        'home\u200e=>\u00a0park，"home"—>“the shop”，park＞lake｜lake：home',
+    ],
+)
+def test_words_are_read_as_numbers_are(trees, typed):
+    assert parse(typed) == helpers.Problem(TOWN, "home", "lake")
+    assert trees.solve(typed) == [["home", "park", "lake"]]
+
+
+@pytest.mark.parametrize("arrow", ["<->", " <=> ", "<>", " ↔ ", " < - > "])
+def test_a_two_way_arrow_is_two_edges(arrow):
+    assert parse(f"home{arrow}shop|shop:home").edges == (("home", "shop"), ("shop", "home"))
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("home>park,park>lake", "the goal and the start are missing"),
+        ("0>1,1>2,", "the goal and the start are missing"),
+        ("a>b|b", "character 4.*goal:start"),
+        ("a>b,b>>c|c:a", "character 5, 'b>>c"),
+        ("a>b,b>=c,a>c|c:a", "character 5"),
+        ("a>b,b↦c,a>c|c:a", "character 5"),
+        ("a>b b>c|c:a", "character 6"),
+        ("a>b", "Malformed prompt"),
+        ('a>"b|b:a', "Close its quotes"),
+        ("a>b|c:a", "unknown node"),
+        ("0>1,1|1:0", "line 1, character 5"),
+        ("0>1,1>2o,0>3,3>4,4>2|2:0", "character 5.*'2o' is no number"),
+        ("a>é,e\u0301>b|b:a", "Unicode form"),
+    ],
+)
+def test_a_faulty_prompt_is_explained(text, message):
+    with pytest.raises(ValueError, match=message):
+        parse(text)
+
+
+@pytest.mark.parametrize(
+    "label",
+    ["a>b", "a<", "x, y", 'say "hi"', "“a”", "a-", "- a", "-", " padded", "a\nb", "\\", "12", "007"]
+    + ["1 2", "שלום", "\ufeffa", -1, 2.5, (1,)],
+)
+def test_a_written_prompt_gives_back_its_problem(label):
+    problem = helpers.Problem([(0, label), (label, "end")], start=0, goal=label)
+    assert parse(write(problem), known=problem.children) == problem
 
 
 @pytest.mark.parametrize("names", ["abcde", [(0, 1), 2.5, "x", -1, frozenset()], range(20, 25)])
@@ -120,3 +182,131 @@ def test_a_default_weight_is_a_weight(key, default, weighted):
             helpers.Problem(graph, "a", "c")
     else:
         assert helpers.Problem(graph, "a", "c").path == ["a", "b", "c"]
+
+
+COSTS = {(0, 1): 1, (1, 2): 1, (0, 2): 9}
+
+
+def with_attribute(name):
+    return nx.DiGraph([(a, b, {name: cost}) for (a, b), cost in COSTS.items()])
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        COSTS,
+        Counter(COSTS),
+        COSTS.items(),
+        list(COSTS.items()),
+        [(a, b, cost) for (a, b), cost in COSTS.items()],
+        {edge: {"weight": cost} for edge, cost in COSTS.items()},
+        with_attribute("weight").edges,
+        with_attribute("weight").edges(data="weight"),
+        with_attribute("cost"),
+        nx.MultiDiGraph(with_attribute("length")),
+    ],
+)
+def test_weights_are_refused_however_they_come(graph):
+    with pytest.raises(ValueError, match="weighted"):
+        helpers.Problem(graph, 0, 2)
+
+
+@pytest.mark.parametrize(
+    "graph", [dict.fromkeys(COSTS), dict.fromkeys(COSTS, 1.0), with_attribute("colour").edges]
+)
+def test_what_is_no_weight_is_passed_over(graph):
+    assert helpers.Problem(graph, 0, 2).path == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "one, other",
+    [
+        ("é", "e\u0301"),
+        ("한", "\u1112\u1161\u11ab"),
+        ("\u212b", "Å"),
+        ("New York", "New\u00a0York"),
+        ("New York", "New  York"),
+        ("b", "\ufeffb"),
+        ("b", "b\u200b"),
+        ("fish", "ﬁsh"),
+        ("B", "Ｂ"),
+    ],
+)
+def test_two_spellings_of_one_label_are_not_two_nodes(one, other):
+    with pytest.raises(ValueError, match="differ only in"):
+        helpers.Problem([(0, one), (other, 9), (0, 1), (1, 2), (2, 9)], 0, 9)
+    with pytest.raises(ValueError, match="differ only in"):
+        helpers.Problem([(0, one)], 0, other)
+
+
+def test_labels_that_look_different_are_different():
+    assert len(helpers.Problem([("x2", "x²"), ("x²", "X2"), ("e", "é")], "e", "é").children) == 5
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from,to\nhome,park\nhome,the shop\npark,lake\n",
+        "My town, 2024\n\nfrom,to\nhome,park\nhome,the shop\n,\npark,lake",
+        "\ufeffFrom;To\r\nhome;park\r\nhome;the shop\r\npark;lake\r\n",
+        'from , to \nhome ,park \n home, "the shop"\npark\u00a0,lake ,\n',
+        "note\tto\tfrom\tweight\na,b\tpark\thome\t1\n\tthe shop\thome\t\n\tlake\tpark\t1.0\n",
+    ],
+)
+def test_a_table_as_people_save_it(text, tmp_path):
+    (tmp_path / "town.csv").write_bytes(text.encode())
+    for file in (tmp_path / "town.csv", io.StringIO(text)):
+        assert list(helpers.Problem(read_csv(file), "home", "lake").edges) == TOWN
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (b"home,park\npark,lake\n", "No row names the columns 'from' and 'to'"),
+        (b"from,to\nhome,park\npark,\n", "Line 3.*missing label"),
+        (b"from,to\nhome,Paris, Texas\n", "Line 2.*more cells"),
+        (b"from,to,Weight\nhome,lake,9\n", "weighted"),
+        (b"from,to\n", "no edges"),
+        ("from,to\nhome,café\n".encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_a_faulty_table_is_explained(content, message, tmp_path):
+    (tmp_path / "town.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        helpers.Problem(read_csv(tmp_path / "town.csv"), "home", "lake")
+
+
+@pytest.mark.parametrize(
+    "path, fault",
+    [
+        ([0, 3, 0, 1, 2], "0>3 is on no shortest path"),
+        ([0, 3, 2], "0>3 is on no shortest path, and later 3>2 is no edge"),
+        ([0, 2], "0>2 is no edge"),
+        ([0, 1, None], "1>None is no edge"),
+        ([0, 1], "it stops at 1, short of the goal"),
+        ([0, 1, 2, 0], "2>0 goes on past the goal"),
+    ],
+)
+def test_a_wrong_answer_is_a_list_that_prints_as_wrong(path, fault):
+    answer = Answer(path, parse("0>1,1>2,2>0,0>3,3>0|2:0"))
+    assert answer == path and json.loads(json.dumps(answer)) == path
+    assert dataclasses.astuple(dataclasses.make_dataclass("Run", ["path"])(answer)) == (path,)
+    for same in (
+        answer,
+        copy.copy(answer),
+        copy.deepcopy(answer),
+        pickle.loads(pickle.dumps(answer)),
+    ):
+        assert (
+            same == path
+            and str([same]) == pretty([same], max_width=99) == f"[{path} (wrong: {fault})]"
+        )
+
+
+def test_an_answer_prints_as_wrong_exactly_when_networkx_finds_it_so():
+    rng = Random(0)
+    for problem in helpers.sample("scc", 20, nodes=5, edges=9):
+        right = list(nx.all_shortest_paths(problem.graph, problem.start, problem.goal))
+        guesses = [[problem.start, *rng.choices(range(5), k=rng.randint(0, 3))] for _ in range(20)]
+        for path in right + guesses:
+            assert (repr(Answer(path, problem)) == repr(path)) == (path in right)

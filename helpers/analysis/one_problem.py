@@ -54,7 +54,7 @@ class Walk:
 
     @cached_property
     def most_read(self) -> Int[Tensor, "layer head step"]:
-        """The group of the edge or node that a head reads most, or -1 if it gives none of them 1%."""
+        """The group of the edge or node that a head reads most, or -1 if none gets 1%."""
         share, group = self.shares[..., :-1].max(-1)
         return torch.where(share >= 0.01, group, -1)
 
@@ -71,8 +71,15 @@ def walk(planner: Planner, problem: Problem, off: Sequence[Part] = ()) -> Walk:
     # A step may take several tokens. The model chooses where the path so far would end.
     so_far = [walked[: count + 1] for count in range(len(walked))]
     steps = planner.encode([problem] * len(walked), so_far).last
+    # In some formats an arrow comes first. It follows the goal too if the model went on from there,
+    # and is not written where the model chose to stop.
+    encoder, stopped = planner.encoder, path == walked
+    arrow = len(encoder.step_tokens(0)) - len(encoder.step_tokens(0, last=True))
+    steps[:-1] += arrow * torch.tensor([node == problem.goal for node in walked])[:-1]
+    steps[-1] -= arrow * (stopped and path[-1] != problem.goal)
     logits = activations(planner, batch, at=steps[None], edits=edits)[0]
-    chosen = [*batch.tokens[0, steps[:-1] + 1].tolist(), int(logits[-1].argmax())]
+    chosen = batch.tokens[0, steps[:-1] + 1].tolist()
+    chosen.append(encoder.ending[0] if stopped else int(logits[-1].argmax()))
     chances = logits.softmax(-1)[range(len(steps)), chosen].tolist()
     attention = activations(planner, batch, "pattern", at=steps[None], edits=edits)[0]
     return Walk(path, batch, steps, chances, attention)

@@ -13,7 +13,7 @@ from matplotlib.transforms import ScaledTranslation
 from numpy.typing import ArrayLike
 
 from helpers.drawing import canvas, tokens
-from helpers.drawing.canvas import BLUE, COLOURS, HEAT, ORANGE, SIGNED, Figure, figure, panels
+from helpers.drawing.canvas import BLUE, COLOURS, HEAT, ORANGE, SIGNED, Figure, panels
 from helpers.drawing.graphs import graph, graph_key
 from helpers.drawing.labels import FONTS, plain, shorten
 from helpers.drawing.tokens import Slot
@@ -45,7 +45,7 @@ def heatmap(
     `columns` and `rows` are labels, or a prompt's `tokens.slots`. The k-th is centred on k. A small
     grid shows its `numbers`. Give the result to `fig.colorbar` for a key.
 
-    >>> fig, ax = figure()
+    >>> fig, ax = canvas.figure()
     >>> key = fig.colorbar(heatmap(ax, [[0.1, 0.9]], ["goal", "fork"]), label="effect")
     """
     grid = np.asarray(values, float)
@@ -181,7 +181,7 @@ def curves(
     A series with no values keeps its colour free, and is not in the key. Further keywords, such as
     `xlabel` and `yscale`, go to matplotlib's `Axes.set`.
 
-    >>> fig, ax = figure()
+    >>> fig, ax = canvas.figure()
     >>> curves(ax, {"trees": {0: 0.1, 1: 0.9}}, xlabel="layer", ylabel="effect")
     """
     for index, (name, points) in enumerate(series.items()):

@@ -22,7 +22,7 @@ from helpers.models.loading import load
 from helpers.models.planner import Planner, Posed
 from helpers.models.text_encoder import TextEncoder
 from helpers.tasks import prompts
-from helpers.tasks.changes import other_goals
+from helpers.tasks.changes import other_goals, with_goal
 from helpers.tasks.problems import Node, Problem
 from helpers.tasks.prompts import node_names, quoted
 from helpers.tasks.sampling import ORDERS, arrange
@@ -168,8 +168,7 @@ class Explorer(w.VBox):
             return
         self._typed = [*(earlier for earlier in self._typed if earlier != text), text]
         try:
-            problem = prompts.parse(text, known=self._given.children)
-            self._pose(planner, planner.check(problem), AS_GIVEN)
+            self._pose(planner, planner.check(_parse(text, planner, self._given)), AS_GIVEN)
         except ValueError as error:
             self._fault = str(error)
 
@@ -215,13 +214,9 @@ class Explorer(w.VBox):
         self._chosen |= NO_COMPARISON | {"order": order}
 
         # What it can be compared with, each by the text that a list shows for it.
-        names, goals = node_names(problem.children), other_goals(problem)
-        self._goals = {
-            name: other
-            for node, name in names.items()
-            if node in goals
-            and can_compare(planner, problem, other := Problem(problem.edges, problem.start, node))
-        }
+        names = node_names(problem.children)
+        goals = {names[goal]: with_goal(problem, goal) for goal in other_goals(problem, names)}
+        self._goals = {name: p for name, p in goals.items() if can_compare(planner, problem, p)}
         self._movable = {
             f"{quoted(names[a])}>{quoted(names[b])}": (a, b)
             for a, b in problem.edges
@@ -275,6 +270,16 @@ class Explorer(w.VBox):
         values["prompt"] = self._typed[-1] if self._fault else prompts.write(problem)
         for name, value in (values | {"earlier": NOTHING}).items():
             self.controls[name].value = value
+
+
+def _parse(text: str, planner: Planner, shown: Problem) -> Problem:
+    """As the box is labelled, `edges|goal:start`, or failing that in the model's own format."""
+    try:
+        return prompts.parse(text, known=shown.children)
+    except ValueError:
+        if problem := planner.format.read_prompt(text):
+            return problem
+        raise
 
 
 def _or_nothing(names: Iterable[str], none: str = "(none)") -> tuple[tuple[str, str], ...]:
