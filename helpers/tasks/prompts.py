@@ -20,9 +20,10 @@ _ARROW = rf"{_LINE}(?:(?:[{_LEFT}]{_LINE})?[{_RIGHT}]|[{_LEFT}][{_SHAFT}]*+){_SP
 _NUMBER = r"\d{1,9}"
 _QUOTED = r'"(?:[^"\\]|\\.)*+"|“[^”]*”'
 _BARE = rf"(?![{_SHAFT}]\D|[{_BLANK}])[^{_MARKS}]*[^{_MARKS}{_BLANK}{_SHAFT}]"
+_LABEL = rf"(?>{_QUOTED}|{_BARE})"
 # A word may hold spaces, so only between numbers is a space enough to end an edge.
-_LABEL = rf"(?>{_QUOTED}|{_NUMBER}(?= +{_NUMBER}{_ARROW})|{_BARE})"
-_EDGE = re.compile(rf"(?P<a>{_LABEL})(?P<arrow>{_ARROW})(?P<b>{_LABEL})")
+_TARGET = rf"{_NUMBER}(?=[{_BLANK}]++{_NUMBER}{_ARROW})|{_LABEL}"
+_EDGE = re.compile(rf"(?P<a>{_LABEL})(?P<arrow>{_ARROW})(?P<b>{_TARGET})")
 _GAP = re.compile(rf"[{_BLANK}{_COMMA}]*")
 _QUERY = re.compile(
     rf"[{_BAR}]{_SPACE}(?P<goal>{_LABEL}){_SPACE}[{_COLON}]{_SPACE}(?P<start>{_LABEL})"
