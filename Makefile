@@ -56,10 +56,10 @@ lint: $(READY) ## ruff, mypy, and the direction of imports
 	$(BIN)/lint-imports --no-cache
 
 notebooks: $(READY) ## rebuild each .ipynb from its .py, with fresh outputs; [NAMES="patching claims"]
-	$(BIN)/python -m helpers.running.upkeep notebooks $(NAMES)
+	$(BIN)/python -m scripts.rebuild_notebooks $(NAMES)
 
 colab: $(READY) ## URL=... writes the repository's URL and the Colab badges
-	$(BIN)/python -m helpers.running.upkeep colab "$(URL)"
+	$(BIN)/python -m scripts.link_to_colab "$(URL)"
 
 pins: ## rewrite constraints.txt from what .venv holds, keeping the pins for other Pythons
-	$(BIN)/python -m helpers.running.upkeep pins
+	$(BIN)/python -m scripts.pin_versions

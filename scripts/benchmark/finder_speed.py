@@ -1,22 +1,22 @@
-"""The circuit finder's speed, against exact patching of the same messages."""
+"""The circuit finder's speed, against exact patching of the same connections."""
 
 import time
 
 import torch
 
-from helpers.analysis.circuits import STEPS, as_gates, find_circuit
-from helpers.analysis.messages import GatedModel
+from helpers.analysis.circuits import as_gates, find_circuit
+from helpers.analysis.gates import Gated
 from helpers.analysis.pairs import change_goal, population
 from helpers.analysis.roles import find_shifts
 from helpers.models import fast
 from helpers.models.loading import load
-from helpers.running.bench.timing import Figures
+from scripts.benchmark.timing import Figures
 
-SAMPLE = 20  # messages that are patched exactly; each takes one run, whichever it is
+SAMPLE = 20  # connections that are patched exactly; each takes one run, whichever it is
 
 
 def finder(name: str) -> Figures:
-    """A whole default `find_circuit`; then its scoring, against one patched run a message.
+    """A whole default `find_circuit`; then its scoring, against one patched run a connection.
 
     Both ways of scoring use the same pairs, the same hooks and the same fast path.
     """
@@ -26,10 +26,10 @@ def finder(name: str) -> Figures:
     circuit = find_circuit(planner)
     whole = time.perf_counter() - began
 
-    pairs = population(planner, change_goal, planner.task.main_family, planner.task.pairs)[::2]
-    gated = GatedModel(planner, pairs, find_shifts(planner, pairs))
+    pairs = population(planner, change_goal, planner.task.main_family, planner.pairs)[::2]
+    gated = Gated(planner, pairs, find_shifts(planner, pairs.clean))
     began = time.perf_counter()
-    gated.scores(STEPS)
+    gated.scores()
     ours = time.perf_counter() - began
 
     # The strongest are timed, since their exact effects are also worth comparing with the scores.
@@ -38,12 +38,12 @@ def finder(name: str) -> Figures:
     began = time.perf_counter()
     recovered = [gated.recovered(gates) for gates in all_but_one]
     exact = (time.perf_counter() - began) * len(circuit.ranking) / len(sample)
-    lost = [1 - pairs.effect(each).value for each in recovered]
+    lost = [1 - gated.pairs.effect(each).value for each in recovered]
     agreement = torch.tensor([lost, sample["score"].tolist()]).corrcoef()[0, 1]
     return {
         "find_circuit (s)": whole,
-        "messages kept": len(circuit.messages),
-        "messages scored": len(circuit.ranking),
+        "connections kept": len(circuit.messages),
+        "connections scored": len(circuit.ranking),
         "faithfulness": circuit.faithfulness.value,
         "scoring (s)": ours,
         f"exact, scaled from {len(sample)} (s)": exact,

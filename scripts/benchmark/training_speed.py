@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -14,15 +14,15 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 from helpers import drawing
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer
-from helpers.running.bench.timing import Figures, best_times
 from helpers.running.train import train
 from helpers.tasks import curriculum
 from helpers.tasks.problems import Problem
-from helpers.training.acceleration import Backprop
+from helpers.training.batches import step_batch
+from helpers.training.loop import make_learner
 from helpers.training.optimisers import make_optimisers
-from helpers.training.packing import Packed, pack
+from helpers.training.packing import EDGES, Packed
 from helpers.training.recipes import Recipe, make_recipe
-from helpers.training.small import Small
+from scripts.benchmark.timing import Figures, best_times
 
 STEPS = 4  # different batches, timed together
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"
@@ -35,8 +35,8 @@ CPU_ATTENTION = {  # torch counts the matmuls inside fused attention on a GPU on
 
 
 def _decisions(groups: list[Packed]) -> int:
-    """Forks have a weight of 1 in the targets, and other steps less."""
-    return sum(int((group.targets.sum(-1) > 0.99).sum()) for group in groups)
+    """Forks have a weight of 1 in the loss, and other steps less."""
+    return sum(int((group.weights.sum(-1) > 0.99).sum()) for group in groups)
 
 
 def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], None], int, int]:
@@ -47,11 +47,12 @@ def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], N
     planner = Planner(Transformer.random(recipe.config, 0))
     model, vocab = planner.model.train(), planner.vocab
     problems: list[Problem] = []
-    groups = (group for step in count(recipe.steps) for group in pack(recipe, step, reach))
+    batches = (step_batch(recipe, planner.encoder, step, reach) for step in count(recipe.steps))
+    groups = chain.from_iterable(batches)
     while len(problems) < 64:
         group = next(groups)
         for tokens, segments in zip(group.tokens, group.segments, strict=True):
-            listed = (segments == 0) | (segments == 1)
+            listed = (segments == EDGES) | (segments == 1)
             problems.append(planner.check("".join(vocab[token] for token in tokens[listed])))
     batch = planner.encode(Random(0).sample(problems, 64))
     optimiser = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.99), weight_decay=0.01)
@@ -70,29 +71,28 @@ def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], N
 def training(task: str, bf16: bool, init: str | None = None) -> Figures:
     """Full-size steps of `quick`, sampling and optimiser included."""
     recipe = make_recipe(task, init=init)
-    learner = Small(recipe, None, torch.device("cpu"), bf16)
-    net, reach = learner.net, curriculum.longest(recipe.nodes, recipe.edges)
+    learner = make_learner(recipe, torch.device("cpu"), bf16)
+    reach = curriculum.longest(recipe.nodes, recipe.edges)
     optimisers = make_optimisers(learner.matrices, learner.rest, recipe.weight_decay, bf16)
 
     def batches() -> list[list[Packed]]:
-        return [pack(recipe, recipe.steps + step, reach) for step in range(STEPS)]
+        return [step_batch(recipe, learner.encoder, recipe.steps + n, reach) for n in range(STEPS)]
 
     def steps() -> None:
         for groups in batches():
-            backprop(groups)
+            learner.backprop(groups)
             for optimiser in optimisers:
                 optimiser.step()
 
     example = batches()
-    backprop = Backprop(net, bf16, example[0], speed_up=False)
     with FlopCounterMode(display=False, custom_mapping=CPU_ATTENTION) as counter:
         for groups in example:
             for group in groups:  # one at a time, since the counter does not see other threads
-                backprop([group])
+                learner.backprop([group])
             for optimiser in optimisers:
                 optimiser.step()
-    backprop = Backprop(net, bf16, example[0], speed_up=not recipe.has_curriculum)
-    print(f"{task}: {backprop}")
+    learner.begin(recipe.stages[-1], example[0])  # only now, since nor does it see compiled code
+    print(f"{task}: {learner}")
     plain_step, plain_queries, plain_forks = _plain_step(recipe, reach)
     squares = [torch.rand(n, n).to(torch.bfloat16 if bf16 else torch.float32) for n in (1024, 2048)]
     matmuls = [partial(torch.matmul, square, square) for square in squares]
@@ -112,9 +112,10 @@ def training(task: str, bf16: bool, init: str | None = None) -> Figures:
     }
 
 
-def headline(out: Path, minutes: float, rates: Figures) -> Figures:
+def accuracy_against_time(out: Path, minutes: float, rates: Figures) -> Figures:
     """Accuracy against wall time, with both schedules cut to about `minutes`."""
-    queries = pack(make_recipe("trees"), 10**6)[0].queries
+    quick = make_recipe("trees")
+    queries = step_batch(quick, quick.config.encoder, quick.steps)[0].queries
     per_second = {
         "quick": 1.5 * rates["queries a second"] / queries,  # growth's steps are cheaper
         "original": rates["plain TransformerLens"] / 64,

@@ -17,7 +17,7 @@ from helpers.models import fast
 from helpers.models.batches import CHUNK
 from helpers.models.loading import load
 from helpers.models.planner import Planner
-from helpers.running.bench.timing import Figures, best_times
+from scripts.benchmark.timing import Figures, best_times
 
 
 def _cold(work: Callable[[], object]) -> Callable[[], object]:
@@ -52,40 +52,8 @@ def _plain_patches(planner: Planner, found: pairs.Pairs, sites: list[Site]) -> T
     return torch.cat(results)
 
 
-@torch.no_grad()
-def query_edit(name: str) -> Figures:
-    """One head patched at the path's positions, with the goal changed, in 240 pairs."""
-    planner = load(name)
-    found = pairs.population(planner, pairs.change_goal, planner.task.main_family, 240)
-    site = Site("z", 1, found.clean.path, head=0)
-    ours = partial(intervene, planner, found.corrupted, [Edit(site, found.clean)])
-    peer = partial(_plain_patches, planner, found, [site])
-    theirs, cold, warm = best_times(peer, _cold(ours), ours, rounds=3)
-    return {
-        "plain hooks (ms)": 1e3 * theirs,
-        "ours (ms)": 1e3 * warm,
-        "ratio": theirs / warm,
-        "ratio on unseen edge lists": theirs / cold,
-        "largest difference": float((ours() - peer()[:, 0]).abs().max()),
-    }
-
-
-@torch.no_grad()
-def head_map(name: str, change: pairs.Change) -> Figures:
-    """Every head patched at every position, in 96 pairs."""
-    planner = load(name)
-    found = pairs.population(planner, change, planner.task.main_family, 96)
-    layers, heads = range(planner.config.layers), range(planner.config.heads)
-    sites = [Site("z", layer, head=head) for layer in layers for head in heads]
-
-    def peer() -> Tensor:
-        recovered = found.recovered(_plain_patches(planner, found, sites))
-        return (recovered * found.gap.sign()[:, None]).sum(0) / found.gap.abs().sum()
-
-    def ours() -> Tensor:
-        return patching.patch_heads(planner, found).effect.flatten()
-
-    theirs, cold, warm = best_times(peer, _cold(ours), ours, rounds=2)
+def _compare(peer: Callable[[], Tensor], ours: Callable[[], Tensor], rounds: int) -> Figures:
+    theirs, cold, warm = best_times(peer, _cold(ours), ours, rounds=rounds)
     return {
         "plain hooks (ms)": 1e3 * theirs,
         "ours (ms)": 1e3 * warm,
@@ -96,11 +64,39 @@ def head_map(name: str, change: pairs.Change) -> Figures:
 
 
 @torch.no_grad()
+def query_edit(name: str, n: int = 240) -> Figures:
+    """One head patched at the path's positions, with the goal changed, in `n` pairs."""
+    planner = load(name)
+    found = pairs.population(planner, pairs.change_goal, planner.task.main_family, n)
+    site = Site("z", 1, found.clean.path, head=0)
+    ours = partial(intervene, planner, found.corrupted, [Edit(site, found.clean)])
+    return _compare(lambda: _plain_patches(planner, found, [site])[:, 0], ours, rounds=3)
+
+
+@torch.no_grad()
+def head_map(name: str, change: pairs.Change, n: int = 96) -> Figures:
+    """Every head patched at every position, in `n` pairs."""
+    planner = load(name)
+    found = pairs.population(planner, change, planner.task.main_family, n).fixed()
+    layers, heads = range(planner.config.layers), range(planner.config.heads)
+    sites = [Site("z", layer, head=head) for layer in layers for head in heads]
+
+    def peer() -> Tensor:
+        recovered = found.recovered(_plain_patches(planner, found, sites))
+        return (recovered * found.gap.sign()[:, None]).sum(0) / found.gap.abs().sum()
+
+    def ours() -> Tensor:
+        return patching.patch_heads(planner, found).effect.flatten()
+
+    return _compare(peer, ours, rounds=2)
+
+
+@torch.no_grad()
 def patching_map(change: str) -> Figures:
     from transformer_lens.patching import get_act_patch_resid_pre
 
     planner, prompts = load("trees"), (files.example("tree"), files.example(f"tree, {change}"))
-    pair = pairs.line_up(planner, [prompts])
+    pair = pairs.line_up(planner, [prompts]).fixed()
 
     def peer() -> torch.Tensor:
         _, cache = planner.model.run_with_cache(pair.clean.tokens)
@@ -122,7 +118,7 @@ def patching_map(change: str) -> Figures:
     }
 
 
-def population(n: int) -> Figures:
+def many_pairs(n: int) -> Figures:
     import resource  # not on Windows
 
     planner, began = load("trees"), time.perf_counter()

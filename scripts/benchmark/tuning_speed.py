@@ -8,20 +8,22 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from helpers.models import pretrained
-from helpers.running.bench.timing import Figures, best_times
+from helpers.training.batches import step_batch
+from helpers.training.loop import make_learner
 from helpers.training.optimisers import make_optimisers
-from helpers.training.packing import EDGES
+from helpers.training.packing import EDGES, Packed
 from helpers.training.recipes import make_recipe
-from helpers.training.tuning import Proofs, Tuning, pack
+from scripts.benchmark.timing import Figures, best_times
 
 REACH = {"arms": 4}
 NO_LOSS = -100  # the label that Hugging Face's loss passes over
 
 
-def unpacked(group: Proofs) -> dict[str, Tensor]:
+def unpacked(group: Packed) -> dict[str, Tensor]:
     """The group's queries, each in a sequence of its own, as a Hugging Face model takes them."""
     targets = torch.full_like(group.tokens, NO_LOSS)
-    targets[group.places.unbind(1)] = group.answers
+    rows, slots = group.weights[..., 0].nonzero().unbind(1)
+    targets[rows, group.columns[rows, slots]] = group.answers[rows, slots, 0]
     tokens, labels = [], []
     for row, segments in enumerate(group.segments):
         for query in segments[segments > EDGES].unique():
@@ -34,7 +36,7 @@ def unpacked(group: Proofs) -> dict[str, Tensor]:
     }
 
 
-def _plain_step(base: str, groups: Sequence[Proofs]) -> Callable[[], None]:
+def _plain_step(base: str, groups: Sequence[Packed]) -> Callable[[], None]:
     """As peft's tutorials do it: fp32, AdamW, the model's own loss, and one query a sequence."""
     model, batches = AutoModelForCausalLM.from_pretrained(base), list(map(unpacked, groups))
     tuned = pretrained.adapted(model, pretrained.new_settings(base, model))
@@ -52,14 +54,14 @@ def _plain_step(base: str, groups: Sequence[Proofs]) -> Callable[[], None]:
 def tuning(bf16: bool) -> Figures:
     """One step at a lookahead of 4. Ours includes the sampling, and the peer's does not."""
     recipe = make_recipe("language")
-    learner = Tuning(recipe, None, torch.device("cpu"), bf16)
+    learner = make_learner(recipe, torch.device("cpu"), bf16)
     (optimiser,) = make_optimisers(learner.matrices, learner.rest, recipe.weight_decay, bf16)
 
     def step() -> None:
-        learner.backprop(pack(learner.encoder, recipe, 0, REACH))
+        learner.backprop(step_batch(recipe, learner.encoder, 0, REACH))
         optimiser.step()
 
-    groups = pack(learner.encoder, recipe, 0, REACH)
+    groups = step_batch(recipe, learner.encoder, 0, REACH)
     queries = sum(group.queries for group in groups)
     ours, theirs = best_times(step, _plain_step(str(recipe.init), groups), rounds=3)
     return {

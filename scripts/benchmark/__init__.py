@@ -1,0 +1,52 @@
+"""`make bench`: speed, as ratios to plain libraries in the same run. Use an idle machine."""
+
+from pathlib import Path
+
+import torch
+
+from helpers import files
+from helpers.analysis.pairs import change_edge, change_goal
+from helpers.training.acceleration import bf16_helps
+from scripts.benchmark.finder_speed import finder
+from scripts.benchmark.patching_speed import head_map, many_pairs, patching_map, query_edit
+from scripts.benchmark.timing import Figures
+from scripts.benchmark.training_speed import accuracy_against_time, training
+from scripts.benchmark.tuning_speed import tuning
+
+
+def report(out: Path, minutes: float, scaling: bool) -> None:
+    if not 0 <= minutes < float("inf"):
+        raise ValueError(f"--headline is {minutes}. Give a number of minutes.")
+    results: dict[str, Figures] = {}
+
+    def show(name: str, figures: Figures) -> None:
+        results[name] = figures
+        lines = [f"  {key:34}{value:10.4g}" for key, value in figures.items()]
+        print(name, *lines, sep="\n", flush=True)
+
+    for n in (1000, 10_000) if scaling else ():  # first, since peak memory never falls
+        show(f"a population of {n} pairs", many_pairs(n))
+    for change in ("other goal", "one edge changed"):
+        show(f"a patching map, {change}", patching_map(change))
+    for name in ("trees", "scc"):
+        show(f"an edit at the query's positions, {name}", query_edit(name))
+        show(f"a map of heads, {name}, other goal", head_map(name, change_goal))
+        show(f"a map of heads, {name}, one edge changed", head_map(name, change_edge))
+        show(f"the circuit finder, {name}", finder(name))
+    bf16 = bf16_helps(torch.device("cpu"))
+    for task in ("trees", "scc"):
+        show(f"training, {task}", training(task, bf16))
+    show("training, graphs", training("graphs", bf16=False))
+    show("training, graphs, untied", training("graphs", bf16, init="graphs"))
+    if bf16:
+        show("training, graphs, untied, in fp32", training("graphs", False, init="graphs"))
+    try:
+        show("tuning GPT-2", tuning(bf16))
+        if bf16:
+            show("tuning GPT-2, in fp32", tuning(bf16=False))
+    except OSError as error:
+        print(f"Tuning was not timed. {error}")
+    if minutes:
+        rates = results["training, trees"]
+        show("accuracy against time", accuracy_against_time(out, minutes, rates))
+    files.write_record(out / "bench.json", threads=torch.get_num_threads(), results=results)
