@@ -17,3 +17,9 @@ def _docstring_examples(request, doctest_namespace, monkeypatch):
     if isinstance(request.node, pytest.DoctestItem):
         doctest_namespace["helpers"] = helpers
         monkeypatch.chdir(request.getfixturevalue("tmp_path"))
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest go first, so that no core is left waiting for one at the end."""
+    slowest = ("test_notebooks.py", "test_sweeps.py", "test_limits.py")
+    items.sort(key=lambda item: item.path.name not in slowest)

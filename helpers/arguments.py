@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from functools import wraps
 from typing import Annotated, Any, ParamSpec, TypeVar, get_origin
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, validate_call
 from pydantic.fields import FieldInfo
 
 Arguments = ParamSpec("Arguments")
@@ -52,13 +52,16 @@ OR_NONE = BeforeValidator(_nothing)  # lets the text "None" stand for None
 MaybeWhole = Annotated[Whole | None, OR_NONE, Field(description="a whole number, or None")]
 
 
+def _refusal(name: str, value: object, kind: Any) -> ValueError:
+    return ValueError(f"{name} is {value!r}. Give {FieldInfo.from_annotation(kind).description}.")
+
+
 def read(name: str, value: object, kind: Any) -> Any:
     """`value` as the annotated type `kind`, or an error that says what to give."""
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError:
-        wanted = FieldInfo.from_annotation(kind).description
-        raise ValueError(f"{name} is {value!r}. Give {wanted}.") from None
+        raise _refusal(name, value, kind) from None
 
 
 def choose(name: str, value: object, options: Collection[object]) -> None:
@@ -74,20 +77,28 @@ def misspelt(name: object, known: Collection[str]) -> str:
 
 
 def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Read the arguments that have this module's types, and suggest a misspelt keyword."""
+    """pydantic's `validate_call` for the arguments that have this module's types, in our words."""
     signature = inspect.signature(function)
-    known = [name for name in signature.parameters if name != "self"]
+    kinds = {name: parameter.annotation for name, parameter in signature.parameters.items()}
 
     @wraps(function)
-    def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        for name in keywords:
-            if name not in known:
-                raise TypeError(misspelt(name, known))
-        given = signature.bind(*args, **keywords)
-        for name, value in given.arguments.items():
-            kind = signature.parameters[name].annotation
-            if get_origin(kind) is Annotated:
-                given.arguments[name] = read(name, value, kind)
-        return function(*given.args, **given.kwargs)
+    def echo(*args: Any, **keywords: Any) -> Any:  # so that the function's own errors pass through
+        return args, keywords
+
+    echo.__annotations__ = {n: k if get_origin(k) is Annotated else Any for n, k in kinds.items()}
+    validated = validate_call(echo)
+
+    @wraps(function)
+    def call(*args: Any, **keywords: Any) -> Result:
+        try:
+            args, keywords = validated(*args, **keywords)
+        except ValidationError as error:
+            for name in keywords.keys() - kinds.keys():
+                raise TypeError(misspelt(name, [key for key in kinds if key != "self"])) from None
+            given = signature.bind(*args, **keywords).arguments
+            place = error.errors()[0]["loc"][0]
+            name = place if isinstance(place, str) else list(kinds)[place]
+            raise _refusal(name, given[name], kinds[name]) from None
+        return function(*args, **keywords)
 
     return call

@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from helpers import files
@@ -55,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _sweep(args: argparse.Namespace) -> int:
-    from helpers.running import grids, runs, slurm, sweep
+    from helpers.running import grids, slurm, sweep, sweep_run
 
     if args.workers < 0:
         raise ValueError(f"--workers is {args.workers}. Give 0 or more.")
@@ -64,20 +65,25 @@ def _sweep(args: argparse.Namespace) -> int:
     table = sweep.sweep(grid, out, args.executor, args.workers, slurm.read_options(args.slurm))
     failed = table["run"][table["status"] != "done"]
     for name in failed:
-        reason = (out / name / runs.ERROR).read_text(encoding="utf-8")
+        reason = (out / name / sweep_run.ERROR).read_text(encoding="utf-8")
         print(f"{name} failed: {reason}", file=sys.stderr)
     print(f"{len(table) - len(failed)} of {len(table)} runs finished. See {out / 'results.csv'}")
     return 1 if len(failed) else 0
+
+
+def _bench(args: argparse.Namespace) -> int:
+    if not (files.ROOT / "scripts" / "benchmark").is_dir():
+        raise ValueError("The benchmark is not installed. Run `make bench` in a checkout.")
+    sys.path.append(str(files.ROOT))
+    import_module("scripts.benchmark").report(args.out, args.headline, args.scaling)
+    return 0
 
 
 def _run(args: argparse.Namespace) -> int:
     if args.command == "sweep":
         return _sweep(args)
     if args.command == "bench":
-        from helpers.running import bench
-
-        bench.report(args.out, args.headline, args.scaling)
-        return 0
+        return _bench(args)
     from helpers.running import reproduction
 
     if args.command == "figures":
@@ -92,12 +98,13 @@ def _run(args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
-    from helpers.running.runner import NotebookError
-    from helpers.running.workers import Killed
+    # jsonschema takes two seconds to import this optional checker, which no notebook needs.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+    from helpers.running.notebooks import NotebookError
 
     try:
         return _run(args)
-    except (ValueError, OSError, NotebookError, Killed) as error:
+    except (ValueError, OSError, NotebookError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -4,9 +4,13 @@ import hashlib
 import json
 import os
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 PACKAGE = Path(__file__).resolve().parent
 # A wheel carries notebooks/, checkpoints/ and data/ inside the package.
@@ -63,6 +67,18 @@ def write(path: Location, content: str | bytes) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def alone_in(out: Path) -> Iterator[None]:
+    """Hold the folder against other commands. The lock goes with the process, however it ends."""
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"Another run is writing to {out}. Wait, or give another --out.") from None
+    with lock:
+        yield
 
 
 def check_version(path: Path, version: object) -> None:

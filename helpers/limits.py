@@ -1,10 +1,7 @@
 """Memory: how much is free, and refusing work that would not fit before it is allocated."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import psutil
@@ -35,16 +32,6 @@ def free_memory() -> float:
             free.append(cap - used.vms)
         free += [cap - used.rss for cap in _container_caps()]
     return max(0, min(free))
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Stop glibc returning activations to the system after each step, only to fault them in."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arenas = -1, -3, -8
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 29)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
-        ctypes.CDLL(None).mallopt(arenas, 1)  # a thread's own arena would ignore both
 
 
 def require_memory(size: float, what: str, remedy: str, free: float | None = None) -> None:

@@ -10,8 +10,8 @@ import time
 import jupytext
 import psutil
 
-from helpers import files
-from helpers.running import runner
+from helpers import cli, files
+from helpers.running import notebooks
 
 MAIN = "import sys; from helpers.cli import main; sys.exit(main())"
 HEAD = """\
@@ -30,32 +30,35 @@ def hang():
         time.sleep(1)
 
 """
-KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 
 
 class Checkout:
-    def __init__(self, root):
+    """It stands in for the real one in this process, and in those that `start` starts."""
+
+    def __init__(self, root, monkeypatch):
         self.root, self.started = root, []
         shutil.copytree(files.PACKAGE, root / "helpers")
         shutil.copytree(files.ROOT / "data" / "sweeps", root / "data" / "sweeps")
         (root / "notebooks").mkdir()
-        self.environment = os.environ | {"PYTHONPATH": str(root), "HOME": str(root / "home")}
-        for name in runner.EVERY:
+        monkeypatch.setattr(files, "ROOT", root)
+        monkeypatch.chdir(root)
+        for name in notebooks.EVERY:
             self.notebook(name, "")
 
     def notebook(self, name, cells, parameters=()):
         """The cells are in percent format, and may use `out` and `hang()`."""
         text = HEAD.format(parameters="\n".join(f"{name} = None" for name in parameters)) + cells
         (self.root / "notebooks" / f"{name}.py").write_text(text)
-        notebook = jupytext.reads(text, "py:percent")
-        notebook.metadata = {"kernelspec": KERNEL}
-        jupytext.write(notebook, self.root / "notebooks" / f"{name}.ipynb")
+        stored = jupytext.reads(text, "py:percent")
+        stored.metadata = notebooks.METADATA
+        jupytext.write(stored, self.root / "notebooks" / f"{name}.ipynb", fmt="ipynb")
+        (self.root / "notebooks" / f"{name}.py").touch()
 
-    def start(self, *arguments, program=("-c", MAIN)):
+    def start(self, *arguments):
         process = psutil.Popen(
-            [sys.executable, *program, *arguments],
+            [sys.executable, "-c", MAIN, *arguments],
             cwd=self.root,
-            env=self.environment,
+            env=os.environ | {"PYTHONPATH": str(self.root)},
             text=True,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -66,14 +69,20 @@ class Checkout:
         self.started.append(process)
         return process
 
-    def run(self, *arguments, **options):
-        return finish(self.start(*arguments, **options))
-
     def close(self):
         for process in self.started:
             if process.poll() is None:
                 process.kill()
                 process.communicate()
+
+
+def command(*arguments):
+    """The command in this process, which has imported torch already. It gives the exit status."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        return cli.main(arguments)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 def finish(process):

@@ -7,8 +7,9 @@ import torch
 
 import helpers
 from helpers import stats
-from helpers.analysis import measurements, pairs, patching
-from helpers.analysis.interventions import Edit, Site, intervene
+from helpers.analysis import pairs, patching
+from helpers.analysis.interventions import Edit, Site, activations, intervene
+from helpers.arguments import Flag, Size, checked
 
 Q, OTHER = "0>1,1>2,2>3,0>4,4>5,5>6|3:0", "0>1,1>2,2>3,0>4,4>5,5>6|6:0"
 
@@ -61,7 +62,7 @@ def test_other_shapes_are_refused(trees, found):
         (lambda: found.effect(torch.ones(5, 1)), "one for each"),
         (lambda: found.effect(torch.ones(1)), "one for each"),
         (lambda: found.recovered(found.logits[:1, 0]), "5 rows"),
-        (lambda: found.turned(trees.run(batch)), "one row of logits"),
+        (lambda: found.flipped(trees.run(batch)), "one row of logits"),
         (lambda: Site("z", 1, batch.last), "true and false"),
         (lambda: intervene(trees, batch, [Edit(Site("z", 1, pairs_of_keys), "zero")]), "line up"),
         (lambda: intervene(trees, batch, [Edit(Site("mlp_out", 1), torch.ones(64))]), "not fit"),
@@ -69,7 +70,7 @@ def test_other_shapes_are_refused(trees, found):
         (lambda: batch.at(batch.path), "one position"),
         (lambda: batch.back(-1), "Count back"),
         (lambda: batch.step_ids([1]), "each of the 5"),
-        (lambda: measurements.stream(trees, batch, batch.path), "positions"),
+        (lambda: activations(trees, batch, "resid_pre", at=batch.path), "positions"),
         (lambda: trees.run(batch.tokens), "planner.encode"),
         (lambda: pairs.population(trees, pairs.change_goal, "deep", 0), "n is 0"),
         (lambda: helpers.sample("deep", True), "n is True"),
@@ -104,3 +105,18 @@ def test_a_misspelt_keyword_gets_a_suggestion(trees):
     ):
         with pytest.raises(TypeError, match=f"Did you mean '{meant}'"):
             call()
+
+
+def test_checked_reads_our_types_and_leaves_all_else_alone():
+    @checked
+    def call(rows: list[int], n: Size, *, flag: Flag = False):
+        return rows, n, flag
+
+    rows = iter("ab")
+    assert call(rows, "3", flag="yes") == (rows, 3, True) == call(n=np.int8(3), rows=rows, flag=1)
+    for n in ("0", 2.5, None):
+        with pytest.raises(ValueError, match=f"^n is {n!r}. Give a whole number, 1 or"):
+            call(rows, n)
+    for arguments in ((rows,), (rows, 1, True)):
+        with pytest.raises(TypeError, match="argument"):
+            call(*arguments)

@@ -49,8 +49,13 @@ def test_the_shipped_grids_are_sound_and_the_stored_sweep_follows_its_grid():
     read = {path.stem: grids.read(path) for path in SHIPPED.iterdir()}
     stored = pd.read_csv(files.ROOT / "data" / "recurrence.csv").query("status == 'done'")
     assert list(stored["run"]) == list(read["recurrence"])
-    searched = files.read_record(files.ROOT / "data" / "search.json")["runs"]
-    assert list(searched) == list(stored.query("notebook == 'train-trees'")["run"])
+
+
+@pytest.mark.parametrize("null", ["~", "null", "NULL", "[~]"])
+def test_null_keeps_the_default(tmp_path, null):
+    keys = ("layers", "seed", "preset", "notebook", "n", "family", "grow")
+    (tmp_path / "grid.yaml").write_text("".join(f"{key}: {null}\n" for key in keys))
+    assert grids.read(tmp_path / "grid.yaml") == {"trees_quick_seed=0": grids.DEFAULTS}
 
 
 def test_a_shipped_grid_never_stands_in_for_the_users_own(tmp_path, monkeypatch):

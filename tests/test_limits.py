@@ -9,8 +9,7 @@ import helpers
 
 CAPPED = """
 import resource, psutil, pytest, torch, helpers
-from helpers.analysis.interventions import Edit, Site, intervene
-from helpers.analysis.measurements import patterns
+from helpers.analysis.interventions import Edit, Site, activations, intervene
 
 planner = helpers.load("trees")
 batch = planner.encode(planner.sample("deep", 100))[list(range(100)) * 100]
@@ -24,7 +23,7 @@ for call in (
     lambda: planner.run_with_cache(batch, names_filter=lambda name: "mlp" in name),
     lambda: planner.run(batch, [("hook_embed", lambda x, hook: x)]),
     lambda: intervene(planner, batch, grad=True),
-    lambda: patterns(planner, batch[list(range(10_000)) * 3]),
+    lambda: activations(planner, batch[list(range(10_000)) * 3], "pattern"),
     lambda: helpers.train("trees", "smoke", width=4096),
     lambda: helpers.sample("scc", 900_000),
 ):

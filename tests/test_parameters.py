@@ -1,13 +1,13 @@
 """Notebook parameters, and the one declaration that they share with `train` and with grids."""
 
 import inspect
-import subprocess
-import sys
 from pathlib import Path
 
 import jupytext
 import nbformat
+import papermill.cli
 import pytest
+from click.testing import CliRunner
 
 import helpers
 from helpers import files
@@ -29,13 +29,16 @@ def test_the_keywords_of_train_are_the_declared_fields():
     assert keywords == dict(Settings()) | dict(Options())
 
 
-@pytest.mark.parametrize("name", ["train-trees", "train-scc"])
+@pytest.mark.parametrize("name", ["train-trees", "train-scc", "train-graphs"])
 def test_the_training_notebooks_offer_the_same_with_the_same_defaults(name):
     cells = jupytext.read(files.ROOT / "notebooks" / f"{name}.py").cells
     (cell,) = (cell for cell in cells if "parameters" in cell.metadata.get("tags", ()))
     offered = {}
     exec(cell.source, {}, offered)
     shared = dict(Settings()) | dict(Options())
+    shared.pop("format", None)
+    if name == "train-graphs":  # its model is slower to score
+        del offered["evaluation_size"], offered["sample_size"]
     assert shared.items() <= offered.items() <= (shared | dict(parameters.Study())).items()
 
 
@@ -80,16 +83,24 @@ def test_a_tilde_is_the_home_folder_whether_injected_or_typed(name, monkeypatch,
     assert typed == {name: tmp_path / "mine"}
 
 
-def test_plain_papermill_may_inject_its_paths_but_not_a_misspelt_name(tmp_path):
+def test_a_copy_may_declare_its_own_parameters_but_takes_no_other_notebooks():
+    assert injected(mine="false", n="16") == ["false", 16]
+    with pytest.raises(ValueError, match="Unknown parameter 'layers'"):
+        parameters.check({"In": ["n = 8", "# Parameters\nlayers = 3\n", ""], "n": 8, "layers": 3})
+
+
+def test_plain_papermill_may_inject_its_paths_but_not_a_misspelt_name(tmp_path, monkeypatch):
     cells = [
         nbformat.v4.new_code_cell("seed = 0", metadata={"tags": ["parameters"]}),
-        nbformat.v4.new_code_cell("from helpers import parameters\nparameters.check(globals())"),
+        nbformat.v4.new_code_cell(
+            "from helpers.running import parameters\nparameters.check(globals())"
+        ),
     ]
     nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "in.ipynb")
-    papermill = [sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb", "-k", "python3"]
+    monkeypatch.chdir(tmp_path)
     # papermill injects its paths first, so to be refused for `sed` is to have accepted them.
-    arguments = ["-l", "python", "--inject-paths", "-p", "sed", "3"]
-    done = subprocess.run([*papermill, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    arguments = "in.ipynb out.ipynb -k python3 -l python --inject-paths -p sed 3"
+    done = CliRunner().invoke(papermill.cli.papermill, arguments)
     source = nbformat.read(tmp_path / "out.ipynb", 4).cells[2].source
     assert source.index("PAPERMILL_OUTPUT_PATH") < source.index("sed =")
-    assert done.returncode and "Unknown parameter 'sed'. Did you mean 'seed'?" in done.stderr
+    assert done.exit_code and "Unknown parameter 'sed'. Did you mean 'seed'?" in str(done.exception)

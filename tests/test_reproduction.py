@@ -1,76 +1,75 @@
-"""`figures`, `reproduce` and `make notebooks`, on stub notebooks."""
+"""`figures`, `reproduce` and the report, on stub notebooks."""
 
-import os
+import re
 import signal
 import tempfile
 
 import nbformat
 import pytest
-from stubs import Checkout, all_end, finish, hanging_kernel
+from stubs import Checkout, all_end, command, finish, hanging_kernel
 
-from helpers.running import reproduction, runner, upkeep
+from helpers import drawing, files
+from helpers.running import notebooks, report, reproduction
+from helpers.running.findings import described, finding
 
 FIGURES = """\
 # %% tags=["figures"]
 with (out / "events").open("a") as events:
     print("figure", trees, file=events)
 
-# %% tags=["report-1"]
+# %% tags=["report"]
 with (out / "events").open("a") as events:
     print("rest", trees, file=events)
 """
 CLAIMS = """\
-# %% tags=["report-2"]
+# %% tags=["report"]
 (out / "claims.json").write_text("{0}")
 print("claims of run {0}")
 """
-UPKEEP = ("-m", "helpers.running.upkeep")
 
 
 @pytest.fixture
-def checkout(tmp_path):
-    made = Checkout(tmp_path)
+def checkout(tmp_path, monkeypatch):
+    made = Checkout(tmp_path, monkeypatch)
     made.notebook("patching", FIGURES, ["trees"])
     made.notebook("claims", CLAIMS.format(1))
+    monkeypatch.setattr(reproduction, "IN_TURN", ("patching", "claims"))
     yield made
     made.close()
 
 
-def test_figures_runs_only_the_tagged_cells_in_an_awkward_place(checkout):
-    long = checkout.root / ("t" * 90)
+def test_figures_runs_only_the_tagged_cells_in_an_awkward_place(checkout, monkeypatch):
+    long = checkout.root / ("t" * 90)  # too long to hold a socket
     long.mkdir()
-    checkout.environment["TMPDIR"] = str(long)
-    done = checkout.run("figures", "--out", "~/my {figures}")
-    assert done.returncode == 0, done.stderr
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    monkeypatch.setenv("TMPDIR", str(long))
+    monkeypatch.setenv("HOME", str(checkout.root / "home"))
+    assert command("figures", "--out", "~/my {figures}") == 0
     out = checkout.root / "home" / "my {figures}"
     assert (out / "events").read_text() == "figure None\n"
     assert not list(out.glob("*.ipynb")) and not (checkout.root / "~").exists()
 
 
-@pytest.mark.parametrize("length", [69, 70, 71, 90])
-def test_a_socket_fits_whatever_the_length_of_tmpdir(length, monkeypatch):
-    with tempfile.TemporaryDirectory(dir="/tmp") as short:
-        monkeypatch.setattr(tempfile, "tempdir", f"{short}/".ljust(length, "t"))
-        os.mkdir(tempfile.tempdir)
-        with runner._kernel_connection() as connection:
-            assert len(f"{connection.KernelManager.ip}-5") < 104  # the limit of macOS
+def test_notebooks_that_share_a_kernel_share_no_variables(checkout):
+    cells = "# %%\nprint(os.getpid(), 'left' in globals(), len(In))\nleft = 1"
+    for name in ("claims", "depth"):
+        checkout.notebook(name, cells)
+    notebooks.execute_all({"claims": {}, "depth": {}}, checkout.root, workers=1)
+    first, second = (nbformat.read(f"{name}.ipynb", 4).cells[-1] for name in ("claims", "depth"))
+    assert first.outputs == second.outputs and "False" in first.outputs[0].text
+    assert first.execution_count == second.execution_count
 
 
-def test_a_used_folder_never_looks_whole_until_it_is(checkout, monkeypatch):
-    monkeypatch.syspath_prepend(checkout.root)  # workers inherit it, and so find the stubs
-    monkeypatch.setattr(reproduction, "WITH_FIGURES", ("patching",))
-    for name in ("ANALYSIS", "NOTEBOOKS"):
-        monkeypatch.setattr(runner, name, ("claims", "patching"))
+def test_a_used_folder_never_looks_whole_until_it_is(checkout):
     out = checkout.root / "results"
     reproduction.reproduce(out, "smoke")
     trained = out / "checkpoints" / "trees-smoke.safetensors"
-    events = [f"{event} {trained}" for event in ("figure", "figure", "rest")]
-    assert (out / "events").read_text().splitlines() == events
+    assert (out / "events").read_text().splitlines() == [f"figure {trained}", f"rest {trained}"]
     with pytest.raises(ValueError, match="report on models that you trained"):
         reproduction.figures(out)
 
     checkout.notebook("claims", CLAIMS.format(2) + "raise KeyError('oh')")
-    with pytest.raises(runner.NotebookError, match="claims.ipynb failed in cell"):
+    with pytest.raises(notebooks.NotebookError, match="claims.ipynb failed in cell"):
         reproduction.reproduce(out)
     assert (out / "claims.json").read_text() == "2" and not (out / "paper.html").exists()
     assert (out / "UNFINISHED.txt").exists()
@@ -84,43 +83,51 @@ def test_a_used_folder_never_looks_whole_until_it_is(checkout, monkeypatch):
         assert not (out / leftover).exists()
 
 
-@pytest.mark.parametrize("victim", ["command", "worker"])
+@pytest.mark.parametrize("victim", ["command", "kernel"])
 def test_a_busy_folder_is_refused_and_a_kill_leaves_no_writer(checkout, victim):
     out = checkout.root / "results"
     checkout.notebook("patching", '# %% tags=["figures"]\nhang()')
     process = checkout.start("reproduce")
     kernel = hanging_kernel(process, out)
-    for command in (reproduction.reproduce, reproduction.figures):
+    for other in (reproduction.reproduce, reproduction.figures):
         with pytest.raises(ValueError, match="Another run is writing"):
-            command(out)
-    worker = kernel.parent()
-    (process if victim == "command" else worker).send_signal(signal.SIGKILL)
-    assert all_end([worker, kernel])
+            other(out)
+    family = process.children(recursive=True)
+    (process if victim == "command" else kernel).send_signal(signal.SIGKILL)
+    assert kernel in family and all_end(family)
     done = finish(process)
-    assert victim == "command" or "error: A worker process was killed" in done.stderr
-    with runner.alone_in(out):
+    assert victim == "command" or "error: patching.ipynb lost its kernel" in done.stderr
+    with files.alone_in(out):
         assert (out / "UNFINISHED.txt").exists()
 
 
-def test_make_notebooks_rebuilds_only_those_named_and_keeps_an_edit_made_meanwhile(checkout):
-    folder = checkout.root / "notebooks"
-    checkout.notebook("mechanism", "# %%\nprint(6 * 7)")
-    edit = "pathlib.Path('notebooks/recurrence.py').open('a').write('# a new thought')"
-    checkout.notebook("recurrence", f"# %%\n{edit}\n")
-    untouched = (folder / "claims.ipynb").read_bytes()
-    done = checkout.run("notebooks", "mechanism", "recurrence", program=UPKEEP)
-    assert done.returncode == 1 and 'make notebooks NAMES="recurrence"' in done.stderr
-    assert nbformat.read(folder / "mechanism.ipynb", 4).cells[-1].outputs[0].text == "42\n"
-    assert not nbformat.read(folder / "recurrence.ipynb", 4).cells[-1].outputs
-    assert (folder / "recurrence.py").read_text().endswith("# a new thought")
-    assert (folder / "claims.ipynb").read_bytes() == untouched
+def test_a_section_begins_with_its_answer_and_headlines_open_the_page(checkout):
+    new, tagged = nbformat.v4, {"metadata": {"tags": ["report"]}}
+    answer, notes = finding("Yes, <b>it</b> does.", headline=True)._repr_markdown_()
+    picture = described(drawing.figure()[0], "Figure 2. Axes.", True)._repr_mimebundle_()
+    outputs = [
+        new.new_output("display_data", picture[0], metadata=picture[1]),
+        new.new_output(
+            "display_data", {"text/markdown": answer}, metadata={"text/markdown": notes}
+        ),
+    ]
+    cells = [
+        new.new_markdown_cell("# Does it plan?\n\nMethod."),
+        new.new_markdown_cell("## Part\n[a](../docs/a.md) [b](language.ipynb)", **tagged),
+        new.new_code_cell("hidden_code", outputs=outputs, **tagged),
+    ]
+    for folder, name in ((".", "claims"), ("notebooks", "language")):
+        nbformat.write(new.new_notebook(cells=cells), f"{folder}/{name}.ipynb")
+    report.write(checkout.root, ["claims"], ["language"])
 
-
-def test_make_colab_does_not_put_old_outputs_under_new_cells(checkout):
-    project = checkout.root / "pyproject.toml"
-    project.write_text('repository = ""')
-    with (checkout.root / "notebooks" / "claims.py").open("a") as script:
-        script.write("\n# %%\nnew = 1")
-    with pytest.raises(ValueError, match='make notebooks NAMES="claims"'):
-        upkeep.colab(checkout.root, "https://example.org/name")
-    assert project.read_text() == 'repository = ""'
+    opening, ours, stored = (checkout.root / "paper.html").read_text().split("<section ")
+    assert opening.count("Yes, &lt;b&gt;it") == opening.count("<figure") == 2
+    order = ["<h2>Does it plan?", "Yes, ", "<h3>Part", '<figure id="figure-2"', "Figure 2. Axes."]
+    assert re.search(".*".join(map(re.escape, order)), ours, re.S)
+    assert re.findall('href="(.*?)"', ours) == [
+        "stored/language.ipynb",
+        "claims.ipynb",
+        "#contents",
+    ]
+    assert "Method." not in ours and "hidden_code" not in ours
+    assert "Stored results" in stored and "Stored results" not in ours

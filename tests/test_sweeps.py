@@ -8,11 +8,11 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
-from stubs import Checkout, all_end, finish, hanging_kernel
+from stubs import Checkout, all_end, command, finish, hanging_kernel
 
-from helpers import files
+from helpers import drawing, files
 from helpers.models import checkpoints
-from helpers.running import grids, runs, slurm, sweep
+from helpers.running import grids, slurm, sweep, sweep_run, sweep_table
 
 RELEASED_STATE = Path(__file__).with_name("version-1.state.safetensors")  # 8 of TINY's 12 steps
 TINY = "preset: smoke\nlayers: 2\nwidth: 8\nevaluation_size: 1\n"
@@ -32,8 +32,8 @@ CLAIMS = """\
 
 
 @pytest.fixture
-def checkout(tmp_path):
-    made = Checkout(tmp_path)
+def checkout(tmp_path, monkeypatch):
+    made = Checkout(tmp_path, monkeypatch)
     made.notebook("train-trees", TRAIN, ["checkpoint", "seed"])
     made.notebook("claims", CLAIMS, ["n"])
     yield made
@@ -51,6 +51,8 @@ def test_ctrl_c_ends_every_process_and_starts_no_more(checkout):
     files.write(first / "hang", "")
     process = checkout.start("sweep", "g.yaml", "--workers", "1")
     kernel = hanging_kernel(process, first)
+    with pytest.raises(ValueError, match="Another run is writing"):
+        sweep.sweep(checkout.root / "g.yaml", first.parent)
     family = process.children(recursive=True)
     os.killpg(process.pid, signal.SIGINT)
     assert finish(process).returncode == 130
@@ -58,30 +60,26 @@ def test_ctrl_c_ends_every_process_and_starts_no_more(checkout):
     assert not second.exists() and not (first / "error.txt").exists()
 
 
-def test_a_killed_worker_fails_its_own_run_alone(checkout):
+def test_a_killed_kernel_fails_its_own_run_alone(checkout, capfd):
     killed, spared = grid(checkout.root, "seed: [0, 1]")
-    files.write(killed / "hang", "")
-    process = checkout.start("sweep", "g.yaml", "--workers", "1")
-    kernel = hanging_kernel(process, killed)
-    with pytest.raises(ValueError, match="Another run is writing"):
-        sweep.sweep(checkout.root / "g.yaml", killed.parent)
-    kernel.parent().kill()
-    done = finish(process)
-    assert done.returncode == 1 and "Traceback" not in done.stderr and all_end([kernel])
-    assert "worker process was killed" in (killed / "error.txt").read_text()
+    checkout.notebook("train-trees", "# %%\nif seed == 0: os.kill(os.getpid(), 9)", ["seed"])
+    files.write(spared / sweep_run.MODEL, RELEASED_STATE.read_bytes())
+    assert command("sweep", "g.yaml", "--workers", "1") == 1
+    assert "Traceback" not in capfd.readouterr().err
+    assert "lost its kernel" in (killed / "error.txt").read_text()
+    assert (killed / "train-trees.running.ipynb").exists()
     assert list(pd.read_csv(killed.with_name("results.csv"))["status"]) == ["failed", "done"]
     assert not (spared / "error.txt").exists()
 
 
 def test_runs_that_differ_in_sample_size_share_one_training_even_a_released_one(checkout):
     (released,) = grid(checkout.root, "n: 8")
-    files.write(released / runs.STATE, RELEASED_STATE.read_bytes())
+    files.write(released / sweep_run.STATE, RELEASED_STATE.read_bytes())
     first, second = grid(checkout.root, "n: [9, 10]")
-    done = checkout.run("sweep", "g.yaml")
-    assert done.returncode == 0, done.stderr
+    assert command("sweep", "g.yaml") == 0
     assert "Resuming from step 8" in (first / "log.txt").read_text()
     assert "Training" not in (second / "log.txt").read_text()
-    assert files.sha256(first / runs.MODEL) == files.sha256(second / runs.MODEL)
+    assert files.sha256(first / sweep_run.MODEL) == files.sha256(second / sweep_run.MODEL)
     table = pd.read_csv(first.with_name("results.csv"))
     assert list(table["C1"]) == ["tested on 9", "tested on 10"]
 
@@ -93,26 +91,39 @@ def test_runs_that_differ_in_sample_size_share_one_training_even_a_released_one(
     (run,) = grids.read(checkout.root / "g.yaml").values()
     for size in (1, 2):
         folder = checkout.root / str(size)
-        runs.adopt_weights(run | {"evaluation_size": size}, folder, [released, first])
-        assert (folder / runs.MODEL).exists() and (folder / runs.EVALUATION).exists() == (size == 1)
+        sweep_run.adopt_weights(run | {"evaluation_size": size}, folder, [released, first])
+        assert (folder / sweep_run.MODEL).exists() and (folder / sweep_run.EVALUATION).exists() == (
+            size == 1
+        )
 
 
 def test_damaged_or_different_weights_are_not_reused(tmp_path):
     grid(tmp_path, "")
     (run,) = grids.read(tmp_path / "g.yaml").values()
-    files.write(tmp_path / "old" / runs.MODEL, "not a checkpoint")
-    files.write(tmp_path / "old" / runs.STATE, RELEASED_STATE.read_bytes())
-    runs.adopt_weights(run | {"seed": 1}, tmp_path / "other", [tmp_path / "old"])
+    files.write(tmp_path / "old" / sweep_run.MODEL, "not a checkpoint")
+    files.write(tmp_path / "old" / sweep_run.STATE, RELEASED_STATE.read_bytes())
+    sweep_run.adopt_weights(run | {"seed": 1}, tmp_path / "other", [tmp_path / "old"])
     assert not (tmp_path / "other").exists()
-    runs.adopt_weights(run, tmp_path / "same", [tmp_path / "old"])
-    assert [path.name for path in (tmp_path / "same").iterdir()] == [runs.STATE]
-    assert checkpoints.read(tmp_path / "same" / runs.STATE).info["step"] == 8
+    sweep_run.adopt_weights(run, tmp_path / "same", [tmp_path / "old"])
+    assert [path.name for path in (tmp_path / "same").iterdir()] == [sweep_run.STATE]
+    assert checkpoints.read_stored(tmp_path / "same" / sweep_run.STATE).info["step"] == 8
 
 
 def test_an_earlier_summary_does_not_outlive_its_table(tmp_path):
     files.write(tmp_path / "summary.png", "of another grid")
-    table = sweep._summarise({tmp_path / "failed": grids.DEFAULTS}, tmp_path)
+    table = sweep_table.summarise({tmp_path / "failed": grids.DEFAULTS}, tmp_path)
     assert list(table["status"]) == ["failed"] and not (tmp_path / "summary.png").exists()
+
+
+def test_rows_of_version_1_stand_beside_new_ones():
+    old = {"run": "old", "status": "done", "accuracy deep shuffled": 99.0, "C1": "supported"}
+    claim = {"id": "C1", "verdict": "supported", "causal": "partly", "version": 2}
+    new = {"run": "new", "status": "done"} | sweep_table.verdict_columns([claim])
+    table = pd.DataFrame([old, new]).convert_dtypes()
+    assert list(sweep_table.versions(table)) == [1, 2] and table["causal C1"][1] == "partly"
+    assert "version 1" in drawing.sweep_summary(pd.DataFrame([old])).axes[1].get_xlabel()
+    names = [text.get_text() for text in drawing.sweep_summary(table).axes[0].get_yticklabels()]
+    assert names[0].endswith("(version 1)") and names[1].endswith("(version 2)")
 
 
 def stand_ins(folder, **scripts):
@@ -147,22 +158,23 @@ def test_a_job_that_slurm_ends_leaves_a_reason(tmp_path, monkeypatch):
     assert "Slurm ended the job" in (folder / "error.txt").read_text()
 
 
-def test_at_the_time_limit_a_job_is_requeued_and_resumes(checkout):
+def test_at_the_time_limit_a_job_is_requeued_and_resumes(checkout, monkeypatch):
     (folder,) = grid(checkout.root, "")
     files.write(folder / "hang", "")
-    files.write(folder / runs.STATE, RELEASED_STATE.read_bytes())
+    files.write(folder / sweep_run.STATE, RELEASED_STATE.read_bytes())
     job = f'"{sys.executable}" -m submitit.core._submit "{folder.with_name("slurm")}"'
     node = f"""export SUBMITIT_EXECUTOR=slurm SLURM_JOB_ID=7
         {job} & echo $! > pid; wait
         test -e requeued && {job}
         rm queue"""
     commands = checkout.root / "bin"
-    checkout.environment["PATH"] = stand_ins(
+    path = stand_ins(
         commands,
         sbatch=f"echo 7 > queue; ({node}) > log 2>&1 &\necho Submitted batch job 7",
         squeue="cat queue 2> /dev/null; true",
         scontrol='echo "$@" > requeued',
     )
+    monkeypatch.setenv("PATH", path)
     process = checkout.start("sweep", "g.yaml", "--executor", "slurm", "--slurm", "time=0:30:00")
     kernel = hanging_kernel(process, folder)
     first = psutil.Process(int((commands / "pid").read_text()))

@@ -10,16 +10,19 @@ from typing import Any
 import yaml
 
 from helpers import files
-from helpers.arguments import choose
-from helpers.running import parameters
+from helpers.arguments import choose, misspelt
+from helpers.running import notebooks, parameters
 from helpers.training.recipes import Recipe, make_recipe
 
 Run = dict[str, Any]  # a value for some of the KEYS, of the type that is declared for it
 DEFAULTS: Run = {"notebook": "train-trees", "preset": "quick", "seed": 0}
 SAMPLE_SIZES = ("n", "evaluation_size")  # they change how a model is tested, and not the model
 # Folder names list the keys in this order, so another order would orphan finished runs.
-KEYS = ("notebook", "preset", *sorted(set(parameters.SETTINGS) - {"init"}), *SAMPLE_SIZES)
+KEYS = ("notebook", "preset", *sorted(set(parameters.SETTINGS) - {"init", "format"}), *SAMPLE_SIZES)
 MAX_RUNS = 10_000
+# The training notebooks, with their usual `evaluation_size`: larger models are slower to score.
+TRAINING = {"train-trees": 10_000, "train-scc": 10_000, "train-graphs": 1000, "train-language": 100}
+NULLS = ("~", "null", "Null", "NULL")  # YAML's spellings; each keeps the default
 
 
 class _Loader(yaml.BaseLoader):
@@ -41,6 +44,12 @@ def recipe(run: Run) -> Recipe:
     return make_recipe(task(run), run["preset"], **parameters.settings(run))
 
 
+def with_sample_sizes(run: Run) -> Run:
+    usual = {"n": parameters.Study().n, "evaluation_size": TRAINING[run["notebook"]]}
+    sizes = notebooks.SMOKE_SIZES if run["preset"] == "smoke" else usual
+    return {name: sizes[name] for name in SAMPLE_SIZES} | run
+
+
 def folder_name(run: Run) -> str:
     """From the run's own parameters, so that a grid can grow without orphaning finished runs.
 
@@ -60,14 +69,21 @@ def model_name(folder: str) -> str:
     return re.sub(rf"_({'|'.join(SAMPLE_SIZES)})=\d+", "", folder)
 
 
+def _value(key: str, text: str) -> object:
+    if text in NULLS:
+        return None
+    return text if key == "notebook" else parameters.read(key, text)
+
+
 def _axis(key: str, given: object) -> list[object]:
-    parameters.check_name(key, KEYS)
+    if key not in KEYS:
+        raise ValueError(misspelt(key, KEYS))
     values = given if isinstance(given, list) else [given]
     if not values or "" in values:
         raise ValueError(f"{key} has no values, or an empty one. Give some, or remove it.")
     if not all(isinstance(value, str) for value in values):
         raise ValueError(f"{key} is {given!r}. Give one value, or a plain list such as [a, b].")
-    return values if key == "notebook" else [parameters.read(key, value) for value in values]
+    return [_value(key, text) for text in values]
 
 
 def _expand(grid: object) -> list[Run]:
@@ -79,7 +95,7 @@ def _expand(grid: object) -> list[Run]:
     runs = []
     for values in product(*axes.values()):
         run = DEFAULTS | {k: v for k, v in zip(axes, values, strict=True) if v is not None}
-        choose("notebook", run["notebook"], ("train-trees", "train-scc", "train-language"))
+        choose("notebook", run["notebook"], TRAINING)
         recipe(run)  # refuses settings that do not go together
         runs.append(run)
     return runs

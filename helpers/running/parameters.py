@@ -1,8 +1,8 @@
 """Notebook parameters: read as they were meant, and checked before any work."""
 
-import ast
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from symtable import symtable
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -38,11 +38,6 @@ PATHS = ("out", "table", "no_growth", "checkpoint", *files.SHIPPED, "second", "p
 FROM_PAPERMILL = ("PAPERMILL_INPUT_PATH", "PAPERMILL_OUTPUT_PATH")  # added by --inject-paths
 
 
-def check_name(name: object, known: Collection[str]) -> None:
-    if name not in known:
-        raise ValueError(misspelt(name, known))
-
-
 def read(name: str, value: object) -> object:
     """`papermill -p` and YAML leave `false` or `1e-3` as text. This gives them their type.
 
@@ -61,22 +56,17 @@ def settings(values: Mapping[str, object]) -> dict[str, Any]:
     return {name: values[name] for name in SETTINGS if values.get(name) is not None}
 
 
-def _assigned(source: str) -> list[str]:
-    lines = [line for line in source.splitlines() if not line.startswith(("%", "!"))]
-    names = (node for node in ast.walk(ast.parse("\n".join(lines))) if isinstance(node, ast.Name))
-    return [name.id for name in names if isinstance(name.ctx, ast.Store)]
-
-
 def _read_injected(namespace: dict[str, Any]) -> None:
-    """papermill only warns of a misspelt name, so its cell is compared with the notebook's own."""
-    declared, injected, _ = ["", "", "", *namespace.get("In", [])][-3:]  # the kernel's history
-    if not injected.startswith("# Parameters\n"):
-        return
-    for name in _assigned(injected):
-        if name not in FROM_PAPERMILL:
-            check_name(name, _assigned(declared))
-        if name in DECLARED_IN:  # a user's copy of a notebook may declare more
-            namespace[name] = read(name, namespace[name])
+    """papermill only warns of an unknown name, and tells the kernel nothing but its own cell."""
+    own, injected, _ = ["", "", "", *namespace.get("In", [])][-3:]
+    if injected.startswith("# Parameters\n"):
+        declared, given = (symtable(cell, "cell", "exec").get_symbols() for cell in (own, injected))
+        known = [symbol.get_name() for symbol in declared if symbol.is_assigned()]
+        for name in (symbol.get_name() for symbol in given if symbol.is_assigned()):
+            if name not in (*known, *FROM_PAPERMILL):
+                raise ValueError(misspelt(name, known))
+            if name in DECLARED_IN:  # a user's copy of a notebook may declare more
+                namespace[name] = read(name, namespace[name])
 
 
 def check(namespace: dict[str, Any], task: str | None = None) -> None:

@@ -3,11 +3,9 @@
 import io
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
-
-from helpers.running.workers import Job
 
 Options = Mapping[str, str | bool]  # for sbatch; True is an option that takes no value
 DEFAULTS: Options = {"time": "120", "cpus-per-task": "2"}
@@ -40,7 +38,7 @@ def _wait(job_id: str) -> None:
         pause = min(10, 2 * pause)
 
 
-def run(jobs: Sequence[Job], name: str, logs: Path, options: Options) -> None:
+def run(jobs: Sequence[Callable[[], object]], name: str, logs: Path, options: Options) -> None:
     """Submit the jobs as one array, and wait. One that runs out of time is started again."""
     try:
         import submitit

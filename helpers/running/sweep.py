@@ -7,25 +7,29 @@ from pathlib import Path
 
 import pandas as pd
 
-from helpers import drawing, files
+from helpers import files
 from helpers.arguments import choose
-from helpers.running import grids, runner
+from helpers.running import grids, kernels, sweep_table
 from helpers.running import slurm as cluster
-from helpers.running.runs import ERROR, RESULT, adopt_weights, run_one
-from helpers.running.workers import pool
+from helpers.running.sweep_run import ERROR, RESULT, adopt_weights, train_and_test
 
 Runs = dict[Path, grids.Run]  # by folder
 
 
 def _here(runs: Runs, workers: int) -> None:
     """A run that fails, or is killed, leaves its reason and does not stop the rest."""
-    with pool([partial(run_one, run, folder) for folder, run in runs.items()], workers) as futures:
+    jobs = [partial(train_and_test, run, folder) for folder, run in runs.items()]
+    with kernels.pool(jobs, workers) as futures:
         folders = dict(zip(futures, runs, strict=True))
         for future in as_completed(futures):
-            folder, error = folders[future], future.exception()
-            if error:
+            folder = folders[future]
+            try:
+                future.result()
+                sweep_table.write_row(runs[folder], folder)
+                print(f"{folder.name}: done", flush=True)
+            except Exception as error:
                 files.write(folder / ERROR, f"{type(error).__name__}: {error}\n")
-            print(f"{folder.name}: {'FAILED' if error else 'done'}", flush=True)
+                print(f"{folder.name}: FAILED", flush=True)
 
 
 def _on_slurm(runs: Runs, out: Path, options: cluster.Options) -> None:
@@ -58,19 +62,6 @@ def _prepare(runs: Runs, out: Path) -> None:
         (folder / ERROR).unlink(missing_ok=True)
 
 
-def _summarise(runs: Runs, out: Path) -> pd.DataFrame:
-    rows = []
-    for folder, run in runs.items():
-        found = files.read_record(folder / RESULT)["row"] if (folder / RESULT).exists() else {}
-        rows.append({"run": folder.name, "status": "done" if found else "failed"} | run | found)
-    table = pd.DataFrame(rows).assign(format_version=files.FORMAT_VERSION).convert_dtypes()
-    (out / "summary.png").unlink(missing_ok=True)  # it shows an earlier table
-    files.write(out / "results.csv", table.to_csv(index=False, lineterminator="\n"))
-    if (table["status"] == "done").any():
-        files.write(out / "summary.png", drawing.sweep_summary(table).encode(dpi=120))
-    return table
-
-
 def sweep(
     grid: files.Location,
     out: files.Location,
@@ -90,7 +81,7 @@ def sweep(
     choose("executor", executor, ("local", "slurm"))
     out = files.expand(out).resolve()
     runs = {out / name: run for name, run in grids.read(grid).items()}
-    with runner.alone_in(out):
+    with files.alone_in(out):
         left = {folder: run for folder, run in runs.items() if not (folder / RESULT).exists()}
         for folder in runs.keys() - left.keys():
             files.read_record(folder / RESULT)  # a damaged one stops the sweep now, not at its end
@@ -101,4 +92,4 @@ def sweep(
                 _on_slurm(part, out, slurm or {})
             else:
                 _here(part, workers)
-        return _summarise(runs, out)
+        return sweep_table.summarise(runs, out)
