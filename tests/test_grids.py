@@ -45,6 +45,11 @@ def test_folder_names_are_those_of_release_0_1(tmp_path, encoding):
     ]
 
 
+def test_no_break_spaces_are_spaces(tmp_path):
+    (tmp_path / "grid.yaml").write_text("preset:\xa0smoke\nseed:\n\xa0-\xa01", "utf-8")
+    assert list(grids.read(tmp_path / "grid.yaml")) == ["trees_smoke_seed=1"]
+
+
 def test_the_shipped_grids_are_sound_and_the_stored_sweep_follows_its_grid():
     read = {path.stem: grids.read(path) for path in SHIPPED.iterdir()}
     stored = pd.read_csv(files.ROOT / "data" / "recurrence.csv").query("status == 'done'")

@@ -132,8 +132,8 @@ def read(path: files.Location) -> dict[str, Run]:
     ['trees_quick_nodes=10_seed=0', 'trees_quick_nodes=12_seed=0']
     """
     try:
-        with files.expand(path).open("rb") as file:
-            content = yaml.load(file, _Loader)
+        # A grid that was copied from a web page may hold no-break spaces.
+        content = yaml.load(files.expand(path).read_bytes().replace(b"\xc2\xa0", b" "), _Loader)
         grids = content if isinstance(content, list) and content else [content]
         return {folder_name(run): run for grid in grids for run in _expand(grid)}
     except (OSError, ValueError, yaml.YAMLError) as error:
