@@ -24,9 +24,7 @@ def both():
     with torch.no_grad():
         for weight in net.blocks.parameters():
             weight.mul_(2.5 if weight.ndim == 2 else 1).add_(0.05)
-        net.unembed.bias[net.config.encoder.vocab.index(">0") :] += (
-            1.5  # so that it writes several steps
-        )
+        net.unembed.bias[-10:] += 1.5  # so that it writes several steps
     quick, slow = Planner(net), Planner(net)
     slow.fast = False
     with torch.no_grad():

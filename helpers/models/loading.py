@@ -253,7 +253,7 @@ def _warn_at_chance(planner: Planner) -> None:
         warnings.warn(
             f"This model is no better than chance: its first step is right in {right.value:.0%} "
             f"of {right.n} {planner.task.families[0]} graphs, and a guess in {chance:.0%}. Check "
-            "the order of `vocab`, and `format`, `task`, `heads` and `edges`. A state dict is taken "
-            "to have GELU and LayerNorm; for anything else, load its TransformerBridge.",
+            "the order of `vocab`, and `format`, `task`, `heads` and `edges`. A state dict is "
+            "taken to have GELU and LayerNorm; for anything else, load its TransformerBridge.",
             stacklevel=4,
         )
