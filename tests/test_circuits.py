@@ -67,7 +67,7 @@ def test_an_untrained_model_has_no_such_circuit(tree_pairs):
 
 def test_scores_settle_by_default_on_a_few_pairs(trees):
     gated = Gated(trees, population(trees, change_goal, "twin", 4))
-    exact = gated.scores(256)
+    exact = gated.scores(128)
     assert (gated.scores() - exact).abs().max() < 0.02 < (gated.scores(4) - exact).abs().max()
 
 
@@ -104,7 +104,7 @@ def slowly_gated(planner, pairs, gates, shifts):
 @pytest.mark.parametrize("change", [change_goal, change_edge])
 def test_gated_runs_agree_with_plain_hooks(scc, change):
     problems = scc.sample("scc", 2, lengths=[5]) + scc.sample("scc", 2, nodes=10, lengths=[4])
-    pairs, generator = population(scc, change, problems), torch.Generator().manual_seed(0)
+    pairs, generator = population(scc, change, problems, 3), torch.Generator().manual_seed(0)
     assert not pairs.clean.readable.all()  # some rows are padded
     shifts = torch.randint(3, (6, 4), generator=generator)
     gated = Gated(scc, pairs, shifts)

@@ -162,10 +162,10 @@ def test_a_users_model_gets_every_tool_from_its_format(name, tmp_path):
 
 def test_a_query_with_the_start_first_is_never_read_as_the_papers():
     planner = sharp_model(FORMATS["start first"][0])
-    assert planner.check("0>1,1>0|0:1").start == 0
+    assert planner.check("0>1|0:1").start == 0
     with pytest.raises(ValueError, match="written as in '0>3,3>5|0:5'"):
-        planner.check("0->1;1->0|0:1")
-    assert sharp_model(FORMATS["own separators"][0]).check("0>1,1>0|0:1").start == 1
+        planner.check("1->0|0:1")
+    assert sharp_model(FORMATS["own separators"][0]).check("1>0|0:1").start == 1
 
 
 @pytest.mark.parametrize(

@@ -235,14 +235,17 @@ def _count_heads(with_heads: Callable[[int], Planner], inner: int, usual: int) -
     return usual if usual in scores and scores[usual].high >= scores[best].low else best
 
 
+@torch.no_grad()
 def _first_steps(planner: Planner) -> tuple[Estimate, float]:
     """How often the first step is right where there is a wrong one, and how often a guess is."""
     problems = planner.sample(planner.task.families[0], 200)
     steps = [(problem, problem.right_steps(problem.start)) for problem in problems]
     steps = [(p, right) for p, right in steps if len(right) < len(p.children[p.start])] or steps
+    batch = planner.encode_prompts(problem for problem, _ in steps)
+    guesses = planner.reader(len(batch)).generate(batch, 1)[:, 0].tolist()
     hits = chance = 0.0
-    for (problem, right), path in zip(steps, planner.solve(p for p, _ in steps), strict=True):
-        hits += len(path) > 1 and path[1] in right
+    for (problem, right), guess in zip(steps, guesses, strict=True):
+        hits += guess in [planner.encoder.step_ids(problem)[node] for node in right]
         chance += len(right) / len(problem.children[problem.start])
     return proportion(int(hits), len(steps)), chance / len(steps)
 
