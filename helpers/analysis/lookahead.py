@@ -146,8 +146,9 @@ def lookahead(
         None if distances is None else {read("distances", k, Whole) for k in _several(distances)}
     )
     nodes, edges = config.nodes, config.edges
-    if wanted and planner.task.in_words:
-        nodes, edges = max(nodes, 2 * max(wanted) + 1), max(edges, 2 * max(wanted))
+    if wanted:  # text has room for larger graphs than the model was trained on
+        nodes = min(planner.encoder.nodes, max(nodes, 2 * max(wanted) + 1))
+        edges = min(planner.encoder.edges, max(edges, 2 * max(wanted)))
     check_count(n, edges)
 
     rows = []

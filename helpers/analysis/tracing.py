@@ -160,7 +160,8 @@ def trace_search(
     pairs = line_up(planner, [(p, cross(p, Random(0), k)) for p in problems for k in edges])
     others = _other_edges(pairs.clean, length, torch.tensor(edges).repeat(n))
     masks = {QUERY: pairs.clean.query, OTHER_EDGES: others}
-    entering, gap = patching.sweep(planner, pairs, [masks[place] for place in places]), pairs.gap
+    gap = pairs.gap  # first, since this run leaves the edge lists' keys and values for the sweep
+    entering = patching.sweep(planner, pairs, [masks[place] for place in places])
 
     # What leaves a layer enters the next. After the last, only the query is read.
     is_read = torch.tensor([place == QUERY for place in places])
