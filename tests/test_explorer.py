@@ -200,7 +200,7 @@ FORMATS = {
 @pytest.mark.parametrize("path", [[0, 3, 5], [0, 2], [0, 3, 5, 2]])
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_any_format_is_explored(format, path, monkeypatch):
-    planner = Planner(Transformer.random(Config("scc", 2, 2, 32, 8, 7, format), 0))
+    planner = Planner(Transformer.random(Config("trees", 2, 2, 32, 8, 7, format), 0))
     monkeypatch.setattr(planner, "solve", lambda *_: [path])  # random weights would write no path
     explorer = helpers.explore(planner)
     problem = helpers.Problem([(0, 3), (3, 5), (0, 2)], start=0, goal=5)

@@ -74,7 +74,7 @@ def heatmap(
             value = grid[row, column]
             write_in_cell(ax, row, column, f"{value:.2f}", abs(value) / limit)
     canvas.title(ax, name)
-    _mark_regions(ax, across, rows_too=down == across)
+    _mark_regions(ax, across, rows_too=any(slot.region for slot in down))
     return cells
 
 
@@ -94,8 +94,8 @@ def _borders(axis: list[Slot]) -> np.ndarray:
 
 def _label(axis: Axis, slots: list[Slot]) -> None:
     # Among many, separators need no label, and the others are legible without them.
-    unnamed = (Slot(""), Slot(",")) if len(slots) > 20 else (Slot(""),)
-    texts = {place: slot.label for place, slot in enumerate(slots) if slot not in unnamed}
+    texts = {place: slot.label for place, slot in enumerate(slots) if slot.label}
+    texts = {i: text for i, text in texts.items() if len(slots) <= 20 or slots[i] != Slot(",")}
     short = shorten(texts.values(), 61)
     axis.set_tick_params(length=0, pad=2)
     shown = [plain(short[text], None) for text in texts.values()]
@@ -162,9 +162,12 @@ def attention_grid(
     side = max(3.5, length) + room + 0.8
     fig, axes = panels(len(patterns), columns, (side, side))
     for ax, (name, pattern) in zip(axes, patterns.items(), strict=False):
-        cells = heatmap(ax, pattern, axis, axis, name, signed=signed, numbers=False)
+        # Labels are most of the cost of drawing, so panels side by side share their rows'.
+        first = axes.index(ax) % columns == 0
+        rows = axis if first else [slot._replace(label="") for slot in axis]
+        cells = heatmap(ax, pattern, axis, rows, name, signed=signed, numbers=False)
         read = tokens.READ if isinstance(labels, Batch) else "key: the token read"
-        ax.set(xlabel=read, ylabel="query: the token reading")
+        ax.set(xlabel=read, ylabel="query: the token reading" if first else "")
     if problem and len(patterns) < len(axes):
         graph(axes[-1], problem)
         graph_key(fig, "right")

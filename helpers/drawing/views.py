@@ -198,7 +198,7 @@ class View:
         (across, down), (length, room) = graphs.inches(self.problem), tokens.inches(columns)
         widths = [max(5.5, across), max(5.5, beside)]
         heights = [max(3.2, down, 0.17 * self.planner.config.layers), 0.3 + 0.18 * rows]
-        width = max(sum(widths) + 1, length + 2)
+        width = max(1.05 * sum(widths) + room, length + 2)
         lines = f"Model: {model_name(self.planner)}. {note}".splitlines()
         wrapped = [part for line in lines for part in textwrap.wrap(line, int(12 * width))]
         fig = Figure((width, sum(heights) + 1.9 + room + 0.16 * len(wrapped)), layout="constrained")
