@@ -163,7 +163,8 @@ def test_nothing_moves_under_the_pointer(page, trees, width):
     page.set_viewport_size({"width": width, "height": 768})
 
     def places(selector):
-        return [element.bounding_box() for element in page.locator(selector).all()]
+        boxes = "all => all.map((element) => element.getBoundingClientRect().toJSON())"
+        return page.locator(selector).evaluate_all(boxes)
 
     view = View(trees, trees.check(files.example("tree")))
     show(page, view)

@@ -201,8 +201,8 @@ FORMATS = {
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_any_format_is_explored(format, path, monkeypatch):
     planner = Planner(Transformer.random(Config("trees", 2, 2, 32, 8, 7, format), 0))
-    monkeypatch.setattr(planner, "solve", lambda *_: [path])  # random weights would write no path
     explorer = helpers.explore(planner)
+    monkeypatch.setattr(planner, "solve", lambda *_: [path])  # random weights would write no path
     problem = helpers.Problem([(0, 3), (3, 5), (0, 2)], start=0, goal=5)
     explorer.controls["prompt"].value = format.text(problem)
     assert explorer.view.problem == problem and offered(explorer.controls["other goal"]) == ["2"]

@@ -209,19 +209,21 @@ class Explorer(w.VBox):
         view = View(planner, problem)
         if self.picture.scene and planner is self.view.planner:
             view = replace(view, layer=self.view.layer, head=self.view.head, off=self.view.off)
-        self.picture.show(view)
-        self._given = given
-        self._chosen |= NO_COMPARISON | {"order": order}
 
         # What it can be compared with, each by the text that a list shows for it.
-        names = node_names(problem.children)
-        goals = {names[goal]: with_goal(problem, goal) for goal in other_goals(problem, names)}
-        self._goals = {name: p for name, p in goals.items() if can_compare(planner, problem, p)}
-        self._movable = {
+        names, flipping = node_names(problem.children), set(other_goals(problem))
+        goals = {name: with_goal(problem, node) for node, name in names.items() if node in flipping}
+        goals = {
+            name: other for name, other in goals.items() if can_compare(planner, problem, other)
+        }
+        movable = {
             f"{quoted(names[a])}>{quoted(names[b])}": (a, b)
             for a, b in problem.edges
             if any(moves(planner, problem, (a, b)))
         }
+        self.picture.show(view)
+        self._given, self._goals, self._movable = given, goals, movable
+        self._chosen |= NO_COMPARISON | {"order": order}
 
     def _save(self) -> str:
         if self._fault:

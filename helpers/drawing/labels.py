@@ -47,7 +47,7 @@ def width(text: str, size: float) -> float:
 
 
 def shorten(texts: Iterable[str], longest: int) -> dict[str, str]:
-    """Long texts without their middles. Any that would then read alike are numbered.
+    """Long texts without their middles. Any that would then read alike keep more.
 
     >>> list(shorten(["a very long station name", "a very long station north"], 13).values())
     ['a very…n name', 'a very… north']
@@ -56,7 +56,7 @@ def shorten(texts: Iterable[str], longest: int) -> dict[str, str]:
     short = {t: t if len(t) <= longest else f"{t[:half]}…{t[-half:]}" for t in texts}
     uses = Counter(short.values())
     alike = [text for text in short if uses[short[text]] > 1]
-    return short | {text: f"{short[text]} ({n})" for n, text in enumerate(alike, 1)}
+    return short | shorten(alike, longest * 3 // 2) if alike else short
 
 
 def isolated(text: str) -> str:
