@@ -13,7 +13,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
 # %% [markdown]
-# # A model built by hand
+# # What does a backward search look like in weights?
 #
 # The paper says that a trained model plans by searching backward from the goal. Here is a model
 # that certainly does, because its weights were written down to do so. It has the same shape as the
@@ -39,7 +39,7 @@ from IPython.display import Code
 
 import helpers
 from helpers import drawing, stats
-from helpers.analysis import measurements, pairs
+from helpers.analysis.interventions import activations, intervene
 from helpers.models import wiring
 
 planner = helpers.load("handbuilt")
@@ -96,20 +96,15 @@ SLOTS = {
 }
 
 
-def nodes_held(vector, slots):
+def nodes_held(vector):
     """The node in each slot, or a blank if the slot is empty."""
-    contents = {name: slot @ vector for name, slot in slots.items()}
+    contents = {name: slot @ vector for name, slot in SLOTS.items()}
     return {name: int(x.argmax()) if x.max() > 0.5 else "" for name, x in contents.items()}
 
 
-def start_by_layer(planner, problem, slots):
-    batch = planner.encode_prompts(problem)
-    vectors = measurements.stream(planner, batch, batch.last)[:, 0]
-    moments = ["at first", *(f"after layer {n}" for n in range(planner.config.layers))]
-    return pd.DataFrame([nodes_held(vector, slots) for vector in vectors], moments)
-
-
-start_by_layer(planner, problem, SLOTS)
+batch = planner.encode_prompts(problem)
+stream = activations(planner, batch, "resid_post", at=batch.answer)[0]
+pd.DataFrame([nodes_held(vector) for vector in stream]).rename_axis("after layer")
 
 # %% [markdown]
 # The trail grows by one node a layer. Layer 4 is spare, and layer 5 picks the child.
@@ -123,42 +118,29 @@ start_by_layer(planner, problem, SLOTS)
 # For that, one token must hold both ends of the edge. In `3 >4` they are on two tokens. So layer 0
 # has a second job: while the path copies the goal, each target copies the source just before it.
 
-
 # %%
-def attention_of(planner, problem):
-    """The tokens, and the attention by layer, reading token and token read."""
-    batch = planner.encode(problem)
-    return batch.labels(), measurements.patterns(planner, batch)[0, :, 0]
-
-
-tokens, attention = attention_of(planner, problem)
-drawing.attention_grid({"layer 0": attention[0]}, planner.encode(problem), columns=1)
+solved = planner.encode(problem)  # the prompt, and then the whole path
+attention = activations(planner, solved, "pattern")[0, :, 0]
+drawing.attention_grid({"layer 0": attention[0]}, solved, columns=1)
 
 # %% [markdown]
 # The dots beside the diagonal are targets reading their sources, and the bar at the bottom is the
 # path reading the goal. Tokens with no job read the commas, which hold no node.
 #
-# Now see what the path reads in each layer.
-
+# Now see what the fork, the start's token, reads in each layer.
 
 # %%
-def draw_path_attention(problem, tokens, attention):
-    first = -len(problem.path)
-    panels = {
-        f"layer {n}": pd.DataFrame(pattern[first:].numpy(), tokens[first:], tokens)
-        for n, pattern in enumerate(attention)
-    }
-    named = {"index": "token reading", "columns": "token read"}
-    return drawing.heatmaps({k: p.rename_axis(**named) for k, p in panels.items()}, "attention")
-
-
-draw_path_attention(problem, tokens, attention).save(out, "handbuilt-attention")
+from_fork = attention[:, batch.answer, : batch.answer + 1]
+fig, ax = drawing.figure(size=(8, 2.6))
+fig.colorbar(drawing.heatmap(ax, from_fork, batch.labels()), label="attention")
+ax.set(xlabel="token read", ylabel="layer")
+fig.save(out, "handbuilt-attention")
 
 # %% [markdown]
-# Layers 1, 2 and 3 read `>4`, `>3` and `>2`: the edges one, two and three back from the goal. Once
-# the search has come back to the node at which the path stands, it has nothing more to find, and
-# rests on the `|`. Layer 5 reads the edge to take next. At the goal, an MLP has already seen that
-# the token's own node is the goal, and the model writes the closing comma instead.
+# Layers 1, 2 and 3 read `>4`, `>3` and `>2`: the edges one, two and three back from the goal. Layer
+# 5 reads the edge to take next. Later on the path, a search that has come back to the current node
+# has nothing more to find, and rests on the `|`. At the goal, an MLP sees that the token's own node
+# is the goal, and the model writes the closing comma.
 #
 # ## The weights
 #
@@ -182,62 +164,37 @@ def first_step_right(planner, length, n=50):
     problems = planner.sample("twin", n, nodes=2 * length + 1, lengths=[length])
     batch = planner.encode_prompts(problems)
     right = batch.step_ids([problem.path[1] for problem in problems])
-    return stats.estimate(planner.last_logits(batch).argmax(-1) == right)
+    return stats.estimate(intervene(planner, batch).argmax(-1) == right)
 
 
-def draw_reach(accuracy):
-    fig, ax = drawing.figure(size=(6, 3))
-    drawing.curves(ax, accuracy, xlabel="edges from fork to goal", ylabel="first step right")
-    return fig
-
-
-# %%
 models = {"three steps back": planner, "two steps back": helpers.handbuilt(back=(1, 2))}
 accuracy = {
     name: {length: first_step_right(model, length) for length in range(2, 8)}
     for name, model in models.items()
 }
-draw_reach(accuracy | {"a guess": dict.fromkeys(range(2, 8), 0.5)})
+accuracy["a guess"] = dict.fromkeys(range(2, 8), 0.5)
+fig, ax = drawing.figure(size=(6, 3))
+drawing.curves(ax, accuracy, xlabel="edges from fork to goal", ylabel="first step right")
+fig
 
 # %% [markdown]
-# Each point is 50 trees, and each band a 95% interval. A layer buys one edge. The trained model
-# reaches farther than its layers would allow this way, and [mechanism](mechanism.ipynb) shows how.
+# Each point is 50 trees, and each band a 95% interval. A layer buys one edge. The tree model
+# reaches farther than its layers would allow this way, and [far-goals](far-goals.ipynb) shows how.
 #
-# ## Trying a tool on it
+# ## Its circuit is known
 #
-# A **message** is what one head carries from tokens of one role to tokens of another. The model
-# states the messages by which the goal decides the step at a fork.
+# A **connection** is what one head carries from tokens of one role (`key`) to tokens of another
+# (`query`). The model states the connections by which the goal decides the step at a fork.
 
 # %%
 pd.DataFrame(planner.info["circuit"])
 
 # %% [markdown]
-# `helpers.find_circuit` is told nothing of that. It gets pairs of problems that differ in their
-# goal, and looks for the fewest messages that carry the difference to the answer. To make it
-# harder, we use a variant that keeps each edge on a token of the *next* edge in the list, and that
-# runs a second copy of the search on the colon.
-
-# %%
-variant = helpers.handbuilt(edges_on="next source", colon=True)
-circuit = helpers.find_circuit(variant, pairs.population(variant, pairs.change_goal, "deep", 200))
-circuit.figure().save(out, "handbuilt-circuit")
-
-
-# %%
-def mark_true(ranking, true):
-    """The finder's ranking, with a column that says whether each message was built in."""
-    marked = ranking.merge(pd.DataFrame(true), how="left", indicator="built in")
-    return marked.assign(**{"built in": marked["built in"] == "both"})
-
-
-mark_true(circuit.ranking, variant.info["circuit"]).head(13).round(3)
-
-# %% [markdown]
-# The finder passes if every message that was built in ranks above every other.
-# [The manual](../docs/circuits.md) lists the other variants, and gives the finder's method.
+# [circuits](circuits.ipynb) and [scrubbing](scrubbing.ipynb) first try their tools on this model
+# and on its variants, which [the manual](../docs/circuits.md#the-hand-built-models) lists.
 #
 # ## Things to try
 #
 # - Move the steps with `helpers.handbuilt(copy=1, back=(2, 3, 4))`, and predict the table of slots.
 # - Open `helpers.explore(planner)` and switch off layer 2. Which forks does it still get right?
-# - Give the finder pairs from `pairs.change_edge`. Which message of layer 0 matters now, and why?
+# - Run `helpers.find_circuit(planner)`, which is told nothing of the table above. Does it agree?
