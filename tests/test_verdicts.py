@@ -3,17 +3,31 @@
 import json
 from functools import partial
 
+import jupytext
 import pandas as pd
 import pytest
 import torch
+from claim_tests import among_edges, known_answers, verdicts
+from claim_tests.known_answers import known_model
+from claim_tests.verdicts import Check
 
-from helpers import drawing, files, stats
-from helpers.analysis import backtracking, calibration, claims, verdicts
+from helpers import drawing, files
 from helpers.analysis.interventions import intervene
-from helpers.analysis.pairs import change_edge, change_goal, population
-from helpers.models.handbuilt import VARIANTS, handbuilt
-from helpers.running import upkeep
-from helpers.stats import UNDEFINED, Check, Estimate
+from helpers.analysis.pairs import population
+from helpers.models.handbuilt import VARIANTS
+from helpers.running import sweep_table
+from helpers.stats import UNDEFINED, Estimate
+from helpers.tasks.changes import change_edge, change_goal
+
+
+@pytest.fixture(scope="module")
+def notebook():
+    """What the notebook's cells tagged `search` define."""
+    names = {}
+    for cell in jupytext.read(files.ROOT / "notebooks" / "claims.py").cells:
+        if "search" in cell.metadata.get("tags", ()):
+            exec(cell.source, names)
+    return names
 
 
 def check(low, high, threshold=0.8, control=0.0, **options):
@@ -34,6 +48,7 @@ def check(low, high, threshold=0.8, control=0.0, **options):
         ([check(0.85, 0.9, control=0.95)], "refuted"),
         ([check(0.85, 0.9, control=0.95, beat_control=False)], "supported"),
         ([check(0.45, 0.5, control=0.45)], "refuted"),  # half way only as the control is
+        ([check(0.13, 0.27, 0.25, control=0.14)], "inconclusive"),
         ([check(0, 0.1, 0.1, upper=True)], "supported"),
         ([check(0.05, 0.15, 0.1, upper=True)], "inconclusive"),
         ([check(0.3, 0.4, 0.1, upper=True)], "refuted"),
@@ -52,94 +67,97 @@ def test_a_wider_interval_never_reverses_a_verdict(value):
     assert found[0] != "inconclusive" and set(found) == {found[0], "inconclusive"}
 
 
-def test_version_1_still_gives_its_own_verdicts():
-    wide = [check(0.13, 0.27, 0.25, control=0.14)]
-    assert stats.claim_record("C8b", "", wide)["verdict"] == "refuted"
-    assert verdicts.verdict(wide) == "inconclusive"
-
-
 @pytest.fixture
-def claim():
-    outcomes = {
-        verdicts.VERDICT: check(0.9, 1),
-        verdicts.CAUSAL: check(0.5, 0.6),
-        verdicts.NEITHER: check(0, 0.1),
-    }
-    results = [(verdicts.Test("Is it?", kinds, None), [one]) for kinds, one in outcomes.items()]
-    return verdicts.Claim("C1", "It is.", results, "A note.", calibrated=["causal"])
+def result():
+    seen = verdicts.Test("Is it?", None)
+    used = verdicts.Test("Is it used?", None, verdicts.Known("plain", "late"))
+    claim = verdicts.Claim("C1", "It is.", 1, seen, used, note="A note.")
+    return verdicts.Result(claim, {seen: [check(0.9, 1)], used: [check(0.5, 0.6)]})
 
 
-def test_a_record_keeps_the_old_fields_and_a_check_on_record_decides_nothing(claim):
-    record = json.loads(json.dumps(claim.record()))
-    old = stats.claim_record("C1", "It is.", claim.deciding("verdict"))
-    assert all(record[key] == old[key] for key in old if key != "checks")
-    assert record["checks"][0].items() >= old["checks"][0].items()
+def test_a_record_has_every_documented_field(result):
+    record = json.loads(json.dumps(result.record()))
+    criterion = "it: above the control and at least 0.8"
+    figures = {"value": 0.95, "interval": [0.9, 1], "control": 0, "criterion": criterion, "n": 100}
+    assert record.items() >= {"id": "C1", "claim": "It is.", "note": "A note.", **figures}.items()
+    assert record["checks"][0] == figures | {"question": "Is it?", "decides": ["verdict"]}
     assert (record["verdict"], record["causal"], record["version"]) == ("supported", "partly", 2)
-    assert [one["decides"] for one in record["checks"]] == [["verdict"], ["causal"], []]
-    assert not record["known_answer_control"]
-    assert claim._replace(calibrated=verdicts.BOTH).record()["known_answer_control"]
+    assert [one["decides"] for one in record["checks"]] == [["verdict"], ["causal"]]
+    assert record["calibrated"] == ["causal"] and not record["known_answer_control"]
+
+    test = result.claim.causal
+    one_for_both = verdicts.Result(result.claim._replace(verdict=test), {test: [check(0.9, 1)]})
+    record = one_for_both.record()
+    assert [one["decides"] for one in record["checks"]] == [["verdict", "causal"]]
+    assert record["known_answer_control"]
 
 
-def test_the_readme_gets_both_verdicts(claim, tmp_path):
+def test_a_missing_or_shallow_model_gets_no_verdict(result, trees):
+    claims = [result.claim._replace(layers=7), result.claim._replace(id="C10", model="scc")]
+    for found in verdicts.judge(claims, {"trees": trees}, 8).values():
+        record = found.record()
+        assert record["verdict"] == record["causal"] == "not applicable"
+        assert (record["criterion"], record["checks"]) == (verdicts.NOT_AT_HAND, [])
+
+
+def test_the_readme_gets_both_verdicts(result, tmp_path):
     files.write(tmp_path / "README.md", "<!-- verdicts -->\n<!-- /verdicts -->")
-    files.write(tmp_path / "claims.json", json.dumps([claim.record()]))
+    files.write(tmp_path / "claims.json", json.dumps([result.record()]))
     upkeep._store_verdicts(tmp_path, tmp_path)
     text = (tmp_path / "README.md").read_text()
     assert "| C1 | It is. | supported | partly | causal |" in text and "- C1: A note." in text
 
 
-def test_stored_sweep_rows_count_as_version_1_beside_new_ones(claim):
+def test_stored_sweep_rows_count_as_version_1_beside_new_ones(result):
     stored = pd.read_csv(files.ROOT / "data" / "recurrence.csv").head(1)
     stored = stored.drop(columns="claims_version", errors="ignore")
     new = pd.DataFrame(
-        [{"run": "new", "status": "done"} | verdicts.sweep_columns([claim.record()])]
+        [{"run": "new", "status": "done"} | sweep_table.sweep_columns([result.record()])]
     )
     table = pd.concat([stored, new], ignore_index=True).convert_dtypes()
-    assert list(verdicts.versions(table)) == [1, 2] and table["causal C1"][1] == "partly"
+    assert list(sweep_table.versions(table)) == [1, 2] and table["causal C1"][1] == "partly"
     assert "version 1" in drawing.sweep_summary(stored).axes[1].get_xlabel()
     names = [text.get_text() for text in drawing.sweep_summary(table).axes[0].get_yticklabels()]
     assert names[0].endswith("(version 1)") and names[1].endswith("(version 2)")
 
 
-def test_every_calibrated_test_gives_the_known_answer():
-    table = calibration.calibrate()
-    assert table.query("found != expected").to_dict("records") == []
+def test_every_calibrated_test_gives_the_known_answer(notebook):
+    table = known_answers.calibrate(notebook["CLAIMS"])
+    assert len(table) == 30 and table.query("found != expected").to_dict("records") == []
     for _, rows in table.groupby(["claim", "decides"]):
         assert sorted(rows["found"]) == ["refuted", "refuted", "supported"]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("test", [backtracking.heads_attend, backtracking.heads_suffice])
-def test_the_search_is_found_in_just_the_layers_that_a_variant_has_it(variant, test):
-    planner = handbuilt(**VARIANTS[variant])
+@pytest.mark.parametrize("test", ["heads_attend", "heads_suffice"])
+def test_the_search_is_found_in_just_the_layers_that_a_variant_has_it(notebook, variant, test):
+    planner = known_model(variant)
     design = planner.info["design"]
     has = [layer == step for step, layer in enumerate([design["copy"], *design["back"][:2]])]
-    found = [verdicts.verdict([one]) for one in test(planner, 20, [0, 1, 2])]
+    found = [verdicts.verdict([one]) for one in notebook[test](planner, 20, [0, 1, 2])]
     assert found == ["supported" if it_has else "refuted" for it_has in has]
 
 
 def test_backward_order_is_solved_within_the_hand_built_reach_and_not_by_chance():
-    planner = handbuilt()
-    assert verdicts.verdict(claims.solves_backward_order(planner, 80, lengths=4)) == "supported"
-    assert verdicts.verdict(claims.solves_backward_order(planner.untrained(), 8)) == "refuted"
+    solves = among_edges.solves_backward_order
+    assert verdicts.verdict(solves(known_model("plain"), 80, lengths=4)) == "supported"
+    assert verdicts.verdict(solves(known_model("plain").untrained(), 8)) == "refuted"
 
 
-def test_one_edge_in_layer_3_is_not_several():
-    checks = backtracking.layer_3_attends_to_several(handbuilt(), 16)
-    assert verdicts.verdict(checks) == "refuted"
+def test_one_edge_in_layer_3_is_not_several(notebook):
+    assert verdicts.verdict(notebook["attends_to_several"](known_model("plain"), 16)) == "refuted"
 
 
 @pytest.mark.parametrize("change", [change_goal, partial(change_edge, hops=1)])
-@pytest.mark.parametrize("shift", [0, 3])
-def test_a_hidden_change_reaches_the_fork_only_through_the_readers(scc, change, shift):
+def test_a_hidden_change_reaches_the_fork_only_through_the_named_heads(notebook, scc, change):
     planner = scc.untrained()
     pairs = population(planner, change, "scc", 6)
 
-    def difference(heads):
-        edits = backtracking.hide_change(planner, pairs, backtracking.Readers(1, heads, shift))
-        clean, corrupted = (
-            intervene(planner, run, edits) for run in (pairs.clean, pairs.corrupted)
+    def difference(heads, shift):
+        edits = notebook["knockouts"](planner, pairs, 1, heads, shift)
+        return torch.dist(
+            *(intervene(planner, run, edits) for run in (pairs.clean, pairs.corrupted))
         )
-        return torch.dist(clean, corrupted)
 
-    assert difference([]) < 1e-5 and difference([2]) > 1e-4
+    for shift in 0, 3:
+        assert difference([], shift) < 1e-5 and difference([2], shift) > 1e-4

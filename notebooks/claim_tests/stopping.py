@@ -1,0 +1,113 @@
+"""C5: how does the search stop?
+
+The paper guesses that a position attends to itself once the search has come back to it. In layer 1
+that is the path's last position, in layer 2 the one before, and so on. It also guesses that the
+MLPs decide this.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from helpers.analysis.interventions import Edit, Site, activations, intervene
+from helpers.models.batches import Batch
+from helpers.models.planner import Planner
+from helpers.stats import Estimate, estimate
+from helpers.tasks.problems import Problem
+
+from .samples import MOST, best_head, long_problems
+from .verdicts import Check, Claim, Known, Test
+
+LAYERS = (1, 2, 3)
+
+
+def self_attention(
+    planner: Planner, batch: Batch, layer: int, edits: Iterable[Edit] = ()
+) -> Float[Tensor, "graph head"]:
+    """Layer k's attention from the path's k-th last position to itself."""
+    position = batch.last - (layer - 1)
+    attention = activations(planner, batch, "pattern", layer, at=position, edits=edits)
+    return attention[torch.arange(len(batch)), :, position]
+
+
+def reached_positions_attend_to_themselves(planner: Planner, n: int) -> list[Check]:
+    batch = planner.encode(long_problems(planner, n))
+    return [
+        Check(f"self-attention in layer {k}", best_head(self_attention(planner, batch, k)), 0.5)
+        for k in LAYERS
+    ]
+
+
+def self_attention_matters(planner: Planner, n: int) -> list[Check]:
+    """Knock out that self-attention, and count the answers that change there."""
+    problems, checks = long_problems(planner, min(n, MOST)), []
+    for k in LAYERS:
+        batch = planner.encode(problems, [p.path[: len(p.path) - (k - 1)] for p in problems])
+        last = batch.at(batch.last)
+        knockout = Edit(Site("pattern", k, last[:, :, None] & last[:, None, :]), "zero")
+        before, after = (intervene(planner, batch, edits).argmax(-1) for edits in ([], [knockout]))
+        name = f"answers changed without self-attention in layer {k}"
+        checks.append(Check(name, estimate(before != after), 0.25))
+    return checks
+
+
+def stopping_and_going_on(planner: Planner, n: int) -> tuple[Batch, Batch]:
+    """The same graphs and paths twice: with the goal at the path's end, and two edges further."""
+    far_goals = long_problems(planner, n, shortest=5)
+    stops = planner.encode([Problem(far.edges, far.start, far.path[-3]) for far in far_goals])
+    return stops, planner.encode(far_goals, stops.paths)
+
+
+def rises_from_mlps(planner: Planner, stops: Batch, goes_on: Batch, k: int) -> list[Estimate]:
+    """For each MLP below layer k, the rise in self-attention when `goes_on` gets its output."""
+    before, where = self_attention(planner, goes_on, k), stops.at(stops.last - (k - 1))
+    patches = [Edit(Site("mlp_out", mlp, where), stops) for mlp in range(k)]
+    return [best_head(self_attention(planner, goes_on, k, [patch]) - before) for patch in patches]
+
+
+def some_mlp_decides(planner: Planner, n: int) -> list[Check]:
+    """Give a run that should go on one MLP's output from a run that stops. Does attention follow?
+
+    Any MLP below the layer could matter, so the best counts, and the control is the same MLP of an
+    untrained model. A layer whose self-attention does not rise even in the run that stops has
+    nothing to explain, and gets no check.
+    """
+    runs, few = stopping_and_going_on(planner, n), slice(max(8, n // 4))
+    untrained, checks = planner.untrained(), []
+    for k in LAYERS:
+        stopped, going = (self_attention(planner, batch, k) for batch in runs)
+        if best_head(stopped - going).value >= 0.25:
+            rises = rises_from_mlps(planner, *runs, k)
+            mlp = rises.index(max(rises))
+            control = rises_from_mlps(untrained, runs[0][few], runs[1][few], k)[mlp]
+            name = f"rise in layer {k}'s self-attention from MLP {mlp}"
+            checks.append(Check(name, rises[mlp], 0.25, control=control))
+    return checks
+
+
+def mlp_0_ends_the_path(planner: Planner, n: int) -> list[Check]:
+    """Only at the goal does stopping change the answer. Does MLP 0's output there end a path?"""
+    stops, goes_on = stopping_and_going_on(planner, n)
+    patch = Edit(Site("mlp_out", 0, stops.at(stops.last)), stops)
+    went_on = planner.encoder.goes_on(intervene(planner, goes_on).argmax(-1))
+    ends = ~planner.encoder.goes_on(intervene(planner, goes_on, patch).argmax(-1))
+    return [Check("share of paths that MLP 0's output ends", estimate(went_on & ends), 0.8)]
+
+
+C5A = Claim(
+    "C5a",
+    "The last, second-last and third-last path positions attend to themselves in layers 1 to 3.",
+    layers=4,
+    verdict=Test("Do they attend to themselves?", reached_positions_attend_to_themselves),
+    causal=Test("Does the answer depend on it?", self_attention_matters),
+)
+C5B = Claim(
+    "C5b",
+    "The MLPs decide when backtracking stops.",
+    layers=4,
+    verdict=Test("Where a layer stops, does an MLP make it?", some_mlp_decides),
+    causal=Test("Does MLP 0 end the path?", mlp_0_ends_the_path, Known("plain", "late")),
+    note="The verdict covers only the layers that stop by attending to themselves.",
+)
