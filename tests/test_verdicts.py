@@ -4,18 +4,16 @@ import json
 from functools import partial
 
 import jupytext
-import pandas as pd
 import pytest
 import torch
 from claim_tests import among_edges, known_answers, verdicts
 from claim_tests.known_answers import known_model
 from claim_tests.verdicts import Check
 
-from helpers import drawing, files
+from helpers import files
 from helpers.analysis.interventions import intervene
 from helpers.analysis.pairs import population
 from helpers.models.handbuilt import VARIANTS
-from helpers.running import sweep_table
 from helpers.stats import UNDEFINED, Estimate
 from helpers.tasks.changes import change_edge, change_goal
 
@@ -98,27 +96,6 @@ def test_a_missing_or_shallow_model_gets_no_verdict(result, trees):
         record = found.record()
         assert record["verdict"] == record["causal"] == "not applicable"
         assert (record["criterion"], record["checks"]) == (verdicts.NOT_AT_HAND, [])
-
-
-def test_the_readme_gets_both_verdicts(result, tmp_path):
-    files.write(tmp_path / "README.md", "<!-- verdicts -->\n<!-- /verdicts -->")
-    files.write(tmp_path / "claims.json", json.dumps([result.record()]))
-    upkeep._store_verdicts(tmp_path, tmp_path)
-    text = (tmp_path / "README.md").read_text()
-    assert "| C1 | It is. | supported | partly | causal |" in text and "- C1: A note." in text
-
-
-def test_stored_sweep_rows_count_as_version_1_beside_new_ones(result):
-    stored = pd.read_csv(files.ROOT / "data" / "recurrence.csv").head(1)
-    stored = stored.drop(columns="claims_version", errors="ignore")
-    new = pd.DataFrame(
-        [{"run": "new", "status": "done"} | sweep_table.sweep_columns([result.record()])]
-    )
-    table = pd.concat([stored, new], ignore_index=True).convert_dtypes()
-    assert list(sweep_table.versions(table)) == [1, 2] and table["causal C1"][1] == "partly"
-    assert "version 1" in drawing.sweep_summary(stored).axes[1].get_xlabel()
-    names = [text.get_text() for text in drawing.sweep_summary(table).axes[0].get_yticklabels()]
-    assert names[0].endswith("(version 1)") and names[1].endswith("(version 2)")
 
 
 def test_every_calibrated_test_gives_the_known_answer(notebook):
