@@ -15,7 +15,8 @@ from torch import Tensor
 
 from helpers.analysis.interventions import Edit, Site, activations
 from helpers.analysis.measurements import edge_attention, edge_steps, probe
-from helpers.models.batches import EDGE_PARTS, Batch
+from helpers.models.batches import Batch
+from helpers.models.formats import EDGE_PARTS
 from helpers.models.planner import Planner
 from helpers.stats import estimate
 from helpers.tasks.problems import Problem
