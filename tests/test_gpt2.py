@@ -21,7 +21,8 @@ def test_its_proofs_are_those_that_peft_generates(language):
     model = peft.AutoPeftModelForCausalLM.from_pretrained(files.ROOT / "checkpoints" / "language")
     tokenizer, problems = language.encoder.tokenizer, language.sample("chains", 2, nodes=7)
     for problem, proof in zip(problems, language.solve(problems), strict=True):
-        text = tokenizer.bos_token + language.encoder.text(problem, [problem.start])
+        text = language.format.text(problem)
+        assert text.startswith(tokenizer.bos_token)
         prompt = tokenizer(text, return_tensors="pt")
         tokens = model.generate(**prompt, max_new_tokens=14, do_sample=False)[0]
         assert f"Proof: {', '.join(proof)}, done" in tokenizer.decode(tokens)

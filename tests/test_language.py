@@ -1,57 +1,18 @@
 """The `language` task, offline, on tiny models made here. test_gpt2.py has the real one."""
 
-import re
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
-from random import Random
 
-import networkx as nx
 import pandas as pd
-import peft
 import pytest
 import torch
-import transformers
-from tokenizers import ByteLevelBPETokenizer
+from stubs import command
+from tiny_models import END, OTHER, PROBLEM, TEXT, decisive, make_model, plain
 
 import helpers
 from helpers import files
-from helpers.analysis import circuits, depth, pairs
+from helpers.analysis import circuits, pairs, tracing
 from helpers.analysis.interventions import Edit, Site, intervene
-from helpers.models import checkpoints
-from helpers.running.bench.language import unpacked
-from helpers.tasks import words
-from helpers.training import tuning
-from helpers.training.recipes import make_recipe
-
-RULES = [("cat", "dog"), ("hen", "owl"), ("cat", "hen"), ("dog", "fox")]
-PROBLEM, OTHER = helpers.Problem(RULES, "cat", "fox"), helpers.Problem(RULES, "cat", "owl")
-TEXT = (
-    " Every cat is a dog. Every hen is an owl. Every cat is a hen. Every dog is a fox."
-    " Goal: fox. Proof: cat,"
-)
-END, REACH = "<|endoftext|>", {"arms": 3}
-
-
-def make_model(folder, kind):
-    trainer = ByteLevelBPETokenizer()
-    nouns = " " + " ".join(words.nouns("trained")[::2] + words.nouns("unseen")[::2])
-    corpus = [nouns, *[TEXT + " done", *(" " + w for w in words.WORDINGS)] * 50]
-    trainer.train_from_iterator(corpus, 1200, 1, False, [END])
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=trainer._tokenizer, bos_token=END, eos_token=END
-    )
-    sizes = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0}
-    sizes |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes |= {"max_position_embeddings": 400, "initializer_range": 0.2}
-    if kind == "llama":
-        sizes |= {"num_key_value_heads": 2, "intermediate_size": 48}
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -66,18 +27,13 @@ def folder(request, gpt2, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def planner(folder):
-    return helpers.load(folder, task="language")
+def planner(folder, gpt2, tiny):
+    return tiny if folder == gpt2 else helpers.load(folder, task="language")
 
 
 @pytest.fixture(scope="module")
 def tiny(gpt2):
     return helpers.load(gpt2, task="language")
-
-
-def plain(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    return model.eval()
 
 
 def unpadded(batch, row):
@@ -90,11 +46,11 @@ def test_a_problem_reads_as_english_and_its_masks_name_the_words(tiny):
     def text(mask):
         return "".join(label for label, on in zip(batch.labels(), mask[0], strict=True) if on)
 
-    assert text(batch.real) == END + TEXT + " dog, fox,"
+    assert text(batch.real) == TEXT + " dog, fox,"
     assert [text(batch.back(k)) for k in (0, 1)] == [" fox", " Every dog is a fox."]
     assert text(batch.part("target")) == " dog owl hen fox"
     worded = tiny.worded("No {target} without a {source}!", examples=[OTHER])
-    assert "Proof: cat, hen, owl, done\n No dog without a cat!" in worded.encoder.text(PROBLEM, "c")
+    assert "Proof: cat, hen, owl, done\n No dog without a cat!" in worded.format.text(PROBLEM)
 
 
 @torch.no_grad()
@@ -103,12 +59,22 @@ def test_logits_and_answers_are_those_of_hugging_face(planner, folder):
     batch = planner.encode_prompts(problems)
     assert not batch.real.all()
     theirs = torch.cat([model(unpadded(batch, row)).logits[:, -1] for row in range(4)])
-    torch.testing.assert_close(planner.last_logits(batch), theirs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(intervene(planner, batch), theirs, atol=1e-4, rtol=0)
     torch.testing.assert_close(planner.run(batch)[:, -1], theirs, atol=1e-4, rtol=0)
     for row, answer in enumerate(planner.reader(4).generate(batch, 5)):
         expected = model.generate(unpadded(batch, row), max_new_tokens=5, do_sample=False)[0, -5:]
         length = int(planner.encoder.goes_on(expected).cumprod(0).sum())
         assert length and answer[:length].tolist() == expected[:length].tolist()
+
+
+def test_a_format_of_ones_own_gives_the_text_and_the_masks(gpt2):
+    mine = helpers.Format("{source} -> {target}; ", "From {start} to {goal}:", " {node}", end=".")
+    planner = helpers.load(gpt2, task="language", format=replace(mine, preamble=END))
+    batch, decode = planner.encode(PROBLEM), planner.encoder.tokenizer.decode
+    rules = "cat -> dog; hen -> owl; cat -> hen; dog -> fox; "
+    assert decode(batch.tokens[0]) == f"{END}{rules}From cat to fox: dog fox"
+    assert decode(batch.tokens[batch.back(0)]) == " fox"
+    assert planner.worded(examples=OTHER).worded().format == planner.format
 
 
 @pytest.mark.parametrize(
@@ -160,9 +126,10 @@ def test_a_patch_is_that_of_a_plain_hook(planner, folder):
 def test_the_benchmark_and_the_finder_take_it(planner):
     table = helpers.lookahead(planner, 3, graphs="2 arms", orders="shuffled", distances=2).table
     assert table[["accuracy", "n"]].values.tolist() == [[0, 3]]  # it is untrained
+    planner = decisive(planner)
     found = pairs.population(planner, pairs.change_goal, "chains", 4, nodes=5)
-    with pytest.warns(UserWarning, match="gets both problems right in only"):
-        circuit = helpers.find_circuit(planner, found)
+    circuit = helpers.find_circuit(planner, found)
+    assert circuit.solved.value < 0.5
     every = circuits.effect_alone(planner, found, circuit.ranking)
     assert every.value == pytest.approx(1, abs=0.02)
 
@@ -205,28 +172,7 @@ def test_first_mistakes_name_their_remedy(tiny, gpt2, tmp_path):
 def test_it_is_scored_beyond_its_training_and_traced_like_the_small_models(tiny):
     table = helpers.lookahead(tiny, 1, graphs="2 arms", orders="shuffled", distances=[6, 8]).table
     assert list(table["distance"]) == [6, 8]
-    assert depth.trace(tiny, depth.chains(tiny, 2, 2), [depth.QUERY]).gap.shape == (2, 1)
-
-
-@torch.no_grad()
-def test_anyones_peft_adapter_loads(gpt2, tmp_path):
-    settings = peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True)
-    theirs = peft.get_peft_model(plain(gpt2), settings)
-    theirs.save_pretrained(tmp_path)
-    planner = helpers.load(tmp_path, task="language")
-    batch = planner.encode_prompts(PROBLEM)
-    expected = theirs(batch.tokens).logits[:, -1]
-    torch.testing.assert_close(planner.last_logits(batch), expected, atol=1e-4, rtol=0)
-    with pytest.raises(ValueError, match="merge it into its model"):
-        helpers.train("language", "smoke", init=tmp_path, checkpoint=tmp_path / "new")
-
-
-def test_an_adapter_on_a_local_model_opens_from_anywhere(gpt2, tmp_path, monkeypatch):
-    monkeypatch.chdir(Path(gpt2).parent)
-    helpers.train("language", "smoke", init="gpt2", family="chains", checkpoint=tmp_path / "new")
-    monkeypatch.chdir(tmp_path)
-    planner = helpers.load("new")
-    assert planner.is_as_stored and not planner.worded(examples=OTHER).is_as_stored
+    assert tracing.trace_search(tiny, [PROBLEM, OTHER], [tracing.QUERY]).gap.shape == (2, 1)
 
 
 def test_with_no_network_the_error_says_so(monkeypatch, tmp_path):
@@ -236,85 +182,10 @@ def test_with_no_network_the_error_says_so(monkeypatch, tmp_path):
         helpers.load("language")
 
 
-def test_training_never_meets_an_unseen_noun_or_wording_and_its_targets_are_right(tiny):
-    recipe, unseen = make_recipe("language"), set(words.nouns("unseen"))
-    assert not unseen & set(words.nouns("trained"))
-    assert set(tiny.sample("chains", 1)[0].children) <= unseen
-    nouns, decode = set(words.nouns("trained")), tiny.encoder.tokenizer.decode
-    for group in (g for step in range(20) for g in tuning.pack(tiny.encoder, recipe, step, REACH)):
-        for row, (tokens, segments) in enumerate(zip(group.tokens, group.segments, strict=True)):
-            rules = decode(tokens[segments == 0])
-            assert "must be" not in rules and not unseen & set(re.findall(r"\w+", rules))
-            named = [word for word in re.findall(r"\w+", rules) if word in nouns]
-            graph = nx.DiGraph(zip(named[::2], named[1::2], strict=True))
-            own = segments[group.places[:, 1]] == segments[segments > 0].min()
-            own &= group.places[:, 0] == row
-            first = int(group.places[own][0, 1])
-            asked = decode(tokens[: first + 1][segments[: first + 1] > 0])
-            goal, start = re.fullmatch(r" (\w+)\. Proof: (\w+),", asked).groups()
-            path = [start, *re.findall(r"\w+", decode(group.answers[own]).removesuffix("done"))]
-            assert any(p[: len(path)] == path for p in nx.all_shortest_paths(graph, start, goal))
-
-
-def test_the_review_starts_the_rate_again_and_adds_words_that_are_in_neither_list(tiny):
-    recipe, unseen = make_recipe("language", "full", steps=100), set(words.nouns("unseen"))
-    rates = [recipe.rate(step) for step in range(100)]
-    assert rates[79] < rates[80] / 5 and rates[80:] == sorted(rates[80:], reverse=True)
-
-    def new_words(steps):
-        groups = (g for step in steps for g in tuning.pack(tiny.encoder, recipe, step, REACH))
-        text = " ".join(tiny.encoder.tokenizer.decode(g.tokens[g.segments == 0]) for g in groups)
-        return set(re.findall(r"(?:Every|Each) (\w+) is", text)) - set(words.nouns("trained"))
-
-    assert not new_words(range(70, 80))
-    assert new_words(range(80, 90))
-    assert not unseen & set(words.made_up(Random(0), 200_000))
-
-
-@torch.no_grad()
-def test_packed_queries_have_the_logits_of_each_alone(folder):
-    recipe = replace(make_recipe("language"), init=folder)
-    learner, model = tuning.Tuning(recipe, None, torch.device("cpu"), False), plain(folder)
-    group = tuning.pack(learner.encoder, recipe, 0, REACH)[0]
-    assert group.queries > len(group.tokens)
-    for logits, (row, column) in zip(learner.logits(group), group.places, strict=True):
-        tokens, segments = group.tokens[row, : column + 1], group.segments[row, : column + 1]
-        alone = tokens[(segments == 0) | (segments == segments[-1])]
-        torch.testing.assert_close(logits, model(alone[None]).logits[0, -1], atol=1e-4, rtol=0)
-    ours = torch.nn.functional.cross_entropy(learner.logits(group), group.answers)
-    torch.testing.assert_close(ours, model(**unpacked(group)).loss)  # the benchmark's peer
-
-
-def test_a_run_resumes_exactly_and_leaves_an_adapter_that_peft_opens(folder, tmp_path, monkeypatch):
-    whole = helpers.train("language", "smoke", init=folder, checkpoint=tmp_path / "whole")
-    usual = tuning.pack
-
-    def interrupted(encoder, recipe, step, reach):
-        if step == 6:
-            raise KeyboardInterrupt
-        return usual(encoder, recipe, step, reach)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tuning, "pack", interrupted)
-        helpers.train("language", "smoke", init=folder, checkpoint=tmp_path / "cut")
-    assert checkpoints.read_stored(next(tmp_path.glob("cut/*.state.*"))).info["step"] == 4
-    resumed = helpers.train("language", "smoke", init=folder, checkpoint=tmp_path / "cut")
-    assert resumed.info["digest"] == whole.info["digest"]
-
-    batch = whole.encode_prompts(PROBLEM)
-    with torch.no_grad():
-        tuned = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "whole").eval()
-        theirs, before = (model(batch.tokens).logits[:, -1] for model in (tuned, plain(folder)))
-    torch.testing.assert_close(whole.last_logits(batch), theirs, atol=1e-4, rtol=0)
-    assert (theirs - before).abs().max() > 1e-2
-
-
-def test_a_sweep_tunes_and_scores_it(gpt2, tmp_path):
+def test_a_sweep_tunes_and_scores_it(gpt2, tmp_path, monkeypatch):
     (tmp_path / "g.yaml").write_text("notebook: train-language\npreset: smoke\nnodes: 7")
-    command = Path(sys.executable).with_name("planning-circuits")
-    arguments = [command, "sweep", tmp_path / "g.yaml", "--out", tmp_path]
-    done = subprocess.run(arguments, cwd=Path(gpt2).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(Path(gpt2).parents[1])
+    assert command("sweep", str(tmp_path / "g.yaml"), "--out", str(tmp_path)) == 0
     (row,) = pd.read_csv(tmp_path / "results.csv").to_dict("records")
     assert (row["status"], row["nodes"], row["accuracy chains shuffled"]) == ("done", 7, 0)
     assert "layers" not in row and (tmp_path / "summary.png").exists()

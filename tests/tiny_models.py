@@ -1,5 +1,6 @@
 """Tiny random Hugging Face models, with a tokenizer that knows our wordings and half our nouns."""
 
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -79,3 +80,10 @@ def plain(folder):
     """The model as transformers alone loads it."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     return model.eval()
+
+
+def decisive(planner):
+    """A copy with larger logits, so that the finder has an effect to explain."""
+    louder = deepcopy(planner)
+    louder.weights()["ln_final.weight"].add_(50)
+    return louder

@@ -16,6 +16,7 @@ from helpers.analysis.pairs import Pairs
 from helpers.analysis.roles import ROLES, Shifts, role_ids
 from helpers.analysis.sites import Edit, Site
 from helpers.limits import require_memory
+from helpers.models import hook_checks
 from helpers.models.planner import Planner
 from helpers.models.reference import LOGITS, Chunk, Seen
 
@@ -53,6 +54,8 @@ class Gated:
         # even when gradients are wanted: these are of the gates, and never of the weights.
         self.engine, layers = Engine(planner, batch), range(config.layers)
         self.engine.prepared([Edit(Site(s, n), "zero") for n in layers for s in ("pattern", "z")])
+        if planner.is_foreign:
+            hook_checks.check_attention(planner.model)
         self.first = first_difference(batch, pairs.corrupted)
         self.chunks = list(self.engine.chunks(self.first))
 

@@ -8,6 +8,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from helpers.arguments import Flag, MaybeWhole, Whole, choose, read
+from helpers.models import hook_checks
 from helpers.models.batches import Batch
 from helpers.models.planner import Planner
 from helpers.models.reference import Chunk
@@ -36,6 +37,7 @@ class Site:
         name: `resid_pre`, `resid_post`, `attn_out` or `mlp_out`; or for one head or all, `q`, `k`,
             `v`, `z` or `pattern`.
         where: A mask of positions, or for `pattern` of (query, key) pairs. `None` is everywhere.
+        head: With grouped queries, at `k` and `v` it counts the key-value heads.
 
     >>> Site("z", layer=1, head=0).hook
     'blocks.1.attn.hook_z'
@@ -63,14 +65,18 @@ class Site:
         return 2 if self.name == "pattern" else 1
 
     def heads(self, planner: Planner) -> int:
+        """With grouped queries, `k` and `v` have fewer than the model."""
+        if planner.is_foreign:
+            return hook_checks.heads(planner.model, self.hook)
         return planner.config.heads
 
     def check(self, planner: Planner, batch: Batch | None = None) -> None:
         choose("site", self.name, SITES)
         choose("layer", self.layer, range(planner.config.layers))
+        heads = self.heads(planner)  # which also refuses a site that the model lacks
         if self.head is not None:
             choose("site for a single head", self.name, HEAD_SITES)
-            choose("head", self.head, range(self.heads(planner)))
+            choose("head", self.head, range(heads))
         if batch is not None and self.where is not None:
             rows, length = batch.real.shape
             allowed: list[tuple[int, ...]] = [(rows, length), (rows, length, 1)]
@@ -150,16 +156,20 @@ class Edit:
             vars(self)["value"] = torch.as_tensor(self.value)
 
     def check(self, planner: Planner, batch: Batch | None = None) -> None:
-        self.site.check(planner, batch)
+        for site in filter(None, (self.site, self.into)):
+            site.check(planner, batch)
+            if planner.is_foreign:
+                hook_checks.check_edit(planner.model, site.hook)
         if not (into := self.into):
             return
-        into.check(planner, batch)
         choose("sender", self.site.name, ("z", "attn_out", "mlp_out", "resid_pre"))
         choose("receiver", into.name, ("q", "k", "v", "mlp_out", "resid_post"))
         written = self.site.layer + {"resid_pre": 0, "mlp_out": 1}.get(self.site.name, 0.5)
         short_of_logits = into.name == "resid_post" and into.layer < planner.config.layers - 1
         if written > depth_read(into) or short_of_logits:
             raise ValueError("A direct path must end at a later head or MLP, or at the logits.")
+        if planner.is_foreign:
+            hook_checks.check_direct_path(planner.model, written, entrance(into), depth_read(into))
 
 
 def depth_read(into: Site) -> float:

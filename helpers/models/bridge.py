@@ -3,21 +3,32 @@
 Importing this takes seconds, so it waits until someone asks for `planner.model`.
 """
 
+import io
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from functools import wraps
+from pkgutil import resolve_name
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
 from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
-from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+from transformers.utils.output_capturing import CompileableContextVar
 
+from helpers.models import logit_check
 from helpers.models.encoders import Encoder, NumberEncoder
+from helpers.models.reference import Reference
 from helpers.models.transformer import Config, Transformer
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+LIBRARIES = ("transformers.", "transformer_lens.model_bridge.")  # which add hooks of their own
 SIMPLE = (bool, int, float, str, tuple, type(None), FunctionType, BuiltinFunctionType)
 
 
@@ -67,7 +78,8 @@ def resized(config: Config, model: TransformerBridge) -> Config:
 @torch.inference_mode(False)
 def build(net: Transformer, encoder: Encoder) -> Bridge:
     with torch.random.fork_rng([]):  # its initial weights must not use up the user's seed
-        model = TransformerBridge.boot_native(settings(net.config))
+        tokenizer = _copied(getattr(encoder, "tokenizer", None))
+        model = TransformerBridge.boot_native(settings(net.config), tokenizer)
     model.__class__ = Bridge
     vars(model)["_encoder"] = encoder if isinstance(encoder, NumberEncoder) else None
     weight = net.embed.weight
@@ -84,12 +96,66 @@ def build(net: Transformer, encoder: Encoder) -> Bridge:
     return model
 
 
-def around(model: nn.Module, tokenizer: object) -> TransformerBridge:
-    """A Hugging Face model of any architecture that TransformerLens knows."""
-    name = str(model.name_or_path)
-    return TransformerBridge.boot_transformers(
-        name, hf_model=model, tokenizer=tokenizer, device="cpu"
-    ).eval()
+def around(model: nn.Module, tokenizer: Any, expected: Tensor) -> TransformerBridge:
+    """A Hugging Face model, which is changed in place. It must keep its `expected` logits."""
+    name = type(model).__name__
+    try:
+        with torch.random.fork_rng([]):
+            wrapped = build_bridge_from_module(
+                model, name, hf_config=deepcopy(model.config), tokenizer=_copied(tokenizer)
+            )
+        tokens = logit_check.prompt(wrapped.cfg.d_vocab, expected.shape[1])
+        logits = wrapped.eval()(tokens)
+    except Exception as error:  # each architecture fails in its own way
+        raise ValueError(f"TransformerLens cannot run this {name}: {error}") from error
+    if not logit_check.close(logits, expected):
+        raise ValueError(
+            f"TransformerLens gives this {name} other logits than transformers does, so nothing "
+            "measured through it would be true. docs/other-models.md lists what works."
+        )
+    return wrapped
+
+
+def _copied(tokenizer: Any) -> Any:
+    """TransformerLens changes a tokenizer, or loads it again if it knows from where."""
+    if tokenizer := deepcopy(tokenizer):
+        tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
+    return tokenizer
+
+
+@torch.no_grad()
+def check_padding(model: TransformerBridge) -> None:
+    """Refuse someone else's model if our batches would change its answers."""
+    reference = Reference(model)
+    tokens = logit_check.prompt(model.cfg.d_vocab, model.cfg.n_ctx)
+    with without_hooks(model):
+        if logit_check.agrees(reference.forward, tokens, model(tokens.to(reference.device))):
+            return
+    raise ValueError(
+        f"This {type(model.original_model).__name__} gives a prompt other logits in a padded batch "
+        "than alone. Give a causal model that follows `attention_mask` and `position_ids`."
+    )
+
+
+class Pickled:
+    """Unpickles as the model. TransformerLens makes classes that plain pickle cannot name."""
+
+    def __init__(self, model: TransformerBridge) -> None:
+        if has_hooks(model):
+            raise ValueError("The model has hooks. Remove them: `planner.model.reset_hooks()`.")
+        self.model = model
+
+    def __reduce__(self) -> tuple[object, tuple[bytes]]:
+        _Pickler(file := io.BytesIO()).dump(self.model)
+        return cloudpickle.loads, (file.getvalue(),)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: object) -> object:
+        """After `run_with_cache`, transformers leaves hooks that refer to one of its globals."""
+        if isinstance(value, CompileableContextVar):
+            return resolve_name, (f"{type(value).__module__}:_active_collector",)
+        return super().reducer_override(value)
 
 
 def tensors(model: TransformerBridge) -> dict[str, Tensor]:
@@ -124,13 +190,32 @@ def _kind(value: object) -> object:
     return value if isinstance(value, SIMPLE) else type(value)
 
 
-def has_hooks(model: TransformerBridge) -> bool:
-    """Whether a user has left a forward hook on it, of TransformerLens's kind or of torch's."""
+def _users_hooks(model: TransformerBridge) -> Iterator[tuple[OrderedDict, int]]:
+    """Forward hooks, of TransformerLens's kind or of torch's, each by its table and its key."""
     for _, module in _modules(model):
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            if not isinstance(getattr(hook, "__self__", None), GeneralizedComponent):
-                return True
-    return False
+        wrapped = {lens.hook.id: lens.user_hook for lens in vars(module).get("fwd_hooks", ())}
+        for table in (module._forward_hooks, module._forward_pre_hooks):
+            for key, hook in table.items():
+                function = wrapped.get(key, getattr(hook, "func", hook))  # `func` is a partial's
+                if not str(getattr(function, "__module__", "")).startswith(LIBRARIES):
+                    yield table, key
+
+
+def has_hooks(model: TransformerBridge) -> bool:
+    return any(_users_hooks(model))
+
+
+@contextmanager
+def without_hooks(model: TransformerBridge) -> Iterator[None]:
+    """Our checks must neither depend on a user's hooks nor be seen by them."""
+    hooks = [(table, key, table[key]) for table, key in _users_hooks(model)]
+    for table, key, _ in hooks:
+        table[key] = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            table[key] = hook
 
 
 def is_as_built(model: TransformerBridge) -> bool:

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from helpers import files
-from helpers.models import checkpoints, pretrained
-from helpers.models.checkpoints import Info
+from helpers.models import logit_check, pretrained
+from helpers.models.checkpoints import Info, Stored
+from helpers.models.encoders import Ids, Mask
+from helpers.models.formats import ENGLISH, Format
 from helpers.models.planner import Planner, Posed
 from helpers.models.text_encoder import TextEncoder
-from helpers.models.transformer import Config, Transformer
+from helpers.models.transformer import Config, Logits, Transformer, causal
 from helpers.tasks import words
 from helpers.tasks.catalogue import LANGUAGE
 from helpers.tasks.families import Source
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 TOKENS = 8000  # of prompts, solved at once
+FAST_ROUNDING = 1e-5  # strict, since a GPT-2 that is further off still runs in TransformerLens
 GPT2_PARTS = {
     "ln_1": "ln1",
     "ln_2": "ln2",
@@ -38,28 +41,26 @@ class LanguagePlanner(Planner):
     """Its only limit is its context. `config.nodes` is the size at which it draws problems."""
 
     encoder: TextEncoder
+    pairs = 200
+    _unworded: Format | None = None  # its format as loaded, once `worded` has changed that
 
-    def check(self, posed: Posed) -> Problem:
-        if isinstance(posed, str) and any(map(str.isalpha, posed)):
+    def _read(self, prompt: str) -> Problem:
+        try:
+            return super()._read(prompt)
+        except ValueError as error:
             raise ValueError(
-                "Give a problem in words as its rules, and the planner writes the text: "
-                'helpers.Problem([("cat", "dog"), ("dog", "fox")], start="cat", goal="fox").'
-            )
-        problem = as_problem(posed)
-        self.encoder.check(problem)
-        return problem
+                f"{error} Or give a problem in words as its rules, and the planner writes the "
+                'text: helpers.Problem([("cat", "dog"), ("dog", "fox")], start="cat", goal="fox").'
+            ) from None
 
     def stream(self, family: Source, **choices: Any) -> Iterator[Problem]:
         """Problems in nouns that are never trained on."""
-        rng = Random(f"nouns {choices.get('seed', 0)}")
-        if choices.get("nodes") and not choices.get("labels"):
-            choices["labels"] = max(choices["nodes"], self.config.nodes)
+        rng, unseen = Random(f"nouns {choices.get('seed', 0)}"), words.nouns("unseen")
         shapes = ((list(p.edges), p.start, p.goal) for p in super().stream(family, **choices))
-        unseen = words.nouns("unseen")
         return (Problem.unchecked(*words.in_words(rng, shape, unseen)) for shape in shapes)
 
     def worded(
-        self, wording: str = words.WORDINGS[0], examples: Posed | Iterable[Posed] = ()
+        self, wording: str | None = None, examples: Posed | Iterable[Posed] = ()
     ) -> "LanguagePlanner":
         """The same model, told its problems another way.
 
@@ -68,7 +69,10 @@ class LanguagePlanner(Planner):
             examples: Problems that are worked out in the prompt, before each question.
         """
         other = copy(self)
-        other.encoder = self.encoder.worded(wording, check_problems(self.check, examples))
+        format = other._unworded = self._unworded or self.format
+        if wording is not None:
+            format = replace(format, edge=f" {str(wording).strip()}", separator=None)
+        other.encoder = self.encoder.formatted(format.with_examples(self.check_all(examples)))
         other._as_loaded = None  # so that its scores are never stored as the adapter's own
         return other
 
@@ -94,73 +98,70 @@ class LanguagePlanner(Planner):
         )
 
 
-def load_adapter(path: Path) -> LanguagePlanner:
+@torch.inference_mode(False)
+def load_adapter(stored: Stored, path: Path, format: Format | None) -> LanguagePlanner:
     """Our adapter, merged into the model that it tunes."""
-    weights, info, _ = checkpoints.read_stored(path)
-    settings = info["config"]["lora"]
-    model, encoder = pretrained.fetch(settings["base_model_name_or_path"])
-    merged = pretrained.adapted(model, settings, weights).merge_and_unload()
-    return _planner(merged, encoder, info, path)
-
-
-def load_pretrained(name: str) -> LanguagePlanner:
-    """Any causal model, or anyone's peft adapter, by its name or its folder."""
-    model, encoder = pretrained.fetch(name)
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    for path, layer in list(model.named_modules()):
-        if isinstance(layer, BaseTunerLayer):
-            layer.merge()
-            model.set_submodule(path, layer.get_base_layer())
-    return _planner(model, encoder, {}, None)
-
-
-def _planner(
-    model: "PreTrainedModel", encoder: TextEncoder, info: Info, path: Path | None
-) -> LanguagePlanner:
-    size = info.get("config") or {"nodes": LANGUAGE.nodes, "edges": LANGUAGE.edges}
-    config = Config(LANGUAGE.name, 1, 1, 1, size["nodes"], size["edges"], tokens=len(encoder.vocab))
-    if _is_plain_gpt2(model):
-        return LanguagePlanner(_as_ours(model, config), info, path, encoder)
-
-    from helpers.models import bridge
-
-    wrapped = bridge.around(model.requires_grad_(), encoder.tokenizer)
-    planner = LanguagePlanner(Transformer.outline(config), info, None, encoder)
-    planner.model, planner.path = wrapped, path
+    config = stored.info["config"]
+    model, encoder = pretrained.fetch(config["lora"]["base_model_name_or_path"])
+    model = pretrained.merged(pretrained.adapted(model, config["lora"], stored.weights))
+    own = pretrained.trained_format(config, encoder)
+    planner = _planner(model, encoder.formatted(format or own), stored.info, path)
+    if planner.format != own:
+        planner._as_loaded = None
     return planner
 
 
-def _is_plain_gpt2(model: "PreTrainedModel") -> bool:
-    config = model.config
-    return bool(
-        config.model_type == "gpt2"
-        and (config.activation_function, config.layer_norm_epsilon) == ("gelu_new", 1e-5)
-        and config.scale_attn_weights
-        and not config.scale_attn_by_inverse_layer_idx
-    )
+@torch.inference_mode(False)
+def load_pretrained(name: str, format: Format | None) -> LanguagePlanner:
+    """A causal model, or someone else's peft adapter, by its name or its folder."""
+    return _planner(*pretrained.fetch(name, format or ENGLISH), {}, None)
+
+
+@torch.no_grad()
+def _planner(
+    model: "PreTrainedModel", encoder: TextEncoder, info: Info, path: Path | None
+) -> LanguagePlanner:
+    """In our own architecture, with its fast paths, if that gives the model's logits."""
+    size = info.get("config") or {"nodes": LANGUAGE.nodes, "edges": LANGUAGE.edges}
+    config = Config(LANGUAGE.name, 1, 1, 1, size["nodes"], size["edges"], tokens=len(encoder.vocab))
+    tokens = logit_check.prompt(len(encoder.vocab), encoder.context)
+    expected = model(tokens).logits
+    if model.config.model_type == "gpt2":
+        net = _as_ours(model, config)
+
+        def run(tokens: Ids, position_ids: Ids, readable: Mask) -> Logits:
+            return net(tokens, position_ids, causal(readable))
+
+        if logit_check.agrees(run, tokens, expected, FAST_ROUNDING):
+            return LanguagePlanner(net, info, path, encoder)
+
+    from helpers.models import bridge
+
+    planner = LanguagePlanner(Transformer.outline(config), info, path, encoder)
+    planner.model = bridge.around(model.requires_grad_(), encoder.tokenizer, expected)
+    return planner
 
 
 def _as_ours(model: "PreTrainedModel", config: Config) -> Transformer:
-    """GPT-2 has the architecture of our small models, so in their form it has their fast paths."""
+    """GPT-2's weights, under our names. It stores its matrices transposed."""
     theirs = {name.removeprefix("transformer."): w for name, w in model.state_dict().items()}
     weights: dict[str, Tensor] = {
         "embed.weight": theirs["wte.weight"],
         "pos_embed.weight": theirs["wpe.weight"],
-        "unembed.weight": theirs["lm_head.weight"],
+        "unembed.weight": theirs["lm_head.weight"].clone(),  # it may be the embedding itself
         "unembed.bias": torch.zeros(config.d_vocab),
     }
-    sizes = model.config
     for kind in ("weight", "bias"):
         weights[f"ln_final.{kind}"] = theirs[f"ln_f.{kind}"]
-        for layer in range(sizes.n_layer):
+        for layer, block in enumerate(model.transformer.h):
             parts = {
                 ours: theirs[f"h.{layer}.{own}.{kind}"].t() for own, ours in GPT2_PARTS.items()
             }
-            reads = theirs[f"h.{layer}.attn.c_attn.{kind}"].t().chunk(3)
-            parts |= zip(("attn.q", "attn.k", "attn.v"), reads, strict=True)
+            q, k, v = theirs[f"h.{layer}.attn.c_attn.{kind}"].t().chunk(3)
+            scale = block.attn.scaling * block.attn.head_dim**0.5  # 1, unless its config says not
+            parts |= {"attn.q": q * scale, "attn.k": k.clone(), "attn.v": v.clone()}
             weights |= {f"blocks.{layer}.{name}.{kind}": part for name, part in parts.items()}
+    sizes = model.config
     config = replace(config, layers=sizes.n_layer, heads=sizes.n_head, width=sizes.n_embd)
     config = replace(config, context=sizes.n_positions, mlp_width=sizes.n_inner, gelu="tanh")
-    own = {name: w.clone(memory_format=torch.contiguous_format) for name, w in weights.items()}
-    return Transformer.holding(config, own)
+    return Transformer.holding(config, {name: w.contiguous() for name, w in weights.items()})

@@ -84,7 +84,7 @@ def load(
         if tokens and path.suffix != files.SUFFIX and path.is_file():
             source = _read_pickle(path)
         elif (stored := checkpoints.read_stored(path, foreign=in_words or bool(tokens))).is_adapter:
-            return _as_stated(language.load_adapter(path, format), stated)
+            return _as_stated(language.load_adapter(stored, path, format), stated)
         elif stored.info:
             return _as_stated(Planner(stored.model(), stored.info, path), stated)
         elif in_words and path.name == files.ADAPTER:  # someone else's
@@ -177,7 +177,7 @@ def _from_bridge(model: "TransformerBridge", claimed: Claimed) -> Planner:
     encoder = _encoder(model.cfg.d_vocab, model.cfg.n_ctx, claimed)
     config = Config(claimed.task, 1, 1, 1, encoder.nodes, encoder.edges, encoder.format)
     planner = Planner(Transformer.outline(bridge.resized(config, model)), encoder=encoder)
-    planner.model = model.eval()
+    planner.model = model
     return planner
 
 

@@ -48,6 +48,7 @@ class Planner:
     """
 
     pairs = 1000  # that the circuit finder draws by default
+    is_foreign = False  # whether `model` was built by someone else, so that its hooks are checked
 
     def __init__(
         self,
@@ -108,6 +109,9 @@ class Planner:
                 "planner of its own, with `helpers.load(model, vocab=..., task=...)`."
             )
         if model is not self._model:
+            if is_foreign := not isinstance(model, bridge.Bridge):
+                bridge.check_padding(model.eval())
+            self.is_foreign = is_foreign
             self.config, self._model = bridge.resized(self.config, model), model
             self._net = Transformer.outline(self.config).eval()
 
@@ -353,10 +357,10 @@ class Planner:
         reference = Reference(self.model)
 
         def run(rows: Batch) -> tuple[Logits, "ActivationCache"]:
-            inputs = reference.inputs(rows)
+            inputs = reference.inputs(rows.tokens, rows.position_ids, rows.readable)
             if options.get("return_type") in ("loss", "both"):  # padding is no target
                 inputs["attention_mask"] = rows.real.to(inputs["input"])
-            with torch.set_grad_enabled(incl_bwd):
+            with torch.set_grad_enabled(incl_bwd), reference.finite_scores():
                 return self.model.run_with_cache(
                     inputs.pop("input"),
                     names_filter=names_filter,
@@ -417,7 +421,11 @@ class Planner:
         return copy._net
 
     def __getstate__(self) -> dict[str, object]:
-        """TransformerLens's model cannot be pickled, so it is built again from its weights."""
+        """Our own architecture is stored as its weights, and `model` is built again from them."""
+        if self.is_foreign:
+            from helpers.models import bridge
+
+            return vars(self) | {"_model": bridge.Pickled(self.model)}
         return vars(self) | {"_net": self._plain_copy(), "_model": None}
 
     def __copy__(self) -> "Planner":

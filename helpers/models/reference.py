@@ -1,13 +1,16 @@
 """Reading a model through TransformerLens. Every fast path must agree with this."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from helpers.models.batches import CHUNK, Batch
+from helpers.models.encoders import Ids, Mask
 from helpers.models.transformer import Logits, Resid
 
 if TYPE_CHECKING:
@@ -64,6 +67,21 @@ def best_tokens(logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, " batch"]:
     return logits.argmax(-1).cpu()
 
 
+class FiniteScores(TorchFunctionMode):
+    """Keeps the scores that enter a softmax within the range of fp32.
+
+    Hugging Face models mask a score with their dtype's lowest number, and take the softmax in fp32.
+    From fp64 that is minus infinity, so padding, which has every score masked, would spread NaN.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if func in (torch.softmax, Tensor.softmax, torch.nn.functional.softmax) and args:
+            args = args[0].clamp(min=torch.finfo(torch.float32).min), *args[1:]
+        return func(*args, **kwargs or {})
+
+
 class Reference:
     def __init__(self, model: "TransformerBridge") -> None:
         self.model = model
@@ -76,15 +94,23 @@ class Reference:
     def device(self) -> torch.device:
         return next(torch.nn.Module.parameters(self.model)).device
 
-    def inputs(self, batch: Batch) -> dict[str, Tensor]:
-        inputs = {"input": batch.tokens, "position_ids": batch.position_ids}
-        if not batch.readable.all():
-            inputs["attention_mask"] = batch.readable.long()
+    def inputs(self, tokens: Ids, position_ids: Ids, readable: Mask) -> dict[str, Tensor]:
+        inputs = {"input": tokens, "position_ids": position_ids}
+        if not readable.all():
+            inputs["attention_mask"] = readable.long()
         return {name: tensor.to(self.device) for name, tensor in inputs.items()}
+
+    def finite_scores(self) -> AbstractContextManager:
+        in_fp64 = next(torch.nn.Module.parameters(self.model)).dtype == torch.float64
+        return FiniteScores() if in_fp64 else nullcontext()
+
+    def forward(self, tokens: Ids, position_ids: Ids, readable: Mask) -> Logits:
+        with self.finite_scores():
+            return self.model(**self.inputs(tokens, position_ids, readable))
 
     def logits(self, batch: Batch, hooks: Sequence[Hook] = ()) -> Logits:
         with self.model.hooks(fwd_hooks=list(hooks)):
-            return self.model(**self.inputs(batch))
+            return self.forward(batch.tokens, batch.position_ids, batch.readable)
 
     def read(
         self,

@@ -100,9 +100,9 @@ class TextEncoder(Encoder):
             labels, only_steps = self.format.read_steps(self.lead + self._decode(tokens))
             if len(labels) != 1 or not only_steps or self.stops.intersection(tokens):
                 raise ValueError(
-                    f"The label {node!r} would cut a proof short: it holds a line break, the "
-                    f"punctuation of {self.format.step!r} or {self.format.end.strip()!r}, or what "
-                    "the tokenizer cannot write. Rename it."
+                    f"The label {node!r} would cut a proof short: it holds a comma or whatever "
+                    f"else parts the steps, a line break, the word {self.format.end.strip()!r}, "
+                    "or what the tokenizer cannot write. Rename it."
                 )
             if nodes.setdefault(labels[0], node) != node:
                 raise ValueError(
