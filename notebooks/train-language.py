@@ -13,7 +13,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
 # %% [markdown]
-# # Teaching GPT-2 the task in English
+# # Can GPT-2 learn the task in English?
 #
 # Here a graph is told as rules, such as "Every cat is a dog.", and a path is a proof. We tune GPT-2
 # on such proofs with **LoRA**, which leaves the model's own weights alone and trains a small
@@ -45,7 +45,7 @@ parameters.check(globals(), "language")
 # %%
 from helpers import drawing
 from helpers.analysis import evaluation
-from helpers.running import trained
+from helpers.running.load_or_train import describe, load_or_train
 from helpers.tasks import words
 
 # %% [markdown]
@@ -58,17 +58,14 @@ from helpers.tasks import words
 # calls `helpers.train` instead. If the run is interrupted, run the cell again to resume it.
 
 # %%
-planner = trained.load_or_train("language", globals())
-print(trained.describe(planner))
-
-# %% [markdown]
-# The middle panel is scored on chains of the length then being learnt, so it drops when they grow.
+planner = load_or_train("language", globals())
+print(describe(planner))
 
 # %%
 drawing.learning_curves(planner.info["log"])
 
 # %% [markdown]
-# ## A problem and its proof
+# ## What does it write?
 #
 # The planner draws its problems in nouns that were never trained on. The model reads the text up to
 # the first comma after `Proof:`, and writes the rest.
@@ -76,7 +73,7 @@ drawing.learning_curves(planner.info["log"])
 # %%
 (problem,) = planner.sample("chains", 1, seed=seed or 0)
 (proof,) = planner.solve([problem])
-print(planner.encoder.text(problem, [problem.start]))
+print(planner.format.text(problem))
 print(proof, "is right" if problem.is_shortest(proof) else "is wrong")
 
 # %% [markdown]
@@ -86,7 +83,7 @@ print(proof, "is right" if problem.is_shortest(proof) else "is wrong")
 list(words.WORDINGS)
 
 # %% [markdown]
-# ## Accuracy
+# ## How often is it right?
 #
 # The table gives the percentage of whole proofs that are right, with a 95% interval from `low` to
 # `high`, beside three rules that never look at the goal. The counts are made once, and stored
