@@ -234,7 +234,7 @@ def drive(page, folder, version):
         prompt.fill(text)
         prompt.press("Enter")
 
-    explorer = cell.locator(".widget-vbox")
+    explorer = cell.locator(".pc-explorer")
     expect(picture).to_be_visible()
     explorer.evaluate("element => element.scrollIntoView()")
     picture.get_by_label("Layer 2, head 0").click()

@@ -266,6 +266,7 @@ def test_a_table_as_people_save_it(text, tmp_path):
         (b"from,to\nhome,park\npark,\n", "Line 3.*missing label"),
         (b"from,to\nhome,Paris, Texas\n", "Line 2.*more cells"),
         (b"from,to,Weight\nhome,lake,9\n", "weighted"),
+        (b"from,to\nhome,park\nPark,lake\n", "Line 3.*same capitals"),
         (b"from,to\n", "no edges"),
         ("from,to\nhome,café\n".encode("cp1252"), "not UTF-8"),
     ],

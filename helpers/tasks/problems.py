@@ -216,7 +216,7 @@ def appearance(label: str) -> str:
     for c in label:
         if unicodedata.decomposition(c).startswith(("<super>", "<sub>", "<circle>", "<font>")):
             text += c  # x² is not x2
-        elif unicodedata.category(c) != "Cf" and c not in "\ufe0e\ufe0f":
+        elif unicodedata.category(c) != "Cf" and c not in "\0\ufe0e\ufe0f":
             text += unicodedata.normalize("NFKD", c)
     return " ".join(unicodedata.normalize("NFC", text).split())
 

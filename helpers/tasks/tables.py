@@ -22,7 +22,7 @@ def read_csv(file: files.Location | TextIO, source: str = "from", target: str = 
         text = file.read() if hasattr(file, "read") else files.expand(file).read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{file} is not UTF-8 text. Save it as “CSV UTF-8”.") from None
-    ends = _heading(source), _heading(target)
+    ends = _folded(source), _folded(target)
     header, rows = _table(text, ends)
     graph, spelt = nx.DiGraph(), dict[str, str]()
     for line, row in rows:
@@ -32,12 +32,17 @@ def read_csv(file: files.Location | TextIO, source: str = "from", target: str = 
             raise ValueError(f"Line {line}, {row}, has more cells than the header, {header}.")
         if not all(map(appearance, labels)):
             raise ValueError(f"Line {line}, {row}, has a missing label. Fill it, or remove it.")
-        a, b = (spelt.setdefault(appearance(label), label) for label in labels)
+        a, b = (spelt.setdefault(_folded(label), label) for label in labels)
+        if [*map(appearance, (a, b))] != [*map(appearance, labels)]:
+            raise ValueError(
+                f"Line {line} has {labels}, written elsewhere as {[a, b]}. Use the same capitals "
+                "for one node, and different names for two."
+            )
         graph.add_edge(a, b, **{key: cells[key] for key in WEIGHTS if cells.get(key)})
     return graph
 
 
-def _heading(cell: str) -> str:
+def _folded(cell: str) -> str:
     return appearance(cell).casefold()
 
 
@@ -46,7 +51,7 @@ def _table(text: str, ends: tuple[str, str]) -> tuple[list[str], Rows]:
     for separator in ",;\t|":
         reader = csv.reader(text.splitlines(True), delimiter=separator, skipinitialspace=True)
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        headings = [list(map(_heading, row)) for _, row in rows]
+        headings = [list(map(_folded, row)) for _, row in rows]
         if header := next((row for row in headings if {*ends} <= {*row}), None):
             below = list(zip(rows, headings, strict=True))[headings.index(header) :]
             return header, [row for row, words in below if any(words) and words != header]
