@@ -193,7 +193,8 @@ def _kind(value: object) -> object:
 def _users_hooks(model: TransformerBridge) -> Iterator[tuple[OrderedDict, int]]:
     """Forward hooks, of TransformerLens's kind or of torch's, each by its table and its key."""
     for _, module in _modules(model):
-        wrapped = {lens.hook.id: lens.user_hook for lens in vars(module).get("fwd_hooks", ())}
+        lenses = vars(module).get("fwd_hooks", ())  # of these, only permanent ones can be its own
+        wrapped = {lens.hook.id: lens.user_hook for lens in lenses if lens.is_permanent}
         for table in (module._forward_hooks, module._forward_pre_hooks):
             for key, hook in table.items():
                 function = wrapped.get(key, getattr(hook, "func", hook))  # `func` is a partial's
