@@ -21,7 +21,12 @@ class Estimate(NamedTuple):
     n: int
 
     def __str__(self) -> str:
-        return f"{self.value:z.2f} [{self.low:z.2f}, {self.high:z.2f}]"
+        return format(self)
+
+    def __format__(self, spec: str) -> str:
+        """As in `f"{share:.0%}"`, which gives `77% [70%, 82%]`."""
+        value, low, high = (format(number, spec or "z.2f") for number in self[:3])
+        return f"{value} [{low}, {high}]"
 
 
 UNDEFINED = Estimate(math.nan, math.nan, math.nan, 0)

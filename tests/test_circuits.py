@@ -29,7 +29,8 @@ def tree_pairs(trees):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_true_message_ranks_above_every_false_one(name, tree_pairs):
     planner = helpers.handbuilt(**VARIANTS[name])
-    circuit, true = helpers.find_circuit(planner, tree_pairs), set(named(planner.info["circuit"]))
+    circuit = helpers.find_circuit(planner, tree_pairs, steps=4)
+    true = set(named(planner.info["circuit"]))
     assert set(named(circuit.ranking)[: len(true)]) == true
     assert set(named(circuit.messages)) <= true
     assert circuit.faithfulness.value > 0.9
@@ -67,7 +68,7 @@ def test_an_untrained_model_has_no_such_circuit(tree_pairs):
 
 def test_scores_settle_by_default_on_a_few_pairs(trees):
     gated = Gated(trees, population(trees, change_goal, "twin", 4))
-    exact = gated.scores(128)
+    exact = gated.scores(48)
     assert (gated.scores() - exact).abs().max() < 0.02 < (gated.scores(4) - exact).abs().max()
 
 
@@ -160,7 +161,7 @@ def test_any_format_gives_the_same_scores(wordy, trees):  # noqa: F811
 
 def test_the_result_is_a_table_and_a_picture(trees, tree_pairs):
     with torch.inference_mode():
-        circuit = helpers.find_circuit(trees, tree_pairs[:40].scored_by(trees))
+        circuit = helpers.find_circuit(trees, tree_pairs[:40].scored_by(trees), steps=4)
     assert list(circuit.messages) == ["layer", "head", "query", "key", "score"]
     assert {(0, 0, "fork", "goal"), (1, 0, "fork", "edge 1 back")} <= set(named(circuit.messages))
     arrows = [p for p in circuit.figure().axes[0].patches if hasattr(p, "get_arrowstyle")]

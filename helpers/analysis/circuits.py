@@ -71,9 +71,9 @@ def find_circuit(
     the method.
 
     >>> planner = helpers.load("handbuilt")
-    >>> circuit = find_circuit(planner, population(planner, change_goal, "deep", 120))
-    >>> circuit.messages.sort_values("layer")["key"].tolist()[:3]
-    ['goal', 'edge 1 back', 'edge 2 back']
+    >>> pairs = population(planner, change_goal, "chains", 16, lengths=[3])
+    >>> find_circuit(planner, pairs).messages.sort_values("layer")["key"].tolist()
+    ['goal', 'edge 1 back', 'edge 2 back', 'edges out of fork']
     """
     if pairs is None:
         pairs = population(planner, change_goal, planner.task.main_family, planner.pairs)

@@ -21,8 +21,10 @@ from helpers.models.planner import Planner
 from helpers.models.reference import LOGITS, Chunk, Seen
 
 GOLDEN = (5**0.5 - 1) / 2  # the fractional parts of its multiples spread evenly, however few
-FEWEST_STEPS, MOST_STEPS = 4, 1024  # of the integral, for each pair
-TOLERANCE = 0.03  # the standard error allowed in the scores' total, which is about 1
+FEWEST_STEPS, MOST_STEPS = 4, 2048  # of the integral, for each pair
+# The standard error allowed in the scores' total, which is about 1. The stricter limit holds only
+# for the first so many gradients, which are cheap.
+TOLERANCE, STRICT, CHEAP = 0.03, 0.01, 1000
 Gates = Float[Tensor, "*batch layer head query_role key_role"]  # for all pairs, or for each
 Connections = Bool[Tensor, "layer head query_role key_role"]
 Scores = Float[Tensor, "layer head query_role key_role"]
@@ -102,7 +104,10 @@ class Gated:
         heights = (torch.arange(count)[:, None] + offsets) / count
         scores, totals = self._gradients(heights)
         span = gap if steps else gap - self.recovered(torch.zeros(self.shape))
-        while not steps and (totals - span).norm() > TOLERANCE * gap.abs().sum():
+        while not steps:
+            error = (totals - span).norm() / gap.abs().sum()
+            if error <= (STRICT if heights.numel() < CHEAP else TOLERANCE):
+                break
             if len(heights) >= MOST_STEPS:
                 raise ValueError(
                     f"The scores do not settle in {MOST_STEPS} steps. Give more pairs."

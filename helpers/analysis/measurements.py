@@ -1,7 +1,5 @@
 """Measurements that several notebooks share: where attention goes, and linear probes."""
 
-import warnings
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -63,22 +61,19 @@ def edge_attention(
 def probe(
     features: Float[Tensor, "graph width"], labels: Int[Tensor, "graph *answers"], test: int
 ) -> Bool[Tensor, " test"]:
-    """Fit a linear probe on all but the last `test` graphs, and score it on those.
+    """Fit a ridge regression on all but the last `test` graphs, and score it on those.
 
     With several labels a graph, the probe's top guesses must be exactly that set.
     """
-    from sklearn.linear_model import Ridge
-
     if features.ndim != 2 or len(labels) != len(features) or not 0 < test < len(features):
         raise ValueError(
             f"Got features of shape {tuple(features.shape)}, {len(labels)} labels and test={test}. "
             "Give one vector and one label a graph, and leave some graphs to fit on."
         )
     features, labels = features.detach().float().cpu(), labels.cpu().reshape(len(labels), -1)
-    x = F.layer_norm(features, features.shape[1:]).double().numpy()
-    wanted = torch.zeros(len(labels), int(labels.max()) + 2).scatter(1, labels, 1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a constant feature, as before layer 0, is no fault
-        scores = Ridge().fit(x[:-test], 2 * wanted[:-test].numpy() - 1).predict(x[-test:])
-    guesses = torch.from_numpy(scores).topk(labels.shape[1]).indices
+    x = F.layer_norm(features, features.shape[1:]).double()
+    wanted = x.new_zeros(len(labels), int(labels.max()) + 2).scatter(1, labels, 1)[:-test]
+    fitted, tested = (x - x[:-test].mean(0)).tensor_split([-test])
+    weights = torch.linalg.solve(fitted.T @ fitted + torch.eye(x.shape[1]), fitted.T @ wanted)
+    guesses = (tested @ weights + wanted.mean(0)).topk(labels.shape[1]).indices
     return (guesses.sort().values == labels[-test:].sort().values).all(1)

@@ -91,6 +91,8 @@ class Encoder(ABC):
         ended = first >= 0 and list(answer[first : length + 1]) == self.ending
         lead = self.lead * (problem.start != problem.goal)
         text = lead + self._decode(answer[: first if ended else length])
+        if not ended:  # a last label counts, though what follows it in a step is missing
+            text += blank(self.format.step).split(SLOT)[1]
         labels, only_steps = self.format.read_steps(text)
         nodes = self._spellings(problem)
         steps = [nodes[label] for label in takewhile(nodes.__contains__, labels)]

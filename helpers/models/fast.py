@@ -95,7 +95,7 @@ class Fast:
         batch, past = chunk.batch, None
         untouched = LOGITS in names and not (chunk.begin or hooks or resume)
         if chunk.begin:
-            past = self._edge_lists(chunk, resume[0] if resume else 0)
+            past = self._edge_lists(chunk, range(resume[0] if resume else 0, self._depth(names)))
         elif untouched:  # this run gives the lists' keys and values for nothing
             past = self._room(len(batch), len(batch.index))
         seen = self._run(batch, chunk.window, past, names, hooks, resume, at)
@@ -144,6 +144,12 @@ class Fast:
             seen[LOGITS] = self.net(*inputs, visible, skip, tap=tap, resume=resume)
         return seen
 
+    def _depth(self, names: Collection[str]) -> int:
+        """How many layers it takes to reach these hooks."""
+        return max(
+            int(n.split(".")[1]) + 1 if n.startswith("blocks") else self.layers for n in names
+        )
+
     def _only_logits(self, names: Collection[str]) -> bool:
         """Whether the last layer need be finished only where the logits are read."""
         top = f"blocks.{self.layers - 1}."
@@ -172,30 +178,36 @@ class Fast:
     def _keep(self, keys: list[Key], lists: Past) -> None:
         store, room = self._store(lists.shape[3])
         for row, key in enumerate(keys):
-            store[key] = store.pop(key) if key in store else lists[:, row].clone()
+            kept = store.pop(key, lists[:0])
+            store[key] = kept if len(kept) >= len(lists) else lists[:, row].clone()
         excess = sum(kept.nbytes for kept in store.values()) - room
         while excess > 0:
             excess -= store.popitem(last=False)[1].nbytes
 
-    def _edge_lists(self, chunk: Chunk, first_layer: int) -> Past:
+    def _edge_lists(self, chunk: Chunk, layers: range) -> Past:
         """The keys and values before the window, with room for its own. Each list is run once."""
         batch, listed, keys = chunk.batch, slice(0, chunk.batch.list_end), self._keys(chunk.batch)
         store, _ = self._store(listed.stop)
-        found = {key: store[key] for key in keys if key in store}
+        found = {key: store[key] for key in keys if len(store.get(key, ())) >= 2 * layers.stop}
         for key in found:
             store.move_to_end(key)
         missing = list({key: row for row, key in enumerate(keys) if key not in found}.values())
-        top_values, at_once = f"blocks.{self.layers - 1}.attn.hook_v", TOKENS // listed.stop + 1
+        # A list is first run only as deep as is needed. If that proves too little, it is run whole.
+        depth = self.layers if any(keys[row] in store for row in missing) else layers.stop
+        top_values, at_once = f"blocks.{depth - 1}.attn.hook_v", TOKENS // listed.stop + 1
         for first in range(0, len(missing), at_once):
             rows = missing[first : first + at_once]
-            new = self._room(len(rows), listed.stop)
+            new = self._room(len(rows), listed.stop)[: 2 * depth]
             with torch.no_grad():
                 self._run(batch[rows], listed, new, [top_values])
             self._keep([keys[row] for row in rows], new)
             for index, key in enumerate(keys[row] for row in rows):
                 found[key] = store[key] if key in store else new[:, index].clone()
 
-        past, needed = self._room(len(batch), len(batch.index)), slice(2 * first_layer, None)
+        past, needed = (
+            self._room(len(batch), len(batch.index)),
+            slice(2 * layers.start, 2 * layers.stop),
+        )
         for key, place in zip(keys, past[needed, :, :, : chunk.begin].unbind(1), strict=True):
             place.copy_(found[key][needed, :, : chunk.begin])
         return past
