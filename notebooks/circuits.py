@@ -76,10 +76,12 @@ other_models = {} if no_growth == "shipped" else checkpoints_in(no_growth)
 #
 # First we try it on [models built by hand](handbuilt.ipynb). The variants take their steps in other
 # layers, keep an edge on other tokens, or search twice. A perfect result keeps every true
-# connection and no false one.
+# connection and no false one. The controls are as many connections at `random`, and the model
+# `without` those kept.
 #
 # These models guess at far forks, so we use pairs that they get right. The paths are as long as
-# each can search: among mixed lengths, so few pairs would hardly show the last step.
+# each can search: among mixed lengths, so few pairs would hardly show the last step. We give the
+# finder's integral only 4 `steps`, the fewest that it would choose by itself.
 
 
 # %%
@@ -91,7 +93,7 @@ def goal_pairs(planner, count, **options):
 def calibrate(planner):
     """The finder's circuit against the true one."""
     posed = goal_pairs(planner, test_size, lengths=[len(planner.info["design"]["back"]) + 1])
-    circuit = helpers.find_circuit(planner, posed[posed.flipped(posed.logits[:, 0])])
+    circuit = helpers.find_circuit(planner, posed[posed.flipped(posed.logits[:, 0])], steps=4)
     truth = pd.DataFrame(planner.info["circuit"]).set_index(COLUMNS).index
     scores = circuit.ranking.set_index(COLUMNS)["score"].abs()
     is_true = scores.index.isin(truth)
@@ -102,7 +104,7 @@ def calibrate(planner):
         "false kept": (~kept_is_true).sum(),
         "weakest true score": f"{scores[is_true].min():.4f}",
         "strongest false": f"{scores[~is_true].max():.4f}",
-        "faithfulness": str(circuit.faithfulness),
+        **{name: str(getattr(circuit, name)) for name in ("faithfulness", "random", "without")},
         "fresh pairs": circuit.faithfulness.n,
     }
 

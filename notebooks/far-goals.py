@@ -195,14 +195,16 @@ fig, axes = drawing.figure(len(lost), 1, (8.5, 6.5), height_ratios=heights)
 for ax, (order, table) in zip(axes, lost.items(), strict=True):
     mean, title = table.groupby("distance").mean().T, f"edges listed {order}"
     image = drawing.heatmap(ax, mean, list(mean.columns), list(mean.index), title, limit=0.6)
-    ax.set(facecolor="#DDDDDD", ylabel="removed")
+    ax.set(ylabel="removed")
+    for row, column in torch.tensor(mean.isna().to_numpy()).nonzero().tolist():
+        ax.text(column, row, "n/a", ha="center", va="center", fontsize=7, color="grey")
 axes[-1].set(xlabel="edges from the fork to the goal")
-fig.colorbar(image, ax=axes, shrink=0.5, extend="max", label="accuracy lost (grey: not tested)")
+fig.colorbar(image, ax=axes, shrink=0.5, extend="max", label="accuracy lost")
 described(
     fig.save(out, "far-goals"),
     f"The accuracy lost without each aid, on {each} trees a cell. An edge above another is nearer "
     "the root: it is listed earlier in forward order, and later in backward order. The control "
-    "stops edges from attending to unrelated edges.",
+    "stops edges from attending to unrelated edges. A blank cell lost under 0.03.",
 )
 
 # %% [markdown]
@@ -260,7 +262,7 @@ def share_preferred(branches):
 many = planner.sample("deep", 20 * n, nodes=NODES - 1, lengths=DISTANCES)  # few trees are telling
 preferred = {case: share_preferred(found[:n]) for case, found in telling_branches(many).items()}
 for case, share in preferred.items():
-    print(f"{case}: {share.value:.0%} [{share.low:.0%}, {share.high:.0%}] of {share.n} trees")
+    print(f"{case}: {share:.0%} of {share.n} trees")
 
 # %% [markdown] tags=["report"]
 # An ablation puts the model in a state that it never met in training, and one aid can stand in for
@@ -268,16 +270,11 @@ for case, share in preferred.items():
 
 # %% tags=["report"]
 far = lost["shuffled"].query("distance > 6").mean().sort_values(ascending=False)
-aids = [
-    f"{name} ({100 * loss:.0f} points of accuracy)"
-    for name, loss in far.items()
-    if sum(distance > 6 for distance in needed["shuffled"][name]) >= 3
-]
-if far.index[0].startswith("attention to edges") and aids:
-    answer = "The edges read each other first, so one look from the fork covers several. "
-else:
-    answer = ""
-finding(
-    f"{answer}For goals more than six edges away, in a shuffled list, the tree model needs "
-    f"{listed(aids) if aids else 'no single one of the aids that we removed'}."
-)
+aids = [name for name in far.index if sum(k > 6 for k in needed["shuffled"][name]) >= 3]
+said = "No single aid that we removed is needed for goals more than six edges away."
+if aids:
+    losses = listed(f"{far[name]:.2f} without {name}" for name in aids)
+    said = f"On goals more than six edges away, with shuffled edges, accuracy falls by {losses}."
+    if aids[0].startswith("attention to edges"):
+        said = f"Mainly because the edges first read their neighbours in the tree. {said}"
+finding(said)

@@ -71,7 +71,7 @@ def fork_attention(batch, patterns):
     """The fork's mean attention to each kind of token, by layer."""
     kinds = {"the goal": batch.back(0)}
     kinds |= {f"the edge {k} back": batch.back(k) for k in range(1, 8)}
-    kinds["the edges out of it"] = batch.edges(lambda problem, edge: edge[0] == problem.start)
+    kinds["the edges to its children"] = batch.edges(lambda problem, edge: edge[0] == problem.start)
     from_fork = patterns[:, :, batch.answer]
     return pd.DataFrame(
         {kind: (from_fork * mask[:, None]).sum(-1).mean(0) for kind, mask in kinds.items()}
@@ -184,7 +184,7 @@ described(
     fig,
     f"How often a linear probe reads a node from a token, on {n:,} trees that it was not fitted on "
     f"(95% intervals within ±{0.98 / n**0.5:.2f}). An edge sees only those listed before it, so it "
-    "can know a given neighbour about half of the time.",
+    "can know a given neighbour about half of the time. Ancestor 1 is the goal's parent.",
 )
 
 # %% [markdown]
@@ -195,10 +195,6 @@ described(
 weights = planner.weights()
 
 
-def percent(share):
-    return f"{share.value:.0%} [{share.low:.0%}, {share.high:.0%}]"
-
-
 def normed(stream):
     return layer_norm(stream, [config.width])
 
@@ -206,7 +202,7 @@ def normed(stream):
 final = normed(streams["fork"]) * weights["ln_final.weight"] + weights["ln_final.bias"]
 logits = final @ weights["unembed.weight"].T + weights["unembed.bias"]
 on_top = logits.argmax(-1) == batch.step_ids([problem.path[1] for problem in problems])
-pd.DataFrame({"right step on top": [percent(estimate(x)) for x in on_top]}).rename_axis("layer")
+pd.DataFrame({"right step on top": [f"{estimate(x):.0%}" for x in on_top]}).rename_axis("layer")
 
 # %% [markdown]
 # ## How is one step made?
@@ -278,7 +274,7 @@ fig
 
 # %% [markdown]
 # A diagonal means that the head matches, or copies, the same node. Each title counts the rows whose
-# largest entry is on the diagonal; chance is one. The OV circuits leave out the MLPs.
+# largest entry is on the diagonal, however faint; chance is one. The OV circuits skip the MLPs.
 #
 # ## Does the model use what it holds?
 #
@@ -357,15 +353,15 @@ steered = pd.DataFrame(
         for layer in (1, 2, 3)
     }
 )
-steered.map(percent).rename_axis(columns=f"{n:,} trees")
+steered.map("{:.0%}".format).rename_axis(columns=f"{n:,} trees")
 
 # %% tags=["report"]
-reads = [f"{kind} in layer {layer}" for layer, kind in from_fork.idxmax(axis=1).items()]
+reads = [f"{kind} (layer {layer})" for layer, kind in from_fork.idxmax(axis=1).items()]
 least = min(steered.loc["erase, and write a node"])
 finding(
-    f"Counting edges back from the goal, the fork attends most to {listed(reads)}. Writing a node "
-    f"of the other branch into the search flips the answer in {least.value:.0%} of trees, at the "
-    "worst of layers 1 to 3."
+    f"Where the model must choose a branch, it attends in turn to {listed(reads)}, counting edges "
+    "back from the goal. Writing a node of the other branch into this search flips the answer in "
+    f"{least.value:.0%} of trees, at the worst of layers 1 to 3."
 )
 
 # %% [markdown]

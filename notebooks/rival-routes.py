@@ -110,8 +110,7 @@ def margins(problems, make_edits=lambda batch: ()):
 
 
 def share_right(margin):
-    share = estimate(margin > 0)
-    return f"{share.value:.1%} [{share.low:.0%}, {share.high:.0%}]"
+    return f"{estimate(margin > 0):.1%}"
 
 
 by_one = {length: margins(rivals(length)) for length in LENGTHS}
@@ -173,7 +172,7 @@ def forge(batch, place, times):
 # %%
 directions = fit_directions([p for length in LENGTHS for p in rivals(length, seed="marks")])
 still_right = {
-    f"added {times} times": {
+    f"direction × {times}": {
         name: share_right(margins(rivals(MIDDLE), partial(forge, place=place, times=times)))
         for name, place in {"the wrong child": 1, "control": -2}.items()
     }
@@ -185,11 +184,12 @@ pd.DataFrame(still_right).rename_axis(f"right at length {MIDDLE}")
 # ## Which heads carry the difference in length?
 #
 # We give the [circuit finder](circuits.ipynb) pairs of a graph and its flip. For each head that
-# scores 0.1 or more, we then patch in its output from the flipped graph, on the fresh pairs.
+# scores 0.1 or more, we then patch in its output from the flipped graph, on the fresh pairs. That
+# checks the scores, so a few `steps` of the finder's integral will do.
 
 # %%
 flips = pairs.population(planner, flip, rivals(MIDDLE, 2 * count))
-circuit, fresh = helpers.find_circuit(planner, flips), flips[1::2]
+circuit, fresh = helpers.find_circuit(planner, flips, steps=4), flips[1::2]
 print(repr(circuit))
 
 
