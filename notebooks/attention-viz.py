@@ -224,17 +224,15 @@ helpers.explore(tree_model, tree_example)
 # ## The answer
 
 # %% tags=["report"]
-main_targets = strongest["the tree model"].head(3)
-reads = [
-    f"layer {layer} on **{'itself' if target == 'itself' else 'the ' + target}** "
-    f"({main_targets.loc[layer, target]:.2f})"
-    for layer, target in main_targets.idxmax(axis=1).items()
-]
-cycles = [f"{strength.value:.2f}" for strength in strengths["the cycle model"].values()]
+first_layers = strongest["the tree model"].head(3)
+targets = [f"**the {name}**".replace("itself", "start") for name in first_layers.idxmax(axis=1)]
+trees_give = [f"{attention:.2f}" for attention in first_layers.max(axis=1)]
+cycles_give = [f"{strength.value:.2f}" for strength in strengths["the cycle model"].values()]
 finding(
-    f"At the start node, the tree model spends most attention in {listed(reads)}. In those layers, "
-    f"the cycle model's best heads give {listed(cycles)} to the goal and then to each edge back "
-    "from it. The shipped models were selected for this attention."
+    f"In its first layers, the tree model looks at {listed(targets)}, in that order. They get "
+    f"{listed(trees_give)} of the start node's attention. The cycle model's best heads give "
+    f"{listed(cycles_give)} to the goal and the edges back from it. The shipped models were "
+    "selected for this attention."
 )
 
 # %% [markdown]

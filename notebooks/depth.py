@@ -82,33 +82,12 @@ scores = {
 reach = pd.DataFrame({name: score.reach()["shuffled"] for name, score in scores.items()})
 reach.astype("Int64").astype(object).fillna("").rename_axis("reach")
 
-
-# %% tags=["report"]
-def draw_accuracy(ax, table, title):
-    """A line for each kind of graph in a lookahead's table."""
-    series = {
-        KINDS[kind]: accuracy_points(rows) for kind, rows in table.groupby("graphs", sort=False)
-    }
-    ax.axhline(0.5, color="grey", linestyle=":", label="a guess at the fork")
-    labels = {"xlabel": "edges from the fork to the goal", "ylabel": "whole path right"}
-    drawing.curves(ax, series, title=title, ylim=(0, 1.04), **labels)
-    ax.yaxis.set_major_formatter("{x:.0%}")
-
-
-gpt2 = files.read_record(files.ROOT / "data" / "language.json")
-tables = {name: scores[name].table for name in ("the tree model", "the cycle model")}
-tables["GPT-2, tuned in English"] = pd.DataFrame(gpt2["lookahead"])
-fig, axes = drawing.figure(1, 3, (11, 3), sharey=True)
-for ax, (name, table) in zip(axes, tables.items(), strict=True):
-    draw_accuracy(ax, table, name)
-    ax.label_outer()
-others_figure = fig
-
 # %% [markdown]
-# GPT-2's curve is stored, and so are two larger tests of the shipped graphs model. Each file names
-# the weights that it was made with.
+# Some scores are too slow to make here: GPT-2's (`make language`), and two larger tests of the
+# shipped graphs model (`scripts/score_graphs.py`). Their files name the weights that were scored.
 
 # %%
+gpt2 = files.read_record(files.ROOT / "data" / "language.json")
 stored = files.read_record(files.ROOT / "data" / "graphs.json")
 is_shipped = graphs_model.path is not None and files.sha256(graphs_model.path) == stored["sha256"]
 print("GPT-2's adapter has the SHA-256", gpt2["sha256"])
@@ -166,14 +145,31 @@ rows = {
 }
 pd.DataFrame(rows).T
 
+
+# %%
+def draw_accuracy(ax, table, title):
+    """A line for each kind of graph in a lookahead's table."""
+    kinds = table.groupby("graphs", sort=False)
+    series = {KINDS[kind]: accuracy_points(rows) for kind, rows in kinds}
+    ax.axhline(0.5, color="grey", linestyle=":", label="a guess at the fork")
+    labels = {"xlabel": "edges from the fork to the goal", "ylabel": "whole path right"}
+    drawing.curves(ax, series, title=title, ylim=(0, 1.04), **labels)
+    ax.yaxis.set_major_formatter("{x:.0%}")
+
+
 # %% tags=["report"]
 trace = traces.get("the graphs model")
 fig, (left, right) = drawing.figure(1, 2, (10, 3.3))
 draw_accuracy(left, scores["the graphs model"].table, "how far the graphs model searches")
-known = {f"from the {end}": edges for end, edges in trace.edges_known().items()} if trace else {}
+known = (
+    {f"the model, from the {end}": edges for end, edges in trace.edges_known().items()}
+    if trace
+    else {}
+)
 layers = range(graphs_model.config.layers)
-right.plot(layers, layers, color="grey", linestyle=":", label="at one edge a layer")
+right.plot(layers, layers, color="grey", linestyle=":", label="a search of one edge a layer")
 drawing.curves(right, known, title="how it gets there", xlabel="after layer", ylabel="edges known")
+right.locator_params("y", integer=True)
 described(
     fig.save(out, "lookahead"),
     f"Left: accuracy as the goal gets farther from the fork ({count} graphs a point). Two arms are "
@@ -202,10 +198,16 @@ if trace:
     display(described(drawing.heatmaps(maps, "effect of patching"), caption))
 
 # %% tags=["report"]
+tables = {name: scores[name].table for name in ("the tree model", "the cycle model")}
+tables["GPT-2, tuned in English"] = pd.DataFrame(gpt2["lookahead"])
+fig, axes = drawing.figure(1, 3, (11, 3), sharey=True)
+for ax, (name, table) in zip(axes, tables.items(), strict=True):
+    draw_accuracy(ax, table, name)
+    ax.label_outer()
 described(
-    others_figure,
-    "The other models, as far as their size or training goes. GPT-2's curve is stored: make "
-    "language recomputes it.",
+    fig,
+    "The lookahead of the other models, as far as their size or training goes. GPT-2's curve is "
+    'from a stored run of "make language".',
 )
 
 # %% [markdown]
@@ -213,15 +215,16 @@ described(
 
 # %% tags=["report"]
 HOW = {
-    "merging": "by **merging paths**, and not a step at a time",
+    "merging": "not a step at a time but by **merging stretches of path**",
     "steps": "**a step at a time**",
     "unclear": "neither plainly a step at a time nor plainly by merging paths",
 }
 if is_shipped:
     worst = farthest.loc[farthest["accuracy"].idxmin()]
     text = (
-        f"A six-layer model trained on larger graphs finds a goal **{worst['distance']} edges** "
-        f"beyond the fork **{worst['accuracy']:.1%}** of the time, in a stored run. "
+        f"The graphs model, six layers trained on larger graphs, finds a goal "
+        f"**{worst['distance']} edges** away **{worst['accuracy']:.1%}** of the time, where a "
+        "guess gets half (a stored run). "
     )
 else:
     arms = reach.loc["2 arms", "the graphs model"]
@@ -229,11 +232,11 @@ else:
 if trace:
     total = trace.effects().sum(axis=1).iloc[1:]
     text += (
-        f"It searches {trace.direction()}, {HOW[trace.growth()]}: from layer 1 on, it has taken in "
-        f"about {listed(f'{edges:z.0f}' for edges in total)} edges. "
+        f"It searches {trace.direction()}, {HOW[trace.growth()]}: after layers 1 to {layers[-1]} "
+        f"it knows about {listed(f'{edges:z.0f}' for edges in total)} edges of the path. "
     )
 if is_shipped:
-    text += "Its weights were tied across node labels, so an ordinary model may search otherwise."
+    text += "Its weights were tied across node labels, so an ordinary model may differ."
 finding(text, headline=True)
 
 # %% tags=["report"]

@@ -183,21 +183,16 @@ fig
 # ## Many changed edges
 #
 # `change_edge` gives one edge of the path a new source. It picks that edge at random, so at layer 0
-# the effect is shared among the edges' roles by how often each was picked.
+# the effect is shared among the edges' roles. [rival-routes](rival-routes.ipynb) changes edges for
+# the cycle model.
 
 # %% tags=["report"]
-edge_effects = {
-    name: role_effects(planner, population(planner, change_edge, family, n))
-    for name, planner, family in [
-        ("the tree model", tree_model, "deep"),
-        ("the cycle model", cycle_model, "scc"),
-    ]
-}
-fig, widest = draw_effects(edge_effects)
+edge_pairs = population(tree_model, change_edge, "deep", n)
+fig, widest = draw_effects({"the tree model": role_effects(tree_model, edge_pairs)})
 described(
     fig,
-    f"Figure 4's change of one edge, on {n:,} pairs for each model. The edge is anywhere on the "
-    "path, so the effect begins spread over the edges. Where a column fades, the fork has read "
+    f"Figure 4's change of one edge, on {n:,} pairs of trees. The edge is anywhere on the path, so "
+    "the effect begins spread over the edges. Where an edge's column fades, the model has read "
     f"that edge. No 95% interval is wider than {widest:.2f}.",
 )
 

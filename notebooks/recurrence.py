@@ -290,11 +290,10 @@ def draw_heads_forming(log):
     fig, axes = drawing.figure(2, 3, (11, 5), sharex=True, sharey=True)
     for k, ax in enumerate(axes.flat):
         series = {
-            f"layer {k}'s attention {k} back": attention.get(str(k)),
-            f"forks right at distance {k + 1}": forks.get(str(k + 1)),
+            f"layer {k}'s attention {k} back": attention.get(str(k), {}),
+            f"forks right at distance {k + 1}": forks.get(str(k + 1), {}),
         }
-        drawn = {name: points for name, points in series.items() if points}
-        drawing.curves(ax, drawn, xscale="log", xlabel="step", ylabel="share")
+        drawing.curves(ax, series, xscale="log", xlabel="step", ylabel="share")
         ax.label_outer()
     return fig
 
@@ -310,12 +309,12 @@ recipe = runs["recipe"].iloc[0]
 seeds, tested = (group[group["recipe"] == recipe] for group in (runs, judged))
 text = (
     f"In stored runs, **{seeds['as in the paper'].sum()} of {len(seeds)}** seeds of the {recipe} "
-    "attend to the goal and then to two edges back from it, in layers 0, 1 and 2."
+    "look where the paper says in layers 0 to 2: at the goal, and then an edge further back each."
 )
 if len(tested):
     claims = ["C1", "C2"] if tested["notebook"].iloc[0] == "train-trees" else ["C10"]
     uses = (tested[[f"causal {claim}" for claim in claims]] == "supported").all(axis=1)
-    text += f" Of the {len(tested)} that were patched, {uses.sum()} depend on those heads."
+    text += f" Of the {len(tested)} that were patched, {uses.sum()} were shown to depend on that."
 if records:
     steps = [chain_circuits.steps_back(record) for record in records.values()]
     backward = sum(any(1 in read for read in by_layer.values()) for by_layer in steps)

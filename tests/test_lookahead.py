@@ -109,9 +109,12 @@ def test_the_graphs_model_sees_further_than_sixteen_nodes_allow(graphs, kind, di
     assert result.table["accuracy"].min() >= 0.9
 
 
-def test_the_stored_lookahead_is_of_the_shipped_model(graphs):
+def test_the_stored_lookahead_is_the_shipped_models_and_the_docs_quote_it(graphs):
     stored = files.read_record(files.ROOT / "data" / "graphs.json")
     assert stored["sha256"] == files.sha256(graphs.path)
+    worst = 100 * min(row["accuracy"] for row in stored["lookahead"])
+    for page in ("README.md", "docs/results.md"):
+        assert f"{worst:.1f}" in (files.ROOT / page).read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(("name", "length"), [("trees", 7), ("scc", 2), ("graphs", 20)])

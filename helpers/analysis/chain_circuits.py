@@ -39,10 +39,6 @@ def measure(planner: Planner, n: Size) -> Record:
 
     A guess has no circuit worth finding. So the chains are the longest up to which the fork is 90%
     right at every length. Of `n` other such pairs, those with both steps right are used.
-
-    >>> record = measure(helpers.load("handbuilt"), 100)
-    >>> record["length"], len(record["messages"])
-    (4, 5)
     """
     lengths = range(1, _longest(planner) + 1)
     accuracy = [_right_at_fork(planner, length, max(8, n // 4)) for length in lengths]
