@@ -32,7 +32,7 @@ NOTHING = ""  # the value of a list in which nothing is chosen; no label is blan
 NO_COMPARISON = {"other goal": NOTHING, "rewire": NOTHING, "to leave": NOTHING}
 HINT = (
     "<b>Try:</b> raise the layer and watch the purple move; click a node to make it the goal, or "
-    "untick a head to switch it off."
+    "untick a head to switch it off. Point at anything for its share."
 )
 LISTS = {  # each list's name in `controls`, its words on screen, and its width in pixels
     "model": ("Model", 180),
@@ -132,7 +132,7 @@ class Explorer(w.VBox):
             self._sync()
             self._busy = self.picture.busy = False
         errors = [text for text in dict.fromkeys([self._fault, error_text]) if text]
-        lines = [f'<b style="color:{RED}">{html.escape(text)}</b>' for text in errors]
+        lines = [f'<span style="color:{RED}">{html.escape(text)}</span>' for text in errors]
         self._say(" ".join([html.escape(note), *lines[::-1]]).strip())
 
     def _say(self, markup: str) -> None:

@@ -493,7 +493,7 @@ export class Picture {
     const most = ranked
       .filter((group, rank) => !rank || (rank < 4 && this.shares[group] >= 0.05))
       .map((group) => `${this.scene.groups[group].name} (${percent(this.shares[group])})`);
-    this.readout.textContent = text || `Most read: ${most.join(", ")}. Point at anything for more.`;
+    this.readout.textContent = text || `Most read: ${most.join(", ")}.`;
   }
 }
 
