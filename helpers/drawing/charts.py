@@ -202,6 +202,11 @@ def curves(
         ax.locator_params("x", integer=True)
     canvas.title(ax, title)
     ax.set(**labels)
+    for axis in (ax.xaxis, ax.yaxis):
+        least, most = axis.get_view_interval()
+        if axis.get_scale() == "log" and most > 100 * least:  # plain ticks draw twice as fast
+            axis.set_major_formatter("{x:,g}")
+            axis.set_ticks([], minor=True)
     ax.spines[["top", "right"]].set_visible(False)
     if ax.get_legend_handles_labels()[0]:
         font = {"family": FONTS, "size": 8}

@@ -1,6 +1,7 @@
 """Pictures of a training log, a model's accuracy and a sweep."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,16 +44,15 @@ def learning_curves(log: Sequence[Entry]) -> Figure:
     """
     fig, axes = figure(1, 3, (11, 3))
     loss = {"": {entry["step"]: entry["loss"] for entry in log}}
-    curves(axes[0], loss, title="training loss", ylabel="loss", yscale="log")
+    over_steps = partial(curves, xlabel="step", xscale="log")
+    over_steps(axes[0], loss, title="training loss", ylabel="loss", yscale="log")
     accuracy = from_log(log, "accuracy")
-    curves(axes[1], accuracy, title="held-out graphs", ylabel="share of whole paths right")
+    over_steps(axes[1], accuracy, title="held-out graphs", ylabel="share of whole paths right")
     if reach := from_log(log, "reach"):
-        curves(axes[2], reach, title="the graphs trained on", ylabel="edges from fork to goal")
+        over_steps(axes[2], reach, title="the graphs trained on", ylabel="edges from fork to goal")
     else:
         attention = from_log(log, "attention", "layer {}")
-        curves(axes[2], attention, title="layer k, looking k edges back", ylabel="attention")
-    for ax in axes:
-        ax.set(xlabel="step", xscale="log")
+        over_steps(axes[2], attention, title="layer k, looking k edges back", ylabel="attention")
     return fig
 
 
