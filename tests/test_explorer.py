@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import re
 from dataclasses import replace
 
 import networkx as nx
@@ -272,3 +273,11 @@ def test_a_new_explorer_sees_edited_weights(own):
 
 def test_the_standalone_picture_is_small(trees):
     assert len(standalone(trees, files.example("tree"))) < 100_000
+
+
+def test_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (files.ROOT / "docs" / "explorer.md").read_text(encoding="utf-8")
+    exec("".join(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)), {})
+    written = {file.name for file in tmp_path.rglob("*.*")}
+    assert written == {"picture.html", "layer-1.png", "layer-1.pdf"}

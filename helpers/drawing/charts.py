@@ -13,7 +13,7 @@ from matplotlib.transforms import ScaledTranslation
 from numpy.typing import ArrayLike
 
 from helpers.drawing import canvas, tokens
-from helpers.drawing.canvas import BLUE, COLOURS, HEAT, ORANGE, SIGNED, Figure, panels
+from helpers.drawing.canvas import BLUE, COLOURS, HEAT, ORANGE, SIGNED, Figure
 from helpers.drawing.graphs import graph, graph_key
 from helpers.drawing.labels import FONTS, plain, shorten
 from helpers.drawing.tokens import Slot
@@ -135,7 +135,7 @@ def heatmaps(tables: Mapping[str, pd.DataFrame], label: str, *, signed: bool = F
     >>> heatmaps({"trees": table}, "attention").axes[0].get_ylabel()
     'layer'
     """
-    fig, axes = panels(len(tables), min(2, len(tables)), (5.5, 3.5))
+    fig, axes = canvas.panels(len(tables), min(2, len(tables)), (5.5, 3.5))
     for ax, (name, table) in zip(axes, tables.items(), strict=False):
         cells = heatmap(ax, table, list(table.columns), list(table.index), name, signed=signed)
         ax.set(xlabel=table.columns.name, ylabel=table.index.name)
@@ -144,7 +144,7 @@ def heatmaps(tables: Mapping[str, pd.DataFrame], label: str, *, signed: bool = F
 
 
 def attention_grid(
-    patterns: Mapping[str, ArrayLike],
+    panels: Mapping[str, ArrayLike],
     labels: Batch | Sequence[str],
     columns: int = 2,
     signed: bool = False,
@@ -160,15 +160,15 @@ def attention_grid(
     axis = tokens.slots(labels) if isinstance(labels, Batch) else _slots(labels)
     length, room = tokens.inches(axis)
     side = max(3.5, length) + room + 0.8
-    fig, axes = panels(len(patterns), columns, (side, side))
-    for ax, (name, pattern) in zip(axes, patterns.items(), strict=False):
+    fig, axes = canvas.panels(len(panels), columns, (side, side))
+    for ax, (name, pattern) in zip(axes, panels.items(), strict=False):
         # Labels are most of the cost of drawing, so panels side by side share their rows'.
         first = axes.index(ax) % columns == 0
         rows = axis if first else [slot._replace(label="") for slot in axis]
         cells = heatmap(ax, pattern, axis, rows, name, signed=signed, numbers=False)
         read = tokens.READ if isinstance(labels, Batch) else "key: the token read"
         ax.set(xlabel=read, ylabel="query: the token reading" if first else "")
-    if problem and len(patterns) < len(axes):
+    if problem and len(panels) < len(axes):
         graph(axes[-1], problem)
         graph_key(fig, "right")
     label = "difference in attention" if signed else "attention"
