@@ -160,6 +160,13 @@ def test_a_users_model_gets_every_tool_from_its_format(name, tmp_path):
     assert helpers.explore(planner, SMALL).view.problem == SMALL
 
 
+def test_a_row_has_its_own_positions_beside_one_with_a_longer_query():
+    planner = sharp_model(FORMATS["an arrow of its own"][0])
+    arrived = Problem(SMALL.edges, start=3, goal=3)  # no arrow follows its start
+    mixed, alone = planner.encode([arrived, SMALL]), planner.encode(arrived)
+    assert torch.equal(mixed.position_ids[0, mixed.real[0]], alone.position_ids[0])
+
+
 def test_a_query_with_the_start_first_is_never_read_as_the_papers():
     planner = sharp_model(FORMATS["start first"][0])
     assert planner.check("0>1|0:1").start == 0

@@ -207,8 +207,8 @@ def test_unusable_pairs_are_refused_by_name(trees):
 def test_a_population_has_every_pair_asked_for_or_says_why_not(trees):
     long, short = (trees.sample("twin", 6, lengths=[k]) for k in (7, 5))
     change = partial(pairs.change_edge, hops=6)
-    with pytest.raises(ValueError, match="Only 6 of the 12 .*in 6, its path has no edge 6 back"):
-        pairs.population(trees, change, short + long)
+    with pytest.raises(ValueError, match="Only 6 of the 18 .*in 12, its path has no edge 6 back"):
+        pairs.population(trees, change, short + long + short)
     found = pairs.population(trees, change, short + long, 6)
     assert found.clean.problems == long and found.excluded.total() == 6
     with pytest.raises(ValueError, match="Only 6 of the 7"):

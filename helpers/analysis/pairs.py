@@ -60,11 +60,14 @@ class Pairs:
     corrupted: Batch
     steps: Int[Tensor, "batch 2"]
     excluded: Counter[str] = field(default_factory=Counter)
-    _logits: Tensor | None = field(default=None, repr=False)
-    _model_state: object = field(default=None, repr=False)  # in which they were taken
+    _logits: Tensor | None = None
+    _model_state: object = None  # in which they were taken
 
     def __len__(self) -> int:
         return len(self.clean)
+
+    def __repr__(self) -> str:
+        return f"Pairs({len(self):,}, excluded={dict(self.excluded)})"
 
     def __getitem__(self, rows: Rows) -> "Pairs":
         rows = torch.arange(len(self))[rows].reshape(-1)  # type: ignore[index]
@@ -195,7 +198,8 @@ def population(
     Args:
         change: From a clean problem and a `random.Random` to the corrupted problem.
         family: A family's name or your own generator, to draw held-out problems as `sample` does,
-            with its keywords. Or a list of problems, used as they are: by default, all.
+            with its keywords. Or a list of problems, used as they are. Without `n`, that gives all
+            the usable ones, and is refused if they are fewer than half.
 
     >>> len(population(helpers.load("trees"), change_goal, "deep", 10))
     10
@@ -203,7 +207,7 @@ def population(
     drawn = isinstance(family, str) or callable(family)
     if n is None and (drawn or not isinstance(family, Sequence)):
         raise ValueError("Give n, the number of pairs. Only a list of problems can do without.")
-    n = n or len(family)  # type: ignore[arg-type]
+    n, enough = n or len(family), n or (len(family) + 1) // 2  # type: ignore[arg-type]
     check_count(2 * n, planner.config.edges)
     size = {"nodes": nodes, "edges": edges, "labels": labels, "lengths": lengths}
     if drawn:
@@ -219,15 +223,16 @@ def population(
     candidates = _changed(planner, problems, change, drawn, excluded)
     while True:
         # The spare one in a hundred replace pairs with no gap.
-        more = list(islice(candidates, n + n // 100 - len(found)))
+        asked = n + n // 100 - len(found)
+        more = list(islice(candidates, asked))
         found += more
         pairs = line_up(planner, found) if found else None
         usable = (pairs.gap.abs() >= MIN_GAP).nonzero()[:, 0].tolist() if pairs else []
         excluded[NoGap.REASON] += len(found) - len(usable)
         found = [found[row] for row in usable]
-        if pairs and len(found) >= n:
+        if pairs and len(found) >= (n if len(more) == asked else enough):
             return replace(pairs[usable[:n]], excluded=+excluded)
-        if not more or excluded[NoGap.REASON] > 20 + 10 * len(found):
+        if len(more) < asked or excluded[NoGap.REASON] > 20 + 10 * len(found):
             raise _too_few(len(found), n, +excluded)
 
 

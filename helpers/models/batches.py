@@ -49,14 +49,15 @@ class Batch:
         self.real: Mask = self.part_index != NONE
         self.index = torch.arange(max(ends))
         self.last: Int[Tensor, " batch"] = torch.tensor(ends) - 1
-        self.list_end = int((parts >= GOAL).argmax(1).min())
+        list_ends = torch.from_numpy((parts >= GOAL).argmax(1))
+        self.list_end = int(list_ends.min())
         self.goal = int((parts == GOAL).argmax(1).min())
         self.start = int(((parts == START) * self.index.numpy()).max(1).min())
         if encoder.query_position is None:
             self.position_ids = (self.real.cumsum(1) - 1).clamp(min=0)
         else:
-            shift = encoder.query_position - self.list_end
-            self.position_ids = (self.index + shift).expand(len(rows), -1)
+            ids = self.index + encoder.query_position - list_ends[:, None]
+            self.position_ids = ids.clamp(0, encoder.context - 1)  # only padding can lie outside
 
     def __len__(self) -> int:
         return len(self.problems)

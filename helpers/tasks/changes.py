@@ -59,7 +59,9 @@ def change_goal(clean: Problem, rng: Random) -> Problem:
     rng.shuffle(goals)
     for goal in other_goals(clean, goals):
         return with_goal(clean, goal)
-    raise Unusable("no other goal flips the answer", "Its path needs a fork.")
+    if all(len(clean.children[node]) == 1 for node in clean.path[:-1]):
+        raise Unusable("it has no fork", "Give a problem with a choice on its path.")
+    raise Unusable("no other goal flips the answer", "Try another problem.")
 
 
 def change_edge(clean: Problem, rng: Random, hops: int | None = None) -> Problem:
