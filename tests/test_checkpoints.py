@@ -1,7 +1,6 @@
 """Damaged files are refused, and those of the first release still open."""
 
 import json
-from pathlib import Path
 from random import Random
 
 import pytest
@@ -54,13 +53,12 @@ def test_one_flipped_bit_is_noticed(trees, new, tmp_path, seed):
 
 
 def test_a_flipped_bit_in_any_byte_of_a_states_metadata_is_noticed(tmp_path):
-    old = checkpoints.read_stored(Path(__file__).with_name("version-1.state.safetensors"))
     path, rng = tmp_path / "m", Random(0)
-    checkpoints.write(
-        path, {}, {"config": {"task": "language", "lora": {}}, "vocab": []}, old.info, {}
-    )
+    notes = {"step": 8, "recipe": {"seed": 0}, "log": [{"step": 8}], "commit": "unknown"}
+    about = {"config": {"task": "language", "lora": {}}, "vocab": []}
+    checkpoints.write(path, {}, about, notes, {"0.0.momentum": torch.ones(1)})
     content = path.read_bytes()
-    assert checkpoints.read_stored(path).info["log"] == old.info["log"]
+    assert checkpoints.read_stored(path).info["log"] == notes["log"]
     for place in range(8, content.rindex(b"}") + 1):
         flipped = content[place] ^ 1 << rng.randrange(8)
         path.write_bytes(content[:place] + bytes([flipped]) + content[place + 1 :])

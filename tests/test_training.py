@@ -22,6 +22,7 @@ from helpers.training import batches, loop, monitor, storage
 from helpers.training.batches import lesson_graphs, lessons, step_batch
 from helpers.training.optimisers import Muon
 from helpers.training.packing import EDGES
+from helpers.training.presets import DEFAULTS
 from helpers.training.recipes import make_recipe
 from helpers.training.settings import Settings
 from helpers.training.widening import widened
@@ -36,6 +37,13 @@ FORMATS = {
     "step and stop": helpers.Format("{source}>{target}", "|{goal}:{start} ;", " {node} ;"),
 }
 SMALL = {"width": 16, "device": "cpu"}
+
+
+@pytest.fixture
+def light(monkeypatch):
+    """Small groups and few watched problems, for tests in which nothing need be learnt."""
+    for task, defaults in DEFAULTS.items():
+        monkeypatch.setitem(DEFAULTS, task, replace(defaults, group_tokens=96, most_watched=4))
 
 
 def pack(recipe, step, reach=None):
@@ -193,7 +201,7 @@ def test_a_snapshot_during_growth_is_the_model_of_that_moment(whole):
     torch.testing.assert_close(early.run(batch)[batch.real], in_use[batch.real])
 
 
-def test_training_on_from_a_checkpoint(tmp_path, trees):
+def test_training_on_from_a_checkpoint(tmp_path, light, trees):
     further = helpers.train("trees", "smoke", checkpoint=tmp_path / "m", init="trees", steps=2)
     moved = (further.weights()["embed.weight"] - trees.weights()["embed.weight"]).abs().max()
     assert 0 < moved < 1e-3
@@ -323,7 +331,7 @@ def test_training_works_with_gradients_off_and_a_tilde(tmp_path, monkeypatch, mo
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_setting_trains_a_step_or_is_refused_by_name(tmp_path, seed):
+def test_any_setting_trains_a_step_or_is_refused_by_name(tmp_path, light, seed):
     rng = Random(seed)
     choices = {
         "layers": [1, 2, 7, 0],
@@ -430,7 +438,7 @@ def test_a_widened_model_is_the_old_one_on_the_old_graphs(scc):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, tied):
+def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, light, tied):
     settings = {"layers": 2, "nodes": 12, "heads": 2, "width": 40, "device": "cpu"}
     if not tied:
         start = helpers.train("scc", "smoke", checkpoint=tmp_path / "start", steps=1, **settings)
@@ -445,7 +453,7 @@ def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, tied)
     assert_same_weights(resumed, whole)
 
 
-def test_a_forked_process_trains_after_its_parent_has(tmp_path):
+def test_a_forked_process_trains_after_its_parent_has(tmp_path, light):
     def train(name):
         settings = {"layers": 1, "nodes": 6, "heads": 1, "width": 12, "steps": 1, "device": "cpu"}
         helpers.train("graphs", "smoke", checkpoint=tmp_path / name, **settings)
@@ -456,7 +464,7 @@ def test_a_forked_process_trains_after_its_parent_has(tmp_path):
     try:
         train("parent")
         child.start()
-        child.join(120)
+        child.join(60)
         child.kill()
     finally:
         torch.set_num_threads(usual)
@@ -489,17 +497,14 @@ def test_any_format_is_asked_the_same_queries_and_packed_as_a_planner_writes_it(
     problems, paths, rows, _ = zip(*unpack(scc, paper), strict=True)
     assert batch.queries == len(problems)
     assert [t.shape for t in batch.tensors] == [t.shape for t in pack(recipe, 10)[0].tensors]
-    apart, targets = planner.encode(problems, paths), dense(batch, len(planner.vocab))
-    for index, (row, real) in enumerate(zip(rows, apart.real, strict=True)):
+    targets = dense(batch, len(planner.vocab))
+    for index, (problem, path, row) in enumerate(zip(problems, paths, rows, strict=True)):
         query = batch.segments[row] == 1 + index - rows.index(row)
-        own = query | (batch.segments[row] == EDGES)
-        assert batch.tokens[row, own].equal(apart.tokens[index, real])
-        assert batch.position_ids[row, own].equal(apart.position_ids[index, real])
+        own, alone = query | (batch.segments[row] == EDGES), planner.encode(problem, [path])
+        assert batch.tokens[row, own].equal(alone.tokens[0])
+        assert batch.position_ids[row, own].equal(alone.position_ids[0])
         # Its targets are what follows each token, from the answer's first to the ending.
-        answer = [
-            *apart.tokens[index, real & (apart.index > apart.answer)],
-            *planner.encoder.ending,
-        ]
+        answer = [*alone.tokens[0, alone.answer + 1 :], *planner.encoder.ending]
         wanted = targets[row, query[batch.skip :]]
         assert wanted.any(1).sum() == len(answer)
         assert wanted[range(-len(answer), 0), torch.tensor(answer)].all()
@@ -518,14 +523,12 @@ def test_a_run_keeps_its_format(tmp_path, name):
 
 
 def test_a_wider_model_keeps_the_format_of_its_init(tmp_path):
-    first = tiny(tmp_path / "m", format=FORMATS["step of two tokens"], nodes=6, steps=1)
-    config = make_recipe("trees", init=first.path, nodes=7).config
-    wide, problems = (
-        Planner(widened(plain_net(first), first.vocab, config)),
-        first.sample("deep", 4),
-    )
+    settings = {"format": FORMATS["step of two tokens"], "nodes": 12, "layers": 2, "steps": 1}
+    first = helpers.train("scc", "smoke", checkpoint=tmp_path / "m", **SMALL | settings)
+    config, problems = make_recipe("scc", init=first.path, nodes=20).config, first.sample("scc", 4)
+    wide = Planner(widened(plain_net(first), first.vocab, config))
     old_tokens = [wide.vocab.index(token) for token in first.vocab]
     logits = [intervene(planner, planner.encode(problems)) for planner in (wide, first)]
     torch.testing.assert_close(logits[0][:, old_tokens], logits[1], atol=1e-4, rtol=0)
     with pytest.raises(ValueError, match="Leave out `format`"):
-        tiny(tmp_path / "other", init=first.path, format=helpers.Format())
+        helpers.train("scc", checkpoint=tmp_path / "n", init=first.path, format=helpers.Format())

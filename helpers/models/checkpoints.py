@@ -139,6 +139,8 @@ def _build(info: Info, weights: dict[str, Tensor]) -> Transformer:
     # Each of these would be slow to outline if it were huge.
     if config.layers > len(weights) or config.nodes != count_nodes(info["vocab"], config.format):
         raise ValueError(f"its tensors and vocabulary do not have the shapes of {config}")
+    if config.edges > len(weights["pos_embed.weight"]):
+        raise ValueError(f"the shape of pos_embed.weight is too small for {config}")
     return Transformer.holding(config, weights)
 
 

@@ -1,7 +1,9 @@
 """What makes a step quick on each kind of hardware."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -35,6 +37,13 @@ def bf16_helps(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+@cache
+def allow_forks() -> None:
+    """torch's threads do not survive a fork, and a child that used them would wait for ever."""
+    if hasattr(os, "register_at_fork"):  # Windows cannot fork
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 def side_by_side(

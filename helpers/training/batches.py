@@ -123,7 +123,7 @@ def _one_shape(rng: Random, recipe: Recipe, encoder: Encoder, step: int) -> Pack
     bare_query = len(encoder.query_tokens(0, 1)) + len(encoder.ending) - 1
     tokens = max(math.ceil(room * bare_query / QUERY), room * len(encoder.step_tokens(0)))
     skip = len(encoder.list_tokens([(0, 1)] * recipe.stage_edges(stage)))
-    return stack(encoder, lines, skip, skip + tokens, least=(tokens, stage.nodes))
+    return stack(encoder, lines, skip, skip + tokens, one_shape=stage.nodes)
 
 
 # A curriculum: the graphs grow as the model gets further.

@@ -11,7 +11,7 @@ from torch import Tensor
 from helpers import files
 from helpers.models.checkpoints import Info, Stored
 from helpers.training import batches, monitor, optimisers
-from helpers.training.acceleration import bf16_helps, pick_device
+from helpers.training.acceleration import allow_forks, bf16_helps, pick_device
 from helpers.training.learners import Learner, SmallModel, TiedModel, check_memory
 from helpers.training.lora import LanguageModel
 from helpers.training.packing import Packed
@@ -42,6 +42,7 @@ def run(recipe: Recipe, path: Path, options: Options, show: Show | None = None) 
     stored.check_name()
     device = pick_device(options.device)
     check_memory(recipe, device)
+    allow_forks()
     # Notebooks that follow TransformerLens's demos begin by switching gradients off.
     with stored.locked(), torch.inference_mode(False), torch.enable_grad():
         _Run(stored, options, device).fit(show)

@@ -24,10 +24,12 @@ SlotLogits = Float[Tensor, "row slot vocab"]
 
 
 class Written(NamedTuple):
-    """A query and its answer. Each of the last tokens has a target: what may follow it."""
+    """A query and its answer."""
 
-    tokens: list[int]
-    targets: list[tuple[list[int], float]]  # the right next tokens, and the weight that they share
+    tokens: list[int]  # all but the answer's last, from which nothing is predicted
+    answer: list[int]
+    weights: list[float]  # of each token of the answer
+    ties: list[tuple[int, list[int]]]  # places in the answer at which several tokens are right
 
 
 class Line(NamedTuple):
@@ -89,59 +91,67 @@ def write(
     choose: Callable[[list[Node]], Node],
 ) -> Written:
     """A step at a fork weighs 1, and any other token `plain_weight`. `choose` breaks ties."""
-    node, answer, targets = query.start, [], []
-    for left in reversed(range(query.distance[node])):
-        right = [child for child in children[node] if query.distance.get(child) == left]
-        weight = 1 if len(children[node]) > 1 else plain_weight
-        targets.append(([_step(encoder, child, True)[0] for child in right], weight))
-        node = choose(right) if len(right) > 1 and query.whole else right[0]
-        step = _step(encoder, node, not left) if query.whole else _node_alone(encoder, node)
-        targets += [([token], plain_weight) for token in step[1:]]
-        answer += step
-        if not query.whole:
+    start, goal, distance, whole = query
+    node, answer, weights, ties = start, list[int](), list[float](), []
+    for left in reversed(range(distance[start])):
+        right = choices = children[node]
+        if len(choices) > 1:
+            right = [child for child in choices if distance.get(child) == left]
+        node = right[0]
+        if len(right) > 1:
+            ties.append((len(answer), [_step(encoder, child, True)[0] for child in right]))
+            node = choose(right) if whole else node
+        answer += _step(encoder, node, not left) if whole else _node_alone(encoder, node)
+        weights.append(1 if len(choices) > 1 else plain_weight)
+        weights += [plain_weight] * (len(answer) - len(weights))
+        if not whole:
             break
     else:
-        targets += [([token], plain_weight) for token in encoder.ending]
         answer += encoder.ending
-    return Written(_query(encoder, query.start, query.goal) + answer[:-1], targets)
+        weights += [plain_weight] * len(encoder.ending)
+    return Written(_query(encoder, start, goal) + answer[:-1], answer, weights, ties)
 
 
 def stack(
-    encoder: Encoder, lines: Sequence[Line], skip: int, length: int, least: tuple[int, int] = (1, 1)
+    encoder: Encoder, lines: Sequence[Line], skip: int, length: int, one_shape: int = 0
 ) -> Packed:
-    """Rows of `length`, less any queries that do not fit, with at `least` so many slots and ties.
+    """Rows of `length`, less any queries that do not fit.
 
-    An edge list shorter than `skip` is padded on the left, so that it ends there.
+    An edge list shorter than `skip` is padded on the left, so that it ends there. Slots and ties
+    are as many as are needed; or with `one_shape`, a slot for each column and so many ties.
     """
-    ids = np.zeros((3, len(lines), length), np.int64)
-    ids[0], ids[2] = encoder.padding, PADDING
-    found, count = [], 0
+    tied_steps = (len(right) for line in lines for q in line.queries for _, right in q.ties)
+    shape = len(lines), length - skip, one_shape or max(tied_steps, default=1)
+    ids, columns = np.zeros((3, len(lines), length), np.int64), np.full(shape[:2], skip, np.int64)
+    answers, weights = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
+    ids[0], ids[2], count = encoder.padding, PADDING, 0
     for row, (edge_list, queries) in enumerate(lines):
-        padding = max(0, skip - len(edge_list))
+        padding, first = max(0, skip - len(edge_list)), encoder.query_position or len(edge_list)
         tokens = [encoder.padding] * padding + edge_list
-        first = encoder.query_position or len(edge_list)
         positions = [*range(first - len(tokens), first)]
-        segments, slot = [PADDING] * padding + [EDGES] * len(edge_list), 0
-        for segment, (own, targets) in enumerate(queries, 1):
-            if len(tokens) + len(own) > length:
-                continue
-            tokens += own
-            positions += range(first, first + len(own))
-            segments += [segment] * len(own)
-            for column, (right, weight) in enumerate(targets, len(tokens) - len(targets)):
-                for tie, token in enumerate(right):
-                    found.append((row, slot, tie, column, token, weight / len(right)))
-                slot += 1
-            count += 1
+        segments = [PADDING] * padding + [EDGES] * len(edge_list)
+        places, answer, weight, ties = list[int](), list[int](), list[float](), []
+        for segment, query in enumerate(queries, 1):
+            if len(tokens) + len(query.tokens) <= length:
+                count += 1
+                tokens += query.tokens
+                positions += range(first, first + len(query.tokens))
+                segments += [segment] * len(query.tokens)
+                ties += [(len(answer) + place, right) for place, right in query.ties]
+                places += range(len(tokens) - len(query.answer), len(tokens))
+                answer += query.answer
+                weight += query.weights
         ids[:, row, : len(tokens)] = tokens, positions, segments
+        used = row, slice(len(answer))
+        columns[used], answers[*used, 0], weights[*used, 0] = places, answer, weight
+        for slot, right in ties:
+            tied = row, slot, slice(len(right))
+            answers[tied], weights[tied] = right, weight[slot] / len(right)
     if ids[1].max() >= encoder.context:
         raise ValueError(
             f"A problem and its answer take {ids[1].max() + 1:,} tokens, and this model's context "
             f"holds {encoder.context:,}. Lower `nodes` or `edges`."
         )
-    rows, slots, ties, *values = map(np.array, zip(*found, strict=True))
-    shape = len(lines), max(least[0], slots.max() + 1), max(least[1], ties.max() + 1)
-    columns = np.full(shape[:2], skip, np.int64)
-    answers, weights = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
-    columns[rows, slots], answers[rows, slots, ties], weights[rows, slots, ties] = values
-    return Packed._make([*map(torch.from_numpy, (*ids, columns, answers, weights)), skip, count])
+    slots = None if one_shape else weights.any((0, 2)).sum()
+    arrays = *ids, columns[:, :slots], answers[:, :slots], weights[:, :slots]
+    return Packed._make([*map(torch.from_numpy, arrays), skip, count])

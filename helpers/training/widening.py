@@ -6,6 +6,7 @@ the edge list as a mixture of the old places, so that the old circuits half work
 
 import re
 from dataclasses import replace
+from functools import cache
 
 import torch
 from jaxtyping import Float
@@ -19,6 +20,7 @@ def _centred(rows: Float[Tensor, "row old"]) -> Float[Tensor, "row old"]:
     return torch.nn.functional.normalize(rows - rows.mean(1, keepdim=True), dim=1)
 
 
+@cache
 @torch.enable_grad()
 def mixtures(old: int, new: int) -> Float[Tensor, "new old"]:
     """Weights for `new` more rows, which sum to 1, and lie far from each other and from the old."""
