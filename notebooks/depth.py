@@ -242,9 +242,10 @@ finding(text, headline=True)
 # %% tags=["report"]
 if is_shipped:
     note = (
-        f"The stored figure is for two arms, in the worst of three edge orders, on {worst['n']:,} "
-        f"graphs (95% interval {worst['low']:.1%} to {worst['high']:.1%}). In the same run the "
-        f"model wrote {stored['prosqa']['right']} of the {stored['prosqa']['n']} validation proofs "
+        f"The graphs model's {worst['accuracy']:.1%} is for two arms, in the worst of three edge "
+        f"orders, on {worst['n']:,} graphs (95% interval {worst['low']:.1%} to "
+        f"{worst['high']:.1%}). In the same stored run it "
+        f"wrote {stored['prosqa']['right']} of the {stored['prosqa']['n']} validation proofs "
         "of the logic benchmark ProsQA, given their rules as an edge list and the true conclusion "
         "as the goal. To remake both: `python scripts/score_graphs.py prosqa_valid.json`."
     )

@@ -50,6 +50,7 @@ parameters.check(globals(), "trees")
 import helpers
 from helpers import drawing, files
 from helpers.analysis import evaluation
+from helpers.drawing.canvas import BLUE, GREY
 from helpers.running.findings import described, finding
 from helpers.running.load_or_train import describe, load_or_train
 from helpers.tasks.prompts import parse
@@ -126,13 +127,33 @@ drawing.learning_curves(log) if log else None
 
 # %% tags=["report"]
 counts = evaluation.stored_evaluation(planner, evaluation_size)
+accuracy = evaluation.accuracy(counts)
+shuffled = accuracy.xs("shuffled", level="order").loc[FAMILIES]
+best_rule = shuffled[list(evaluation.RULES)].max(axis=1)
+
+fig, ax = drawing.figure(size=(7, 2.6))
+bars = {"the tree model": shuffled["model"], "the best rule that ignores the goal": best_rule}
+for shift, (name, right), colour in zip((-0.2, 0.2), bars.items(), (BLUE, GREY), strict=True):
+    drawn = ax.barh([row + shift for row in range(3)], right, 0.38, color=colour, label=name)
+    ax.bar_label(drawn, fmt="%.4g%%", padding=3)
+ax.set_yticks(range(3), [f"{name} trees" for name in FAMILIES])
+ax.set(xlabel="whole path right (%)", xlim=(0, 112), ylim=(2.6, -0.6))
+ax.spines[["top", "right"]].set_visible(False)
+fig.legend(loc="outside upper center", ncols=2, frameon=False)
+described(
+    fig,
+    "How often the tree model writes the whole path, with the edges shuffled. Uniform trees are "
+    "bushy, deep ones have long paths, and twin ones have a decoy branch as long as the path.",
+    headline=True,
+)
+
+# %% tags=["report"]
 by_length = evaluation.accuracy(counts, by=("set", "order", "length"))
 described(
     drawing.accuracy_figure(by_length, FAMILIES),
-    "How often the tree model writes the whole path, by the path's length, on three families of "
-    "random tree. It has a line for each order of the edge list, with its 95% interval. The other "
-    "lines are rules that ignore the goal.",
-    headline=True,
+    "The same, by the path's length and for each order of the edges. The rules catch up on the "
+    "longest paths, which leave few nodes for a decoy. Bands are 95% intervals, and are wide "
+    "where such paths are rare.",
 )
 
 # %% [markdown]
@@ -140,7 +161,6 @@ described(
 # interval from `low` to `high`.
 
 # %%
-accuracy = evaluation.accuracy(counts)
 accuracy.astype(object).fillna("")
 
 # %% [markdown]
@@ -166,13 +186,12 @@ drawing.failures(wrong)
 # ## The answer
 
 # %% tags=["report"]
-shuffled = accuracy.xs("shuffled", level="order").loc[FAMILIES]
 finding(
     f"Given a tree's edges in a random order, a transformer of {planner.config.layers} layers "
     f"writes the whole path to the goal **{shuffled['model'].min():.1f}%** of the time. That is on "
     f"the hardest of three kinds of {planner.config.nodes}-node tree, in a stored evaluation on "
     f"{shuffled['n'].min():,} unseen trees of each. Rules that ignore the goal get at most "
-    f"{shuffled[list(evaluation.RULES)].max(axis=None):.0f}%.",
+    f"{best_rule.max():.0f}%.",
     headline=True,
 )
 
