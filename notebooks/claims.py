@@ -330,7 +330,7 @@ def row(result):
     for kind in QUESTIONS:
         checks, test = result.deciding(kind), getattr(claim, kind)
         weakest = min(checks, key=Check.at_worst, default=NOT_AT_HAND if test else "no test")
-        cells.append(f"**{verdict(checks)}**{' ★' * bool(checks and test.known)}: {weakest}")
+        cells.append(f"**{verdict(checks)}**{' ★' * bool(checks and test.known)} — {weakest}")
     return cells
 
 
@@ -344,7 +344,8 @@ def main_claim(model):
     found = {verdict(result.deciding(kind)) for result in own for kind in QUESTIONS}
     if found in ({"supported"}, {"refuted"}):
         return "holds" if "supported" in found else "fails"
-    return "holds in part" if found & {"supported", "partly"} else "is undecided"
+    mixed = "partly" in found or found >= {"supported", "refuted"}
+    return "holds in part" if mixed else "is undecided"
 
 
 answers = listed(f"**{main_claim(model)}** in the {NAMES[model]}" for model in NAMES)
