@@ -197,13 +197,14 @@ def search_heads(planner, n, k):
     ]
 
 
+def nearby_pairs(planner, n, k):
+    change, family = partial(change_nearby, k=k), planner.task.main_family
+    return population(planner, change, family, min(n, MOST), lengths=range(2, 6))
+
+
 def heads_suffice(planner, n, layers):
-    family, checks = planner.task.main_family, []
-    for k in layers:
-        change = partial(change_nearby, k=k)
-        pairs = population(planner, change, family, min(n, MOST), lengths=range(2, 6))
-        checks.append(enough(planner, pairs, k, k, *search_heads(planner, n, k)))
-    return checks
+    pairs = {k: nearby_pairs(planner, n, k) for k in layers}
+    return [enough(planner, pairs[k], k, k, *search_heads(planner, n, k)) for k in layers]
 
 
 # %%
@@ -257,6 +258,11 @@ C1 = search_claim("C1", "Layer 0 copies the goal to the path positions.", "late"
 C2 = search_claim(
     "C2", "Layer 1 reads the edge into the goal, layer 2 the edge into its parent.", "gap"
 )
+C10 = search_claim(
+    "C10", "The same goal, one-back and two-back heads appear in layers 0, 1 and 2.", "gap", "scc"
+)
+
+# %% tags=["search"]
 C3 = Claim(
     "C3",
     "Layer 3 goes back several edges at once.",
@@ -264,21 +270,10 @@ C3 = Claim(
     verdict=Test("Does layer 3 attend to several?", attends_to_several),
     causal=Test("Is what it reads of several enough?", suffices_for_several),
 )
-C10 = search_claim(
-    "C10", "The same goal, one-back and two-back heads appear in layers 0, 1 and 2.", "gap", "scc"
-)
-CLAIMS = [
-    C1,
-    C2,
-    C3,
-    patching_maps.C4,
-    stopping.C5A,
-    stopping.C5B,
-    among_edges.C6A,
-    among_edges.C6B,
-]
-CLAIMS += [among_edges.C7A, among_edges.C7B, patching_maps.C8A, patching_maps.C8B]
-CLAIMS += [last_layers.C9A, last_layers.C9B, C10, among_edges.C11]
+CLAIMS = [C1, C2, C3, patching_maps.C4, stopping.C5A, stopping.C5B]
+CLAIMS += [among_edges.C6A, among_edges.C6B, among_edges.C7A, among_edges.C7B]
+CLAIMS += [patching_maps.C8A, patching_maps.C8B, last_layers.C9A, last_layers.C9B]
+CLAIMS += [C10, among_edges.C11]
 
 # %%
 results = judge(CLAIMS, models, n)
@@ -307,15 +302,17 @@ for ax, (kind, (question, measured)) in zip(axes, QUESTIONS.items(), strict=True
 key = dict(zip(*reversed(axes[0].get_legend_handles_labels()), strict=True))
 fig.legend(key.values(), key.keys(), loc="outside lower center", ncols=5, frameon=False)
 caption = (
-    f"The backward search, on {min(n, MOST)} graphs a bar. Left: the best head's attention; the "
-    "control is an untrained model. Right: pairs of problems that differ only in that goal or "
-    "edge, when only those heads may read it; in the control, none may."
+    "The backward search: does layer k read the edge k steps back from the goal? Left: the best "
+    "head's attention; the control is an untrained model. Right: pairs of problems that differ "
+    "only in that goal or edge, when only those heads may read it; in the control, none may. "
+    f"Each bar is of {min(n, MOST)} graphs."
 )
 described(fig, caption, headline=True)
 
 # %% [markdown] tags=["report"]
-# Each verdict is given with its weakest check and that check's 95% interval. A star marks a test
-# that was tried on hand-built models, whose circuit is known. Trust the others less.
+# Each verdict is given with its weakest check. *Partly* means that most checks pass, or all come
+# half way; *inconclusive*, that the ends of an interval give different verdicts. A star marks a
+# test that was tried on hand-built models, whose circuit is known. Trust the others less.
 
 
 # %% tags=["report"]
@@ -388,7 +385,7 @@ if len(models) == 2 and n >= MOST:
 # layers 1 and 2 should write the same for any start: see [routes.py](claim_tests/routes.py).
 
 # %%
-if results["C10"].deciding("causal"):  # so the model has the layers, and its graphs the routes
+if results["C10"].deciding("causal"):  # so the model has the layers, and long paths
     heads = {k: search_heads(models["scc"], n, k)[0] for k in (1, 2)}
     for output, right in routes.first_steps(models["scc"], n, heads).items():
         share = "{:.0%} [{:.0%}, {:.0%}] of {:,}".format(*right)

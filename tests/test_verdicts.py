@@ -6,7 +6,7 @@ from functools import partial
 import jupytext
 import pytest
 import torch
-from claim_tests import among_edges, known_answers, verdicts
+from claim_tests import among_edges, known_answers, routes, verdicts
 from claim_tests.known_answers import known_model
 from claim_tests.verdicts import Check
 
@@ -14,6 +14,8 @@ from helpers import files
 from helpers.analysis.interventions import intervene
 from helpers.analysis.pairs import population
 from helpers.models.handbuilt import VARIANTS
+from helpers.models.planner import Planner
+from helpers.models.transformer import Config, Transformer
 from helpers.stats import UNDEFINED, Estimate
 from helpers.tasks.changes import change_edge, change_goal
 
@@ -105,14 +107,27 @@ def test_every_calibrated_test_gives_the_known_answer(notebook):
         assert sorted(rows["found"]) == ["refuted", "refuted", "supported"]
 
 
+@pytest.fixture(scope="module")
+def nearby(notebook):
+    """For each of layers 0 to 2, pairs that serve every variant."""
+    return [notebook["nearby_pairs"](known_model("plain"), 20, k) for k in range(3)]
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("test", ["heads_attend", "heads_suffice"])
-def test_the_search_is_found_in_just_the_layers_that_a_variant_has_it(notebook, variant, test):
+def test_the_search_is_found_in_just_the_layers_that_a_variant_has_it(notebook, nearby, variant):
     planner = known_model(variant)
     design = planner.info["design"]
-    has = [layer == step for step, layer in enumerate([design["copy"], *design["back"][:2]])]
-    found = [verdicts.verdict([one]) for one in notebook[test](planner, 20, [0, 1, 2])]
-    assert found == ["supported" if it_has else "refuted" for it_has in has]
+    for k, layer in enumerate([design["copy"], *design["back"][:2]]):
+        (attends,) = notebook["heads_attend"](planner, 20, [k])
+        heads, shift = notebook["search_heads"](planner, 20, k)
+        suffices = notebook["enough"](planner, nearby[k], k, k, heads, shift)
+        expected = "supported" if layer == k else "refuted"
+        assert verdicts.verdict([attends]) == verdicts.verdict([suffices]) == expected, k
+
+
+def test_graphs_too_small_for_several_routes_give_no_figures():
+    config = Config("scc", layers=3, heads=1, width=16, nodes=6, edges=9)
+    assert routes.first_steps(Planner(Transformer.random(config, 0)), 8, {1: [0]}) == {}
 
 
 def test_backward_order_is_solved_within_the_hand_built_reach_and_not_by_chance():

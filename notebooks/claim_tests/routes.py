@@ -33,7 +33,8 @@ def with_other_route_and_goal(planner: Planner, n: int) -> Iterator[tuple[Proble
 
 def first_steps(planner: Planner, n: int, heads: Mapping[int, list[int]]) -> dict[str, Estimate]:
     """The share that is right, by whose output the `heads` of each layer are given."""
-    triples = islice(with_other_route_and_goal(planner, n), n)
+    if not (triples := list(islice(with_other_route_and_goal(planner, n), n))):
+        return {}  # the model's graphs are too small
     batch, other_route, other_goal = map(planner.encode_prompts, zip(*triples, strict=True))
     sites = [Site("z", layer, batch.path, head) for layer in heads for head in heads[layer]]
     patches = {
