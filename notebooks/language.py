@@ -126,10 +126,6 @@ table[["accuracy", "low", "high", "first step"]].map("{:.1%}".format).assign(n=t
 
 
 # %%
-def percent(share):
-    return f"{share.value:.0%} [{share.low:.0%}, {share.high:.0%}]"
-
-
 def as_problem(question):
     fact = r"(\w+) is an? (\w+)\."
     start, goal = re.fullmatch(fact, question["answer"]).groups()
@@ -148,8 +144,8 @@ if fitting := list(filter(fits, map(as_problem, questions))):
     whole = estimate([problem.is_shortest(proof) for problem, proof in proofs])
     started = estimate([proof[1:2] in [[s] for s in p.right_steps(p.start)] for p, proof in proofs])
     guess = sum(len(p.right_steps(p.start)) / len(p.children[p.start]) for p in fitting)
-    print(f"{len(fitting)} of {len(questions)} questions fit. Proofs right: {percent(whole)}.")
-    print(f"First steps right: {percent(started)}, and for a guess {guess / len(fitting):.0%}.")
+    print(f"{len(fitting)} of {len(questions)} questions fit. Proofs right: {whole:.0%}.")
+    print(f"First steps right: {started:.0%}, and for a guess {guess / len(fitting):.0%}.")
 else:
     print("No ProsQA question was scored. To score a copy: make language PROSQA=FILE")
 
@@ -297,7 +293,7 @@ pd.concat(readers).map(str)
 batch = tuned.encode([example])
 seen = activations(tuned, batch, "pattern")[0]
 panels = {
-    f"head {layer}.{head}: {listed(rules.index)} back from the goal": seen[layer, head]
+    f"head {layer}.{head}, for rule {listed(rules.index)} back": seen[layer, head]
     for (layer, head), rules in readers["tuned"].groupby(["layer", "head"], sort=False)
 }
 described(
@@ -366,14 +362,14 @@ for name, pairs in goal_pairs.items():
 # %% tags=["report"]
 print("Induction heads find an earlier copy of a word, and GPT-2 had them before tuning.")
 print(f"Of {len(goal_pairs['tuned'])} first steps, those that are right (a guess gets 50%):")
-pd.DataFrame(ablations).map(percent).rename_axis(index="ablated")
+pd.DataFrame(ablations).map("{:.0%}".format).rename_axis(index="ablated")
 
 # %% [markdown]
 # ## What is the circuit?
 #
-# The finder of [circuits](circuits.ipynb) keeps the fewest attention edges that carry 95% of the
-# effect of changing the goal, and checks them on fresh pairs. The *colon* is the tokens ". Proof:",
-# the *path* is the start's noun, and the *fork* is its comma.
+# The finder of [circuits](circuits.ipynb) keeps the fewest attention connections that carry 95% of
+# the effect of changing the goal, and checks them on fresh pairs. The *colon* is the tokens
+# ". Proof:", the *path* is the start's noun, and the *fork* is its comma.
 
 # %%
 circuits = {name: helpers.find_circuit(models[name], goal_pairs[name]) for name in models}
@@ -384,14 +380,14 @@ described(circuits["tuned"].figure(), "The tuned GPT-2's circuit, and the effect
 
 # %%
 def strongest_heads(circuit, count=8):
-    """A head's score is the sum of its attention edges' scores."""
+    """A head's score is the sum of its connections' scores."""
     by_head = circuit.ranking.groupby(["layer", "head"])["score"].sum().nlargest(count)
     for (layer, head), score in by_head.items():
         top = circuit.ranking.query(f"layer == {layer} and head == {head}").iloc[0]
         yield {
             "head": f"{layer}.{head}",
             "score": score,
-            "strongest attention edge": f"{top['query']} reads {top['key']}",
+            "strongest connection": f"{top['query']} reads {top['key']}",
             "induction score before tuning": float(induction[layer, head]),
         }
 

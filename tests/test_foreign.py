@@ -287,7 +287,7 @@ def test_a_pattern_that_cannot_be_edited_can_be_read_but_gives_no_circuit(loaded
             tool()
 
 
-def test_gated_attention_is_not_split_into_edges(tmp_path):
+def test_gated_attention_is_not_split_into_connections(tmp_path):
     settings = GROUPED | {"layer_types": ["full_attention"] * 2}
     planner = helpers.load(make_model(tmp_path, "qwen3_5_text", **settings), task="language")
     planner = decisive(planner)
@@ -392,3 +392,13 @@ def test_a_users_bridge_is_checked_like_any_other(own):
     own.model = users_bridge(attn_only=True)
     with pytest.raises(ValueError, match="hook_mlp_out cannot be used"):
         helpers.patch(own, "0>1,0>2|1:0", "0>1,0>2|2:0", site="mlp_out")
+
+
+def test_the_checks_pass_once_norms_are_folded_and_in_bf16(loaded):
+    planner = copy.deepcopy(loaded("llama"))
+    batch, edit = planner.encode(PROBLEM), Edit(Site("z", 0), "zero", into=Site("k", 1))
+    expected = intervene(planner, batch, edit).log_softmax(-1)
+    planner.model.enable_compatibility_mode(disable_warnings=True)
+    assert_same(intervene(planner, batch, edit).log_softmax(-1), expected)
+    planner.model.to(torch.bfloat16)
+    assert (intervene(planner, batch, edit).log_softmax(-1) - expected).abs().max() < 0.3
