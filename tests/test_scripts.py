@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from stubs import Checkout
 
 from helpers import files
-from helpers.running import notebooks
+from helpers.running import notebooks, reproduction
 from scripts import link_to_colab, pin_versions, rebuild_notebooks
 
 
@@ -71,11 +71,18 @@ def test_an_edit_to_an_ipynb_is_kept_and_reaches_its_script(copy):
     assert sources(script) == [*before, "mine = 1"]
 
 
-def test_the_verdicts_replace_the_table_in_the_docs(checkout):
+def test_with_no_names_the_report_and_the_docs_are_rebuilt_too(checkout, monkeypatch):
+    monkeypatch.setattr(notebooks, "EVERY", ("claims", "train-graphs", "language"))
+    monkeypatch.setattr(reproduction, "IN_TURN", ("claims",))
+    for name in notebooks.EVERY:
+        checkout.notebook(name, "# %%\nprint(1)")
     claim = {"id": "C1", "claim": "It is.", "verdict": "supported", "causal": "partly"}
-    files.write("claims.json", json.dumps([claim | {"calibrated": ["causal"], "note": "A note."}]))
+    claim |= {"calibrated": ["causal"], "note": "A note."}
+    files.write("results/claims.json", json.dumps([claim]))
     files.write("docs/claims.md", "Before\n<!-- verdicts -->\nOld\n<!-- /verdicts -->\nAfter")
-    rebuild_notebooks.store_verdicts(checkout.root)
+    rebuild_notebooks.rebuild()
+    assert [bool(last_outputs(name)) for name in notebooks.EVERY] == [True, True, False]
+    assert (checkout.root / "results" / "paper.html").exists()
     text = (checkout.root / "docs" / "claims.md").read_text()
     assert "| C1 | It is. | supported | partly | causal |" in text and "- C1: A note." in text
     assert text.startswith("Before") and text.endswith("After") and "Old" not in text
@@ -84,7 +91,7 @@ def test_the_verdicts_replace_the_table_in_the_docs(checkout):
 def test_make_colab_writes_the_url_everywhere_and_changes_nothing_else(copy):
     script, _ = notebooks.pair("claims")
     script.write_text(script.read_text() + "\n# %%\nnot_yet_run = 1")
-    twins = [path for name in notebooks.EVERY for path in notebooks.pair(name)]
+    twins = [path for name in notebooks.EVERY for path in notebooks.pair(name) if path.exists()]
     before = {path: (path.read_text(), os.path.getmtime(path)) for path in twins}
     url = "https://github.com/OWNER/NAME.git"
     link_to_colab.link("https://github.com/FIRST/TRY")
