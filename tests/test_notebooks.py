@@ -46,11 +46,11 @@ def test_pairs_are_in_sync_and_executed(name):
 @pytest.mark.parametrize("name", notebooks.EVERY)
 def test_papermill_sees_every_parameter(name):
     """It passes over a line with a second `=`, and that parameter would never be set."""
-    path = files.ROOT / "notebooks" / f"{name}.ipynb"
-    (source,) = (source for _, source, tags in cells(path) if "parameters" in tags)
+    notebook = notebooks.read(name)
+    (source,) = (c.source for c in notebook.cells if "parameters" in c.metadata.get("tags", ()))
     declared = {}
     exec(source, {}, declared)
-    assert papermill.inspect_notebook(path).keys() == declared.keys()
+    assert papermill.inspect_notebook(notebook).keys() == declared.keys()
 
 
 def test_the_cells_tagged_figures_save_the_five_and_need_no_others():
