@@ -120,11 +120,17 @@ calibration
 # An untrained model's answer hardly depends on the goal, so there is no effect to explain.
 
 # %%
-untrained = tree_model.untrained()
-try:
-    print(repr(helpers.find_circuit(untrained, goal_pairs(untrained, test_size))))
-except pairs.NoGap as refusal:
-    print(refusal)
+
+
+def circuit_of(planner, count):
+    """The circuit for a change of goal. If the finder refuses, we print why, and give None."""
+    try:
+        return helpers.find_circuit(planner, goal_pairs(planner, count))
+    except pairs.NoGap as refusal:
+        print(refusal)
+
+
+circuit_of(tree_model.untrained(), test_size)
 
 # %% [markdown] tags=["report"]
 # ## The tree model
@@ -133,13 +139,13 @@ except pairs.NoGap as refusal:
 # reads an edge farther back.
 
 # %% tags=["report"]
-tree_circuit = helpers.find_circuit(tree_model, goal_pairs(tree_model, n))
-described(
-    tree_circuit.figure().save(out, "circuit-trees"),
-    "The tree model's circuit. Each arrow is a connection that the finder kept, from the tokens "
-    "read to the tokens that read them. Below it is the effect that these keep alone, beside two "
-    "controls: as many connections at random, and all the others.",
-)
+if tree_circuit := circuit_of(tree_model, n):
+    caption = (
+        "The tree model's circuit. Each arrow is a connection that the finder kept, from the "
+        "tokens read to the tokens that read them. Below it is the effect that these keep alone, "
+        "beside two controls: as many connections at random, and all the others."
+    )
+    display(described(tree_circuit.figure().save(out, "circuit-trees"), caption))
 
 # %% [markdown] tags=["report"]
 # ## The cycle model
@@ -147,11 +153,9 @@ described(
 # Its graphs have several routes to the goal, and each of its layers has several heads.
 
 # %% tags=["report"]
-cycle_circuit = helpers.find_circuit(cycle_model, goal_pairs(cycle_model, n))
-described(
-    cycle_circuit.figure().save(out, "circuit-scc"),
-    "The cycle model's circuit, drawn in the same way. The boxed numbers are heads.",
-)
+if cycle_circuit := circuit_of(cycle_model, n):
+    caption = "The cycle model's circuit, drawn in the same way. The boxed numbers are heads."
+    display(described(cycle_circuit.figure().save(out, "circuit-scc"), caption))
 
 # %% [markdown]
 # Which heads take which step? The table lists each head (layer.head) whose connections score 0.02
@@ -159,14 +163,12 @@ described(
 # each head's output from the run with the other goal, and measure the effect that is lost. The
 # control does that to all the unlisted heads at once.
 
+
 # %%
-new_pairs = goal_pairs(cycle_model, test_size, seed="report")
-
-
-def effect_lost(heads):
-    edits = [Edit(Site("z", layer, head=head), new_pairs.corrupted) for layer, head in heads]
-    kept = new_pairs.recovered(intervene(cycle_model, new_pairs.clean, edits))
-    return str(new_pairs.effect(new_pairs.gap - kept))
+def effect_lost(posed, heads):
+    edits = [Edit(Site("z", layer, head=head), posed.corrupted) for layer, head in heads]
+    kept = posed.recovered(intervene(cycle_model, posed.clean, edits))
+    return str(posed.effect(posed.gap - kept))
 
 
 def main_reads(connections):
@@ -177,15 +179,20 @@ def main_reads(connections):
     return "; ".join(f"{query} reads {read}" for query, read in keys.items())
 
 
-rows, unlisted = {}, []
-for (layer, head), connections in cycle_circuit.ranking.groupby(["layer", "head"]):
-    if connections["score"].sum() >= 0.02:
-        rows[f"{layer}.{head}"] = main_reads(connections), effect_lost([(layer, head)])
-    else:
-        unlisted.append((layer, head))
-rows[f"the other {len(unlisted)}"] = "", effect_lost(unlisted)
-with pd.option_context("display.max_colwidth", None):
-    display(pd.DataFrame(rows, ["mainly", f"effect lost ({test_size} pairs)"]).T)
+def heads_table(circuit, posed):
+    rows, unlisted = {}, []
+    for (layer, head), connections in circuit.ranking.groupby(["layer", "head"]):
+        if connections["score"].sum() >= 0.02:
+            rows[f"{layer}.{head}"] = main_reads(connections), effect_lost(posed, [(layer, head)])
+        else:
+            unlisted.append((layer, head))
+    rows[f"the other {len(unlisted)}"] = "", effect_lost(posed, unlisted)
+    return pd.DataFrame(rows, ["mainly", f"effect lost ({len(posed)} pairs)"]).T
+
+
+if cycle_circuit:
+    with pd.option_context("display.max_colwidth", None):
+        display(heads_table(cycle_circuit, goal_pairs(cycle_model, test_size, seed="report")))
 
 # %% [markdown] tags=["report"]
 # The finder sees only what the change of goal moves. What the edges pass to each other is the same
@@ -193,11 +200,16 @@ with pd.option_context("display.max_colwidth", None):
 
 # %% tags=["report"]
 exact = calibration.query("`true kept` == `true connections` and `false kept` == 0")
+found = "no circuit, since the goal hardly changes its answer"
+if tree_circuit:
+    found = (
+        f"{len(tree_circuit.messages)} of {len(tree_circuit.ranking):,} attention connections that "
+        f"alone keep {tree_circuit.faithfulness.value:.2f} of the effect of changing the goal"
+    )
 finding(
-    f"A search for circuits that assumes no layer or head finds exactly the known one in "
-    f"{len(exact)} of {len(calibration)} models built by hand. In the tree model, it finds "
-    f"{len(tree_circuit.messages)} of {len(tree_circuit.ranking):,} attention connections that "
-    f"alone keep {tree_circuit.faithfulness.value:.2f} of the effect of changing the goal.",
+    "A search for circuits that assumes no layer or head finds exactly the known one in "
+    f"{len(exact)} of {len(calibration)} models built by hand. "
+    f"In the tree model, it finds {found}.",
     headline=True,
 )
 

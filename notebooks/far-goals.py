@@ -271,7 +271,7 @@ for case, share in preferred.items():
 # %% tags=["report"]
 far = lost["shuffled"].query("distance > 6").mean().sort_values(ascending=False)
 aids = [name for name in far.index if sum(k > 6 for k in needed["shuffled"][name]) >= 3]
-said = "No single aid that we removed is needed for goals more than six edges away."
+said = "None of the aids was shown to be needed for goals more than six edges away."
 if aids:
     losses = listed(f"{far[name]:.2f} without {name}" for name in aids)
     said = f"On goals more than six edges away, with shuffled edges, accuracy falls by {losses}."

@@ -358,11 +358,14 @@ steered.map("{:.0%}".format).rename_axis(columns=f"{n:,} trees")
 # %% tags=["report"]
 reads = [f"{kind} (layer {layer})" for layer, kind in from_fork.idxmax(axis=1).items()]
 least = min(steered.loc["erase, and write a node"])
-finding(
+said = (
     f"Where the model must choose a branch, it attends in turn to {listed(reads)}, counting edges "
     "back from the goal. Writing a node of the other branch into this search flips the answer in "
     f"{least.value:.0%} of trees, at the worst of layers 1 to 3."
 )
+if (right := estimate(on_top[-1])).high < 0.9:
+    said = f"This model gets only {right.value:.0%} of these first steps right. {said}"
+finding(said)
 
 # %% [markdown]
 # Attention and probes show what is there, and only steering shows that it is used.

@@ -38,6 +38,7 @@ from itertools import pairwise
 
 import pandas as pd
 import torch
+from IPython.display import display
 
 import helpers
 from helpers import drawing
@@ -77,7 +78,7 @@ def longer_route(problem):
     return route
 
 
-def flip(problem, rng=None, back=1):
+def flip(problem, back=1):
     """Swap sources between the shorter route's edge `back` from the goal and its rival."""
     depth = len(problem.path) - 1 - back
     (a, b), (c, d) = problem.path[depth : depth + 2], longer_route(problem)[depth : depth + 2]
@@ -187,25 +188,32 @@ pd.DataFrame(still_right).rename_axis(f"right at length {MIDDLE}")
 # scores 0.1 or more, we then patch in its output from the flipped graph, on the fresh pairs. That
 # checks the scores, so a few `steps` of the finder's integral will do.
 
+
 # %%
-flips = pairs.population(planner, flip, rivals(MIDDLE, 2 * count))
-circuit, fresh = helpers.find_circuit(planner, flips, steps=4), flips[1::2]
-print(repr(circuit))
+def flip_pairs(problems, back=1):
+    return pairs.line_up(planner, [(problem, flip(problem, back)) for problem in problems])
 
 
-def describe_head(layer, head, strongest):
+def describe_head(fresh, layer, head, strongest):
     edit = Edit(Site("z", layer, head=head), fresh.corrupted)
     lost = fresh.gap - fresh.recovered(intervene(planner, fresh.clean, edit))
     reads = f"{strongest['query']} reads {strongest['key']}"
     return {"strongest connection": reads, "effect lost": str(fresh.effect(lost))}
 
 
-heads = {
-    f"head {layer}.{head}": describe_head(layer, head, connections.iloc[0])
-    for (layer, head), connections in circuit.ranking.groupby(["layer", "head"])
-    if connections["score"].sum() >= 0.1
-}
-pd.DataFrame(heads).T
+flips, circuit = flip_pairs(rivals(MIDDLE, 2 * count)), None
+try:
+    circuit = helpers.find_circuit(planner, flips, steps=4)
+except pairs.NoGap as refusal:  # a model that ignores a flip has no effect to explain
+    print(refusal)
+else:
+    print(repr(circuit))
+    heads = {
+        f"head {layer}.{head}": describe_head(flips[1::2], layer, head, connections.iloc[0])
+        for (layer, head), connections in circuit.ranking.groupby(["layer", "head"])
+        if connections["score"].sum() >= 0.1
+    }
+    display(pd.DataFrame(heads).T)
 
 # %% [markdown]
 # ## Does the colon search too?
@@ -217,7 +225,7 @@ pd.DataFrame(heads).T
 
 # %%
 def effect_restored(back):
-    posed = pairs.population(planner, partial(flip, back=back), rivals(MIDDLE))
+    posed = flip_pairs(rivals(MIDDLE), back)
     batch = posed.corrupted
     places = {
         "the colon": [Site("resid_pre", layer, batch.colon) for layer in range(config.layers)],
@@ -230,7 +238,8 @@ def effect_restored(back):
     return effects
 
 
-pd.DataFrame({f"flipped {back} back": effect_restored(back) for back in range(1, MIDDLE)})
+if circuit:
+    display(pd.DataFrame({f"flipped {k} back": effect_restored(k) for k in range(1, MIDDLE)}))
 
 # %% [markdown]
 # Is it needed? We stop the fork from attending to it. The control has *one route*: two equal chains
@@ -337,10 +346,13 @@ ACCOUNTS = {
 }
 means = pd.DataFrame(curves).map(lambda margin: margin.value)
 errors = means[list(ACCOUNTS)].sub(means["measured"], axis=0).abs().mean().sort_values()
-finding(
+said = (
     f"The cycle model acts as if {ACCOUNTS[errors.index[0]]}. That account predicts its margins to "
     f"{errors.iloc[0]:.2f} logits, and the two others to {errors.iloc[1]:.2f} and "
     f"{errors.iloc[2]:.2f}. Between routes of {LONGEST} and {LONGEST + 1} edges, the extra edge is "
     f"worth {by_edge.value:.2f} logits, while merely reordering the list moves the margin by "
     f"{by_order.value:.2f}."
 )
+if estimate(by_one[2] > 0).low <= 0.5:
+    said = "This model is not shown to compare routes: even at length 2, it may be guessing."
+finding(said)
