@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,12 +25,13 @@ def differences(info: Info, recipe: Recipe) -> list[str]:
     """How the run that wrote a file differs from this one."""
     if not info["recipe"]:
         return ["it was saved, not trained here"]
-    there = Recipe(**info["recipe"]).stored()  # a setting that a file predates had its default
-    here, same_name = recipe.stored(), there["init"] == recipe.init
+    here = recipe.stored()
+    # A setting that a file predates had its default.
+    there = {name: getattr(Recipe, name, None) for name in here} | info["recipe"]
     if info.get("init_digest") and (now := init_digest(recipe)):
         if now == info["init_digest"]:  # the same weights, wherever they are now
             there["init"] = recipe.init
-        elif same_name:
+        elif there["init"] == recipe.init:
             return [f"init ({recipe.init} has other weights now)"]
     return [
         f"{'steps by stage' if name == 'stages' else name} ({old} there, {new} here)"
@@ -94,20 +95,16 @@ class RunFiles:
         """The state to resume from. With `overwrite`, a damaged one is passed over."""
         # Release 0.1 cut any name at its last dot. Its files are those without a digest.
         cut = self.checkpoint.with_name(f"{self.checkpoint.stem}.state.safetensors")
-        if not self.state.exists() and cut.exists():
-            info = checkpoints.read_stored(cut).info
-            if "digest" not in info and not differences(info, self.recipe):
-                cut.replace(self.state)
-        if not self.state.exists():
-            return None
-        try:
-            saved = checkpoints.read_stored(self.state)
-        except Damaged:
-            if overwrite:
-                return None
-            raise
-        self.check(self.state, saved.info)
-        return saved
+        with suppress(Damaged) if overwrite else nullcontext():
+            if not self.state.exists() and cut.exists():
+                info = checkpoints.read_stored(cut).info
+                if "digest" not in info and not differences(info, self.recipe):
+                    cut.replace(self.state)
+            if self.state.exists():
+                saved = checkpoints.read_stored(self.state)
+                self.check(self.state, saved.info)
+                return saved
+        return None
 
     def clear_snapshots(self, overwrite: bool) -> None:
         """Keep a series to one run. An earlier run's are deleted on `overwrite`, or else moved."""
