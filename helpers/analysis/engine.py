@@ -140,7 +140,8 @@ class Engine:
                 value = donors[value][site.hook]
             elif isinstance(value, Tensor):
                 value = site.cut(value, chunk)
-            hook = site.hook, self._writer(edit, chunk, value)
+            assert not isinstance(value, str)
+            hook: Hook = site.hook, self._writer(edit, chunk, value)
             if edit.into:
                 senders[edit.into].append((site, hook))
             else:
@@ -178,9 +179,8 @@ class Engine:
             return self.reader.read(chunk, [name], [*hooks, *more])[name]
 
         outputs = [Site("attn_out", s.layer).hook if s.name == "z" else s.hook for s, _ in senders]
-        sent = sum(
-            read(name, hook) - read(name) for name, (_, hook) in zip(outputs, senders, strict=True)
-        )
+        changes = zip(outputs, (hook for _, hook in senders), strict=True)
+        sent = torch.stack([read(name, hook) - read(name) for name, hook in changes]).sum(0)
         if into.name not in HEAD_SITES:
             return entrance(into), self._writer(Edit(into, sent, add=True), chunk, sent)
         received = read(into.hook, (entrance(into), lambda stream, hook: stream + sent))

@@ -48,7 +48,10 @@ def activations(
         engine, positions = Engine(planner, batch), _positions(batch, at)
         chosen = range(planner.config.layers) if layers is None else layers
         several = site != LOGITS and isinstance(chosen, Iterable)
-        sites = [] if site == LOGITS else [Site(site, k) for k in (chosen if several else [chosen])]
+        listed = chosen if isinstance(chosen, Iterable) else [chosen]
+        sites = [] if site == LOGITS else [Site(site, layer) for layer in listed]
+        if site != LOGITS and not sites:
+            raise ValueError("layers is empty. Give one or more, or None for all.")
         for each in sites:
             each.check(planner, batch)
         if grad:

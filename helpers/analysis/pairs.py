@@ -42,7 +42,7 @@ MaybeSize = Annotated[Size | None, Field(description="a whole number, 1 or more"
 class NoGap(Unusable):
     """The model answers both problems alike, so there is nothing for a patch to recover."""
 
-    REASON = "it has no logit gap"
+    REASON = "there is no logit gap"
 
     def __init__(self, advice: str) -> None:
         super().__init__(self.REASON, advice)

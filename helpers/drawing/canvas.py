@@ -37,7 +37,7 @@ class Figure(matplotlib.figure.Figure):
     def savefig(self, fname: Any, **options: Any) -> None:
         """With TrueType fonts. The layout, which costs more than the drawing, is not repeated."""
         # A PdfPages embeds its fonts later, by the user's own setting, and the two must agree.
-        fonts = {} if isinstance(fname, PdfPages) else {"pdf.fonttype": 42, "ps.fonttype": 42}
+        fonts: Any = {} if isinstance(fname, PdfPages) else {"pdf.fonttype": 42, "ps.fonttype": 42}
         if (engine := self.get_layout_engine()) and self.stale:
             engine.execute(self)
         self._layout_engine = None  # with any engine, even "none", matplotlib draws twice
@@ -100,15 +100,15 @@ def panels(count: int, columns: int, size: Size, **options: Any) -> tuple[Figure
 
 def shared_key(fig: Figure, title: str | None = None) -> None:
     """One key beside the figure, of all that its panels draw, in place of each panel's own."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for ax in fig.axes:
         handles, names = ax.get_legend_handles_labels()
         entries |= dict(zip(names, handles, strict=True))
         if own := ax.get_legend():
             own.remove()
     style: dict[str, Any] = {"prop": {"family": FONTS, "size": 8}, "handlelength": 3}
-    place = "outside right center"
-    fig.legend(entries.values(), entries, loc=place, title=title, frameon=False, **style)
+    style |= {"title": title, "frameon": False}
+    fig.legend(entries.values(), entries, loc="outside right center", **style)
 
 
 def title(ax: Axes, text: str) -> None:

@@ -134,7 +134,7 @@ def _folded(tree: Layout, rows: int) -> Layout:
     columns = sorted({round(box.x) for box in tree.boxes.values()})
     column = {node: columns.index(round(box.x)) for node, box in tree.boxes.items()}
     per_row = -(-len(columns) // rows)
-    boxes, routes, shift, top = {}, {}, np.zeros(2), 0.0
+    boxes, routes, shift, top = {}, dict[Edge, Route](), np.zeros(2), 0.0
     turning: dict[Edge, np.ndarray] = {}  # the curves that the last row left unfinished
     for row, first in enumerate(range(0, len(columns), per_row)):
         side, end = (-1) ** row, first + per_row
@@ -215,7 +215,7 @@ def _point(text: str) -> Point:
 
 
 def _points(points: ArrayLike) -> list[Point]:
-    return [(x, y) for x, y in np.round(points, 1).tolist()]
+    return [(x, y) for x, y in np.asarray(points).round(1).tolist()]
 
 
 def _route(curve: ArrayLike, tip: Point) -> Route:

@@ -4,7 +4,6 @@ Importing this takes seconds, so it waits until someone asks for `planner.model`
 """
 
 import io
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -190,7 +189,7 @@ def _kind(value: object) -> object:
     return value if isinstance(value, SIMPLE) else type(value)
 
 
-def _users_hooks(model: TransformerBridge) -> Iterator[tuple[OrderedDict, int]]:
+def _users_hooks(model: TransformerBridge) -> Iterator[tuple[dict, int]]:
     """Forward hooks, of TransformerLens's kind or of torch's, each by its table and its key."""
     for _, module in _modules(model):
         lenses = vars(module).get("fwd_hooks", ())  # of these, only permanent ones can be its own

@@ -127,7 +127,8 @@ class Fast:
             ):  # in TransformerLens, padding reads nothing
                 activation = activation * readable[:, None, -activation.shape[2] :, None]
             for change in changes.get(name, ()):
-                activation = change(activation, None)
+                changed = change(activation, None)
+                activation = activation if changed is None else changed
             if name in names:
                 seen[name] = activation
             if past is not None and name in self.past_index:

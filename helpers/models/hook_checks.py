@@ -109,7 +109,7 @@ def check_edit(model: "TransformerBridge", hook: str) -> None:
 @_once
 def _streams(model: "TransformerBridge") -> dict[float, Tensor] | None:
     """The residual stream at each layer and half layer, if the layers do nothing but add to it."""
-    seen, streams = _activations(model), {}
+    seen, streams = _activations(model), dict[float, Tensor]()
     for layer in range(len(model.blocks)):
         pre, attention, mlp, post = (
             seen.get(f"blocks.{layer}.hook_{name}", torch.zeros(()))

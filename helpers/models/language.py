@@ -71,7 +71,7 @@ class LanguagePlanner(Planner):
         other = copy(self)
         format = other._unworded = self._unworded or self.format
         if wording is not None:
-            format = replace(format, edge=f" {str(wording).strip()}", separator=None)
+            format = replace(format, edge=f" {str(wording).strip()}", separator=None)  # type: ignore[arg-type]
         other.encoder = self.encoder.formatted(format.with_examples(self.check_all(examples)))
         other._as_loaded = None  # so that its scores are never stored as the adapter's own
         return other

@@ -180,9 +180,9 @@ class Planner:
             raise ValueError(f"nodes is {nodes}, and this model's limit is {self.encoder.nodes}.")
         else:  # the paper's density, if that fits
             usual = min(family.edge_count(nodes, None), self.encoder.edges)
-        size = {"nodes": nodes, "edges": usual if edges is None else edges}
-        labels = choices.get("labels") or max(nodes, self.config.nodes)
-        return sampling.stream(family, **choices | size | {"labels": labels})
+        choices |= {"nodes": nodes, "edges": usual if edges is None else edges}
+        choices["labels"] = choices.get("labels") or max(nodes, self.config.nodes)
+        return sampling.stream(family, **choices)
 
     @checked
     def sample(

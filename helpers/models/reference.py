@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -39,7 +40,8 @@ class Chunk(NamedTuple):
         return self._replace(batch=part.trimmed() if len(part.index) > self.window.stop else part)
 
 
-class Zero(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Zero:
     """A hook that treats every position alike, so that an answer can be written token by token."""
 
     mask: Tensor

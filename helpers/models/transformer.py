@@ -93,7 +93,7 @@ def checksum(weights: Iterable[Tensor]) -> str:
     """Tells whether weights have changed, quickly enough to be asked at every call."""
     total = xxhash.xxh3_128()
     for weight in weights:
-        total.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        total.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return total.hexdigest()
 
 

@@ -83,7 +83,7 @@ def _axis(key: str, given: object) -> list[object]:
         raise ValueError(f"{key} has no values, or an empty one. Give some, or remove it.")
     if not all(isinstance(value, str) for value in values):
         raise ValueError(f"{key} is {given!r}. Give one value, or a plain list such as [a, b].")
-    return [_value(key, text) for text in values]
+    return [_value(key, str(text)) for text in values]
 
 
 def _expand(grid: object) -> list[Run]:

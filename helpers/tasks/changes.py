@@ -11,7 +11,7 @@ class Unusable(NoSuchProblem):
     """A pair that cannot be patched: refused on its own, and counted in a population."""
 
     def __init__(self, reason: str, advice: str) -> None:
-        super().__init__(f"Cannot use this pair: {reason}. {advice}")
+        super().__init__(f"Cannot compare the two problems: {reason}. {advice}")
         self.reason = reason
 
 

@@ -6,7 +6,7 @@ those of the query run alone.
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -60,7 +60,8 @@ class Packed(NamedTuple):
         return self[:-2]
 
     def to(self, device: torch.device) -> "Packed":
-        return self._make([*(t.to(device) for t in self.tensors), self.skip, self.queries])
+        moved: list[Any] = [tensor.to(device) for tensor in self.tensors]
+        return Packed._make([*moved, self.skip, self.queries])
 
     def visible(self) -> Visible:
         """A token sees the earlier tokens of the edge list, and of its own query."""
