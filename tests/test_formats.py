@@ -10,7 +10,8 @@ import helpers
 from helpers import Format, Problem
 from helpers.analysis import measurements, pairs, patching
 from helpers.analysis.interventions import activations
-from helpers.models.encoders import NumberEncoder
+from helpers.models.batches import Batch
+from helpers.models.encoders import NumberEncoder, count_nodes
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
 
@@ -172,7 +173,30 @@ def test_a_query_with_the_start_first_is_never_read_as_the_papers():
     assert planner.check("0>1|0:1").start == 0
     with pytest.raises(ValueError, match="written as in '0>3,3>5|0:5'"):
         planner.check("1->0|0:1")
+    with pytest.raises(ValueError, match="written as in"):
+        planner.check("b>a|a:b")
     assert sharp_model(FORMATS["own separators"][0]).check("1>0|0:1").start == 1
+
+
+def test_a_label_is_never_taken_for_an_article():
+    arms = Problem([("A", "E"), ("E", "owl")], start="A", goal="owl")
+    assert Format("{source} {target};", step=" {node}").text(arms, arms.path).count("An") == 0
+    assert Format("{source} is a {target}.").text(arms).startswith("A is an E.E is an owl.")
+
+
+def test_a_vocabulary_may_split_arrows_and_hold_other_tokens():
+    vocab = ["<extra_0>", "<extra_90>", ">", "\n", ",", "|", ":", *map(str, range(6))]
+    format = Format(separator="\n", end=",")
+    encoder = NumberEncoder(format, count_nodes(vocab, format), 5, vocab)
+    batch = Batch(encoder, [SMALL], [[0]])
+    assert "".join(batch.labels()) == "0>3\n3>5\n0>2|5:0>" and batch.labels()[batch.start] == "0"
+    assert (encoder.nodes, encoder.context) == (6, 5 * 4 + 3 + 5 * 2 + 1)
+
+
+def test_a_batch_in_another_format_is_refused():
+    usual, start_first = sharp_model(Format()), sharp_model(FORMATS["start first"][0])
+    with pytest.raises(ValueError, match="Make it again"):
+        activations(usual, start_first.encode(SMALL))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import helpers
 from helpers import files
 from helpers.analysis import circuits, pairs, tracing
 from helpers.analysis.interventions import Edit, Site, intervene
+from helpers.models.formats import ENGLISH
 
 
 @pytest.fixture(scope="module")
@@ -199,3 +200,10 @@ def test_the_stored_results_are_those_of_the_shipped_adapters():
     stored = files.read_record(files.ROOT / "data" / "language.json")
     assert stored["sha256"] == files.sha256(files.checkpoint_path("language"))
     assert stored["sha256"] in (files.ROOT / "notebooks" / "depth.ipynb").read_text("utf-8")
+
+
+@pytest.mark.parametrize("end", [END, "\n", "\nDone"])
+def test_an_ending_may_be_a_special_token_or_a_line_break(gpt2, end):
+    encoder = helpers.load(gpt2, task="language", format=replace(ENGLISH, end=end)).encoder
+    answer = encoder.tokenizer(f" hen, fox,{end}", add_special_tokens=False)["input_ids"]
+    assert encoder.read(PROBLEM, answer) == ["cat", "hen", "fox"]

@@ -213,6 +213,8 @@ def test_a_population_has_every_pair_asked_for_or_says_why_not(trees):
     assert found.clean.problems == long and found.excluded.total() == 6
     with pytest.raises(ValueError, match="Only 6 of the 7"):
         pairs.population(trees, change, long, 7)
+    with pytest.raises(ValueError, match="at least one problem"):
+        pairs.population(trees, change, [])
     silent = trees.untrained()
     silent.weights()["unembed.weight"].zero_()
     with pytest.raises(pairs.NoGap, match="Only 0 of the 8"):

@@ -61,8 +61,11 @@ class Engine:
         if any(isinstance(value, Tensor) and value.any() for value in given):
             return in_order(self.batch)
         first = torch.stack([first, *map(self._first_change, edits)]).amin(0)
-        # A row is worth starting late only if its whole edge list can be skipped.
-        return self.reader.plan(self.batch, torch.where(first >= self.batch.list_end, first, 0))
+        # To start within an edge list, the whole list must be run first, unless it has been.
+        late = first >= self.batch.list_end
+        if first[~late].any():
+            late |= self.reader.has_run(self.batch)
+        return self.reader.plan(self.batch, first * late)
 
     def _first_change(self, edit: Edit) -> Int[Tensor, " batch"]:
         first, donor = first_true(edit.site.positions(self.batch)), edit.value

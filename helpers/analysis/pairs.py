@@ -205,8 +205,8 @@ def population(
     10
     """
     drawn = isinstance(family, str) or callable(family)
-    if n is None and (drawn or not isinstance(family, Sequence)):
-        raise ValueError("Give n, the number of pairs. Only a list of problems can do without.")
+    if n is None and (drawn or not isinstance(family, Sequence) or not family):
+        raise ValueError("Give n, the number of pairs, or a list with at least one problem.")
     n, enough = n or len(family), n or (len(family) + 1) // 2  # type: ignore[arg-type]
     check_count(2 * n, planner.config.edges)
     size = {"nodes": nodes, "edges": edges, "labels": labels, "lengths": lengths}
@@ -300,7 +300,10 @@ def pattern_distance(
     distances = []
     for rows in torch.arange(len(ours)).split(500):  # all the patterns at once would be large
         one, other, path = ours[rows], theirs[rows], slice(ours.answer, None)
-        keys = _in_common_order(other, one.problems)[:, None, None, None]
+        order = _in_common_order(other, one.problems)
+        if not torch.equal(other.part_index.gather(1, order), one.part_index):
+            raise Unusable("the prompts do not line up", "Keep the last edge in its place.")
+        keys = order[:, None, None, None]
         before, after = (activations(planner, batch, "pattern", at=path) for batch in (one, other))
         moved = (before - after.take_along_dim(keys, -1)).abs().sum((-1, -2)) / 2
         distances.append(moved / one.real[:, path].sum(1)[:, None, None])

@@ -37,8 +37,9 @@ def role_mask(batch: Batch, role: str) -> Mask:
         return picked(leaving, batch.edge_index)  # tokens outside the list pick the spare last
     if role.startswith("edge"):
         return batch.back(int(role.split()[1]))
-    query = {"fork": batch.at(batch.last), "path": batch.path, "colon": batch.colon}
-    return (query | {"goal": batch.back(0), "rest": torch.ones_like(batch.real)})[role]
+    goal = batch.part("goal")  # a query may end with it, so that the model answers there
+    query = {"fork": batch.at(batch.last), "path": batch.path & ~goal, "colon": batch.colon}
+    return (query | {"goal": goal, "rest": torch.ones_like(goal)})[role]
 
 
 def later(masks: Bool[Tensor, "*role batch pos"], shift: int) -> Bool[Tensor, "*role batch pos"]:

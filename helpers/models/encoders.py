@@ -133,14 +133,16 @@ def usual_vocab(format: Format, nodes: int) -> list[str]:
     return sorted(symbols.difference(shapes, numbered)) + numbered
 
 
-def _shapes(vocab: Sequence[str]) -> list[str]:
-    """The forms in which a vocabulary writes nodes, such as `7` and `>7`."""
-    return [token.replace("0", SLOT) for token in vocab if re.fullmatch(r"\D*0\D*", token)]
+def _shapes(vocab: Sequence[str], format: Format) -> list[str]:
+    """The forms in which a vocabulary writes a format's nodes, such as `7` and `>7`."""
+    texts = [*map(blank, (format.edge, format.query, format.step))]
+    shapes = [token.replace("0", SLOT) for token in vocab if re.fullmatch(r"\D*0\D*", token)]
+    return [shape for shape in shapes if any(shape in text for text in texts)]
 
 
 def count_nodes(vocab: Sequence[str], format: Format = EDGE_LIST) -> int:
     """The number of nodes that a vocabulary names, once it is checked against the format."""
-    known, shapes = set(vocab), _shapes(vocab)
+    known, shapes = set(vocab), _shapes(vocab, format)
     named = [n for n in range(len(vocab)) if any(s.replace(SLOT, str(n)) in known for s in shapes)]
     return NumberEncoder(format, max(named, default=0) + 1, 1, vocab).nodes
 
@@ -155,10 +157,12 @@ class NumberEncoder(Encoder):
     ) -> None:
         self.format, self.nodes, self.edges = format, nodes, edges
         self.vocab = usual_vocab(format, nodes) if vocab is None else list(vocab)
-        known = sorted([*_shapes(self.vocab), *filter(str.strip, self.vocab)], key=len)
+        known = sorted([*_shapes(self.vocab, format), *filter(None, self.vocab)], key=len)
         self._longest_match = re.compile("|".join([*map(re.escape, known[::-1]), r"\w+|\S"]))
         self._outlines: dict[tuple[int, int, bool], tuple[list, list[int], list[int]]] = {}
 
+        if not self._split(format.end):
+            raise ValueError(f"end is {format.end!r}, which is no token. Give a word or a mark.")
         example = format.pieces(2, 1, False, self._split)
         self._ids = self._look_up({*(piece.text for piece in example), *self._split(format.end)})
         self.ending = [self._ids[self._split(format.end)[0]][0]]  # its first token says it all
@@ -168,8 +172,8 @@ class NumberEncoder(Encoder):
         self.lead, self._choices = "".join(lead), self._ids[rest[0]]
 
         self.query_position = self.list_length(edges)
-        query = format.pieces(1, nodes, False, self._split)
-        self.context = self.query_position + len(query) - self.list_length(1)
+        longest = format.pieces(1, nodes - 1, False, self._split)[self.list_length(1) :]
+        self.context = self.query_position + len(longest) + len(self.ending)
         # No prompt begins with the padding, so `locate` can tell where one does.
         fillers = (*self.ending, *self.stops)
         self.padding = next((t for t in fillers if t not in self._ids[example[0].text]), 0)

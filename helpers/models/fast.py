@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cached_property
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from helpers.limits import free_memory
@@ -20,7 +20,7 @@ from helpers.models.batches import Batch
 from helpers.models.reference import LOGITS, Chunk, Hook, Positions, Seen, best_tokens, picked
 from helpers.models.transformer import FINAL_NORM, Resid, Transformer, causal, checksum
 
-KEPT_BYTES = 500e6  # of edge lists' keys and values, between calls and over all models
+KEPT_BYTES = 1.5e9  # of edge lists' keys and values, between calls and over all models
 TOKENS, ROWS = 4800, 128  # at most so many are run at once, to stay in the CPU's cache
 OVERHEAD = 200  # one more chunk costs about as much as so many tokens of padding
 BAND = 4  # rows whose first wanted positions are this close count as alike
@@ -74,6 +74,12 @@ class Fast:
     def allowance(self) -> float:
         return min(KEPT_BYTES, free_memory() / 4)
 
+    def has_run(self, batch: Batch) -> Bool[Tensor, " batch"]:
+        """Whether each row's edge list is kept, so that the row can start anywhere for nothing."""
+        return torch.tensor(
+            [len(_kept.get(key, ())) == 2 * self.layers for key in self._keys(batch)]
+        )
+
     def plan(self, batch: Batch, first: Int[Tensor, " batch"]) -> Iterator[Chunk]:
         """Chunks of like rows, with little padding, that begin at or before each row's `first`."""
         first = first.clamp(max=batch.list_end)
@@ -122,10 +128,10 @@ class Fast:
         seen: Seen = {}
 
         def tap(name: str, activation: Tensor) -> Tensor:
-            if padded and name.endswith(
-                "hook_pattern"
-            ):  # in TransformerLens, padding reads nothing
+            if padded and name.endswith("hook_pattern"):  # as in TransformerLens, padding
                 activation = activation * readable[:, None, -activation.shape[2] :, None]
+            if padded and name.endswith("hook_z"):  # reads nothing
+                activation = activation * readable[:, -activation.shape[1] :, None, None]
             for change in changes.get(name, ()):
                 changed = change(activation, None)
                 activation = activation if changed is None else changed
@@ -140,9 +146,10 @@ class Fast:
             return activation
 
         inputs = batch.tokens[:, window], batch.position_ids[:, window]
+        visible, wanted = causal(readable, window.start), {*names, *changes}
+        fused = [n for n in range(self.layers) if f"blocks.{n}.attn.hook_pattern" not in wanted]
         with suppress(_AllRead):
-            visible = causal(readable, window.start)
-            seen[LOGITS] = self.net(*inputs, visible, skip, tap=tap, resume=resume)
+            seen[LOGITS] = self.net(*inputs, visible, skip, tap=tap, resume=resume, fused=fused)
         return seen
 
     def _depth(self, names: Collection[str]) -> int:
@@ -174,7 +181,7 @@ class Fast:
         """With its size. A batch too large to keep would push others out, so it has its own."""
         each = self._room(1, positions).nbytes
         fits = self.rows * each <= self.allowance
-        return (_kept, self.allowance) if fits else (self.own, 2 * ROWS * each)
+        return (_kept, self.allowance) if fits else (self.own, min(2 * ROWS * each, self.allowance))
 
     def _keep(self, keys: list[Key], lists: Past) -> None:
         store, room = self._store(lists.shape[3])

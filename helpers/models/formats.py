@@ -91,7 +91,7 @@ class Format:
         if self.end is None:
             usual = (text.strip() for text in (self.separator, closing, ".", ";"))
             vars(self)["end"] = next((text for text in usual if text not in blank(self.step)), "")
-        if self.end.strip() in blank(self.step):
+        if (self.end.strip() or self.end) in blank(self.step):
             raise ValueError(
                 f"end is {self.end!r}, so a path's end could not be told from a step, which is "
                 f"{self.step!r}. Give an `end` that no step holds."
@@ -126,18 +126,25 @@ class Format:
             pieces += [Piece(text, index, *ends.get(name, (SEPARATOR,))) for text, name in edge]
             pieces += [Piece(text, index) for text in split(self.separator) if index < edges - 1]
 
-        # The query's opening stands where the last edge's separator would.
-        owner, part = (edges - 1 if self.separator else NONE), SEPARATOR
+        # Punctuation that opens the query stands where the last edge's separator would.
+        opening, *_, closing = blank(self.query).split(SLOT)
+        stands_in = self.separator and re.fullmatch(r"\s*[^\w\s]+\s*", opening)
+        owner, part = edges - 1 if stands_in else NONE, SEPARATOR
+        # A start that is closed as a step is, as by a comma in English, includes its closing.
+        like_a_step = closing == blank(self.step).split(SLOT)[1]
         to_come = len(slots(self.query))
         for text, name in named(self.query):
             if name:
                 pieces.append(Piece(text, NONE, PARTS.index(name), node=int(name == "goal")))
                 to_come -= 1
-                owner, part = NONE, START if name == "start" and not to_come else COLON
+                owner, part = (
+                    NONE,
+                    START if name == "start" and like_a_step and not to_come else COLON,
+                )
             else:
                 pieces.append(Piece(text, owner, part))
 
-        lead, rest = self.lead_and_rest(split)
+        (lead, rest), part = self.lead_and_rest(split), COLON
         for node in range(2 + 2 * edges, 2 + 2 * edges + steps):
             pieces += [Piece(text, NONE, part) for text in lead]
             pieces += [Piece(text, NONE, STEP, node if SLOT in text else NONE) for text in rest]
@@ -155,7 +162,8 @@ class Format:
         nodes, filled = nodes_in_order(problem, path), list[Piece]()
         for piece in self.pieces(len(problem.edges), len(path) - 1, goes_on, around_slots):
             word = "" if piece.node == NONE else str(nodes[piece.node]).strip()
-            before = filled[-1].text if filled and piece.text == f" {SLOT}" else ""
+            follows_text = filled and filled[-1].node == NONE and piece.text == f" {SLOT}"
+            before = filled[-1].text if follows_text else ""
             if re.match("(?i)[aeiou]", word) and re.search(r"(?i)(^| )a\Z", before):
                 filled[-1] = filled[-1]._replace(text=before + "n")
             filled.append(piece._replace(text=piece.text.replace(SLOT, word)))
@@ -197,7 +205,7 @@ class Format:
             asked = _by_name(self.query, re.findall(query, found["query"])[0])
             return Problem([(e["source"], e["target"]) for e in edges], **asked)
         # Left to the paper's syntax, a query with the start first would be read back to front.
-        if self.query != Format.query and re.search(query, text):
+        if "".join(self.query.split()) == "|{start}:{goal}":
             example = self.text(Problem([(0, 3), (3, 5)], start=0, goal=5))
             raise ValueError(f"Malformed prompt. This model's are written as in {example!r}.")
         return None

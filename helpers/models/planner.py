@@ -271,7 +271,9 @@ class Planner:
         return Batch(self.encoder, problems, paths)
 
     def _writes_like(self, other: Encoder) -> bool:
-        return (other.vocab, other.query_position) == (self.vocab, self.encoder.query_position)
+        """A language model reads any format, and one of ours only its own."""
+        same = (other.vocab, other.query_position) == (self.vocab, self.encoder.query_position)
+        return same and (other.query_position is None or other.format == self.format)
 
     def check_batch(self, batch: Batch) -> None:
         if not isinstance(batch, Batch):

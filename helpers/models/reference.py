@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -87,6 +87,9 @@ class FiniteScores(TorchFunctionMode):
 class Reference:
     def __init__(self, model: "TransformerBridge") -> None:
         self.model = model
+
+    def has_run(self, batch: Batch) -> Bool[Tensor, " batch"]:
+        return torch.zeros(len(batch), dtype=torch.bool)
 
     def plan(self, batch: Batch, first: Int[Tensor, " batch"]) -> Iterator[Chunk]:
         """A user's hook may change any position, so none is left out."""

@@ -14,7 +14,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from helpers.models.encoders import Encoder, Row
-from helpers.models.formats import Format, Piece, around_slots, blank
+from helpers.models.formats import Format, Piece, around_slots
 from helpers.tasks.problems import MAX_EDGES, MAX_NODES, Node, Path, Problem
 
 if TYPE_CHECKING:
@@ -45,23 +45,29 @@ class TextEncoder(Encoder):
         self.lead = "".join(format.lead_and_rest(around_slots)[0])
         # A text opens with the special token that its preamble names, or as the tokenizer's do.
         self._named = next(filter(format.preamble.startswith, tokenizer.all_special_tokens), "")
+        # A special token in a label is spelt out, or refused if the format has its own.
+        special = {*tokenizer.all_special_ids}
+        special |= {
+            token for token, added in tokenizer.added_tokens_decoder.items() if added.special
+        }
+        text = format.text(Problem([(0, 1)], 0, 1), [0, 1]).removeprefix(self._named)
+        names = tokenizer.convert_ids_to_tokens(list(special))
+        self._spells = not any(name in text + format.separator + format.end for name in names)
         usual = tokenizer("a")["input_ids"]
         self._opening = usual[: usual.index(self._split("a")[0][0])]
         if self._named:
             self._opening = [tokenizer.convert_tokens_to_ids(self._named)]
 
-        text = format.text(Problem([(0, 1)], 0, 1), [0, 1])
-        self.ending = [token for token, end in self._split(text + format.end) if end > len(text)]
-        self.stops = {self.ending[-1], *tokenizer.all_special_ids}
-        if "\n" not in blank(format.step):
-            self.stops |= self._line_ends
+        ending = [token for token, end in self._split(text + format.end) if end > len(text)]
+        self.stops = {ending[-1], *special, *self._line_ends} - {*self.step_tokens(1)[1:]}
+        self.ending = ending[: 1 + next(i for i, t in enumerate(ending) if t in self.stops)]
 
     def _split(self, text: str) -> list[tuple[int, int]]:
-        """Each token, and where in the text it ends. A label never becomes a special token."""
+        """Each token, and where in the text it ends."""
         split = self.tokenizer(
             text,
             add_special_tokens=False,
-            split_special_tokens=True,
+            split_special_tokens=self._spells,
             return_offsets_mapping=True,
             verbose=False,
         )

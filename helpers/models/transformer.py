@@ -154,16 +154,21 @@ class Block(nn.Module):
 
         return heads("q", x[:, skip:]), heads("k", x), heads("v", x)
 
-    def forward(self, x: Resid, bias: Bias, skip: int = 0, tap: Tap = untouched) -> Resid:
+    def forward(
+        self, x: Resid, bias: Bias, skip: int = 0, tap: Tap = untouched, fused: bool = False
+    ) -> Resid:
         """The stream after this block, less its first `skip` positions.
 
         `tap` is called where TransformerLens has hooks, with their names and in their shapes.
         """
         x = tap("hook_resid_pre", x)
         q, k, v = self.project(x, tap, skip)
-        scores = (q / math.sqrt(q.shape[-1])) @ k.mT
-        pattern = scores.add_(bias[:, :, skip:]).softmax(-1)
-        z = tap("attn.hook_z", (tap("attn.hook_pattern", pattern) @ v).transpose(1, 2))
+        if fused:
+            z = F.scaled_dot_product_attention(q, k, v, bias[:, :, skip:])
+        else:
+            scores = (q / math.sqrt(q.shape[-1])) @ k.mT
+            z = tap("attn.hook_pattern", scores.add_(bias[:, :, skip:]).softmax(-1)) @ v
+        z = tap("attn.hook_z", z.transpose(1, 2))
         x = x[:, skip:] + tap("hook_attn_out", self.attn["o"](z.flatten(2)))
         hidden = self.mlp["in"](self.ln2(tap("ln2.hook_in", x)), gelu=self.gelu)
         return tap("hook_resid_post", x + tap("hook_mlp_out", self.mlp["out"](hidden)))
@@ -239,6 +244,7 @@ class Transformer(nn.Module):
         *,
         tap: Tap | None = None,
         resume: tuple[int, Resid] | None = None,
+        fused: Collection[int] = (),
         run: Callable[..., Resid] = Block.forward,
     ) -> Logits:
         """Logits after the first `skip` positions.
@@ -247,6 +253,7 @@ class Transformer(nn.Module):
             tap: Sees each activation under TransformerLens's name for it, and may replace it. To
                 start at a later position, it puts the earlier keys and values before these.
             resume: A layer to start at, and the stream that enters it.
+            fused: Layers whose pattern is not wanted. Their attention is one quicker step.
             run: A compiled `Block.forward`.
         """
         device, bias = self.embed.weight.device, as_bias(visible)
@@ -255,7 +262,8 @@ class Transformer(nn.Module):
             x = x + self.pos_embed(position_ids.to(device))
         for layer in (layer for layer in self.in_use if layer >= first):
             own_tap = partial(_in_layer, tap, layer) if tap else untouched
-            x = run(self.blocks[layer], x, bias, skip if layer == self.in_use[-1] else 0, own_tap)
+            own_skip = skip if layer == self.in_use[-1] else 0
+            x = run(self.blocks[layer], x, bias, own_skip, own_tap, layer in fused)
         return self.unembed(self.ln_final(tap(FINAL_NORM, x) if tap else x))
 
     def weights(self) -> dict[str, Tensor]:
