@@ -42,16 +42,10 @@ def _parser() -> argparse.ArgumentParser:
         help="for sbatch, without the dashes: partition=cpu exclusive",
     )
 
-    bench = commands.add_parser("bench", help="time training and patching against TransformerLens")
-    bench.add_argument("--out", type=files.expand, default="results", help="default: results")
-    bench.add_argument(
-        "--headline",
-        type=float,
-        default=0,
-        metavar="MINUTES",
-        help="also plot accuracy against time: `quick`, and `original` for about this long",
+    # The benchmark reads its own arguments.
+    commands.add_parser(
+        "bench", add_help=False, help="time training and patching against TransformerLens"
     )
-    bench.add_argument("--scaling", action="store_true", help="also patch 1,000 and 10,000 pairs")
     return parser
 
 
@@ -71,19 +65,19 @@ def _sweep(args: argparse.Namespace) -> int:
     return 1 if len(failed) else 0
 
 
-def _bench(args: argparse.Namespace) -> int:
+def _bench(argv: Sequence[str]) -> int:
     if not (files.ROOT / "scripts" / "benchmark").is_dir():
         raise ValueError("The benchmark is not installed. Run `make bench` in a checkout.")
     sys.path.append(str(files.ROOT))
-    import_module("scripts.benchmark").report(args.out, args.headline, args.scaling)
+    import_module("scripts.benchmark").main(argv)
     return 0
 
 
-def _run(args: argparse.Namespace) -> int:
+def _run(args: argparse.Namespace, others: Sequence[str]) -> int:
     if args.command == "sweep":
         return _sweep(args)
     if args.command == "bench":
-        return _bench(args)
+        return _bench(others)
     from helpers.running import reproduction
 
     if args.command == "figures":
@@ -96,14 +90,17 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args, others = parser.parse_known_args(argv)
+    if others and args.command != "bench":
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
     # jsonschema takes two seconds to import this optional checker, which no notebook needs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     from helpers.running.notebooks import NotebookError
 
     try:
-        return _run(args)
+        return _run(args, others)
     except (ValueError, OSError, NotebookError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

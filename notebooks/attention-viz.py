@@ -31,11 +31,13 @@ from helpers.running import parameters
 parameters.check(globals())
 
 # %% tags=["figures"]
+import io
 from pathlib import Path
 
 import networkx as nx
 import pandas as pd
 from IPython.display import HTML
+from PIL import Image
 
 import helpers
 from helpers import drawing, files
@@ -210,12 +212,21 @@ described(
 # untick a head to switch it off. The [manual](../docs/explorer.md) has the rest. The first cell
 # writes an animation of the layers, and shows one of them for viewers that cannot show widgets.
 
+
 # %%
-View(tree_model, tree_example).animate(Path(out, "figures", "backtracking.gif"))
-fig, ax = drawing.figure(size=(7, 3.2))
-View(tree_model, tree_example, layer=1).paint(ax)
-drawing.graph_key(fig)
-fig
+def layer_figure(layer):
+    fig, ax = drawing.figure(size=(7, 3.2))
+    View(tree_model, tree_example, layer=layer).paint(ax)
+    drawing.graph_key(fig)
+    return fig
+
+
+figures = [layer_figure(layer) for layer in range(tree_model.config.layers)]
+first, *later = (Image.open(io.BytesIO(fig.encode())).convert("RGB") for fig in figures)
+gif = io.BytesIO()
+first.save(gif, "gif", save_all=True, append_images=later, duration=1400, loop=0)
+files.write(Path(out, "figures", "backtracking.gif"), gif.getvalue())
+layer_figure(1)
 
 # %%
 helpers.explore(tree_model, tree_example)

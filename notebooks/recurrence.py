@@ -41,8 +41,8 @@ import helpers
 from helpers import drawing, files
 from helpers.analysis import chain_circuits
 from helpers.analysis.measurements import TARGETS
+from helpers.drawing.summaries import claims_versions
 from helpers.running.findings import described, finding
-from helpers.running.sweep_table import versions
 
 # %% [markdown] tags=["report"]
 # Our recipe uses **growth**: the model starts with two layers and gains the others one at a time.
@@ -182,7 +182,7 @@ def verdicts_by_recipe(judged):
     return tallies[(tallies != "").any(axis=1)]
 
 
-judged = runs[versions(runs) == 2]
+judged = runs[claims_versions(runs) == 2]
 if len(judged):
     text = f"Today's tests of the paper's claims judged {len(judged)} of these {len(runs)} runs"
     display(Markdown(f"{text}, on {judged['n'].min()} graphs each:"), verdicts_by_recipe(judged))

@@ -120,7 +120,10 @@ def test_rows_of_version_1_stand_beside_new_ones():
     claim = {"id": "C1", "verdict": "supported", "causal": "partly", "version": 2}
     new = {"run": "new", "status": "done"} | sweep_table.verdict_columns([claim])
     table = pd.DataFrame([old, new]).convert_dtypes()
-    assert list(sweep_table.versions(table)) == [1, 2] and table["causal C1"][1] == "partly"
+    assert (
+        list(drawing.summaries.claims_versions(table)) == [1, 2]
+        and table["causal C1"][1] == "partly"
+    )
     assert "version 1" in drawing.sweep_summary(pd.DataFrame([old])).axes[1].get_xlabel()
     names = [text.get_text() for text in drawing.sweep_summary(table).axes[0].get_yticklabels()]
     assert names[0].endswith("(version 1)") and names[1].endswith("(version 2)")

@@ -54,11 +54,15 @@ class Figure(matplotlib.figure.Figure):
         self.savefig(buffer, format=format, dpi=dpi, metadata=undated)
         return buffer.getvalue()
 
-    def _repr_png_(self) -> bytes:
+    def small_png(self, dpi: int = 90) -> bytes:
+        """In 256 colours, for notebooks and the report, which hold many pictures."""
         buffer = io.BytesIO()
-        picture = Image.open(io.BytesIO(self.encode())).convert("RGB")
+        picture = Image.open(io.BytesIO(self.encode(dpi=dpi))).convert("RGB")
         picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(buffer, "png")
         return buffer.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.small_png()
 
     def save(self, folder: str | FilePath, name: str) -> "Figure":
         """Write `figures/NAME.png` and `.pdf` under `folder`."""

@@ -78,6 +78,15 @@ def accuracy_figure(table: pd.DataFrame, sets: Sequence[str]) -> Figure:
     return fig
 
 
+def claims_versions(table: pd.DataFrame) -> pd.Series:
+    """Which version of the tests judged each row of a sweep's table.
+
+    >>> claims_versions(pd.DataFrame({"claims_version": [None, 2]})).tolist()
+    [1, 2]
+    """
+    return table.reindex(columns=["claims_version"])["claims_version"].fillna(1).astype(int)
+
+
 def sweep_summary(table: pd.DataFrame) -> Figure:
     """A row for each finished run: its accuracy on shuffled graphs, and its verdicts.
 
@@ -87,7 +96,7 @@ def sweep_summary(table: pd.DataFrame) -> Figure:
     table = table[table["status"] == "done"]
     verdicts = table.filter(regex=r"^C\d")  # a language model has none
     causal = table.filter(regex=r"^causal C\d")  # nor has version 1 of the tests any of these
-    versions = table.reindex(columns=["claims_version"])["claims_version"].fillna(1).astype(int)
+    versions = claims_versions(table)
     used = sorted(set(versions[verdicts.notna().any(axis=1)]))
     tests = f"verdict, by version {' or '.join(map(str, used))} of the tests"
     judged = {name: v for name, v in ((tests, verdicts), ("causal verdict", causal)) if not v.empty}

@@ -1,21 +1,18 @@
 """What the explorer shows, as a plain value that can be drawn without any widget."""
 
-import io
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path as FilePath
 from typing import Any
 
 import torch
 from matplotlib.axes import Axes
-from PIL import Image
 
 from helpers import files
 from helpers.analysis import one_problem
 from helpers.analysis.one_problem import Comparison, Part, Walk
-from helpers.drawing import canvas, charts, graphs, labels, tokens
+from helpers.drawing import charts, graphs, labels, tokens
 from helpers.drawing.canvas import ORANGE, Figure
 from helpers.drawing.labels import FONTS, plain, shown_names
 from helpers.drawing.tokens import Slot
@@ -205,18 +202,3 @@ class View:
         fig.suptitle(plain("\n".join(wrapped), None), x=0.01, ha="left", size=9, family=FONTS)
         mosaic: Any = [["graph", "beside"], ["below", "below"]]
         return fig, fig.subplot_mosaic(mosaic, width_ratios=widths, height_ratios=heights)
-
-    def animate(self, path: FilePath) -> None:
-        """Write a GIF that steps through the layers."""
-        frames, view = [], self
-        for layer in range(self.planner.config.layers):
-            fig, ax = canvas.figure(size=(7, 3.2))
-            view = view.at(layer, self.head, self.position)
-            view.paint(ax)
-            graphs.graph_key(fig)
-            frames.append(Image.open(io.BytesIO(fig.encode())).convert("RGB"))
-        buffer = io.BytesIO()
-        frames[0].save(
-            buffer, "gif", save_all=True, append_images=frames[1:], duration=1400, loop=0
-        )
-        files.write(path, buffer.getvalue())

@@ -3,10 +3,8 @@
 These are ordinary outputs with a note in their metadata, so an executed notebook holds everything.
 """
 
-import io
 from collections.abc import Iterable
 
-import PIL.Image
 from IPython.display import Image, Markdown
 
 from helpers.drawing.canvas import Figure
@@ -34,11 +32,8 @@ def described(figure: Figure, caption: str, headline: bool = False) -> Image:
     >>> described(drawing.figure()[0], "Empty axes.").alt
     'Empty axes.'
     """
-    picture = PIL.Image.open(io.BytesIO(figure.encode(dpi=DPI))).convert("RGB")
-    buffer = io.BytesIO()
-    picture.quantize(256, PIL.Image.Quantize.MAXCOVERAGE).save(buffer, "png")
     width = round(SHOWN_AT * figure.get_figwidth())
-    return Image(buffer.getvalue(), alt=caption, width=width, metadata={"headline": headline})
+    return Image(figure.small_png(DPI), alt=caption, width=width, metadata={"headline": headline})
 
 
 def listed(items: Iterable[object]) -> str:

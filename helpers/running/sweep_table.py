@@ -26,15 +26,6 @@ def verdict_columns(claims: Sequence[Mapping[str, object]]) -> dict[str, object]
     return columns | {"claims_version": claims[0].get("version", 1)}
 
 
-def versions(table: pd.DataFrame) -> pd.Series:
-    """Which version of the tests judged each row.
-
-    >>> versions(pd.DataFrame({"claims_version": [None, 2]})).tolist()
-    [1, 2]
-    """
-    return table.reindex(columns=["claims_version"])["claims_version"].fillna(1).astype(int)
-
-
 def write_row(run: grids.Run, folder: Path) -> None:
     """Gather what the run's notebooks left into result.json, which marks it as finished."""
     run, task, planner = grids.with_sample_sizes(run), grids.task(run), load(folder / MODEL)

@@ -1,5 +1,7 @@
 """`make bench`: speed, as ratios to plain libraries in the same run. Use an idle machine."""
 
+import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,6 +14,21 @@ from scripts.benchmark.patching_speed import head_map, many_pairs, patching_map,
 from scripts.benchmark.timing import Figures
 from scripts.benchmark.training_speed import accuracy_against_time, training
 from scripts.benchmark.tuning_speed import tuning
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="planning-circuits bench", description=__doc__)
+    parser.add_argument("--out", type=files.expand, default="results", help="default: results")
+    parser.add_argument(
+        "--headline",
+        type=float,
+        default=0,
+        metavar="MINUTES",
+        help="also plot accuracy against time: `quick`, and `original` for about this long",
+    )
+    parser.add_argument("--scaling", action="store_true", help="also patch 1,000 and 10,000 pairs")
+    args = parser.parse_args(argv)
+    report(args.out, args.headline, args.scaling)
 
 
 def report(out: Path, minutes: float, scaling: bool) -> None:
