@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -70,15 +70,20 @@ def write(path: Location, content: str | bytes) -> None:
 
 
 @contextmanager
-def alone_in(out: Path) -> Iterator[None]:
-    """Hold the folder against other commands. The lock goes with the process, however it ends."""
-    out.mkdir(parents=True, exist_ok=True)
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """Hold a lock file, or refuse with `busy`. The lock goes with the process, however it ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(out / ".lock").acquire(timeout=0)
+        lock = FileLock(path).acquire(timeout=0)
     except Timeout:
-        raise ValueError(f"Another run is writing to {out}. Wait, or give another --out.") from None
+        raise ValueError(busy) from None
     with lock:
         yield
+
+
+def alone_in(out: Path) -> AbstractContextManager[None]:
+    """Hold the folder against other commands."""
+    return locked(out / ".lock", f"Another run is writing to {out}. Wait, or give another --out.")
 
 
 def check_version(path: Path, version: object) -> None:

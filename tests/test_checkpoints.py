@@ -103,3 +103,10 @@ def test_a_file_without_a_digest_opens(trees, tmp_path):
 def test_faulty_contents_are_refused_before_anything_is_built(trees, tmp_path, change, message):
     with pytest.raises(ValueError, match=message):
         helpers.load(rewritten(trees, tmp_path / "m", **change))
+
+
+def test_a_file_from_before_the_seal_keeps_a_users_own_key(trees, tmp_path):
+    tensors, metadata = checkpoints.read_safetensors(trees.path)
+    metadata.pop(checkpoints.SEAL, None)
+    safetensors.torch.save_file(tensors, tmp_path / "m", metadata | {"note": '"x"'})
+    assert helpers.load(tmp_path / "m").info == trees.info | {"note": "x"}

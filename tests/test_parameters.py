@@ -104,3 +104,15 @@ def test_plain_papermill_may_inject_its_paths_but_not_a_misspelt_name(tmp_path, 
     source = nbformat.read(tmp_path / "out.ipynb", 4).cells[2].source
     assert source.index("PAPERMILL_OUTPUT_PATH") < source.index("sed =")
     assert done.exit_code and "Unknown parameter 'sed'. Did you mean 'seed'?" in str(done.exception)
+
+
+@pytest.mark.parametrize("name, value", [("n", 2), ("out", ""), ("snapshot_every", -1)])
+def test_a_value_edited_by_hand_is_checked_too(name, value):
+    with pytest.raises(ValueError, match=f"{name} is"):
+        parameters.check({"preset": "shipped", name: value}, "trees")
+
+
+def test_a_name_that_a_later_cell_reused_is_left_alone():
+    namespace = {"n": "16", "table": [1], "width": 2.5}
+    parameters.check(namespace)
+    assert namespace == {"n": 16, "table": [1], "width": 2.5}

@@ -311,3 +311,18 @@ def test_an_answer_prints_as_wrong_exactly_when_networkx_finds_it_so():
         guesses = [[problem.start, *rng.choices(range(5), k=rng.randint(0, 3))] for _ in range(20)]
         for path in right + guesses:
             assert (repr(Answer(path, problem)) == repr(path)) == (path in right)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ['c,"d\nd,e\n', 'c,"d\nd,e\ne,"f"\n', 'c,d,"note\nd,e', 'c,"d\n' + "d,e\n" * 40_000],
+    ids=["to the end", "to another quote", "in a note", "in a long file"],
+)
+def test_an_unclosed_quote_is_refused_by_its_line(rows):
+    with pytest.raises(ValueError, match="Line 3 opens a quote"):
+        read_csv(io.StringIO(f"from,to,note\na,c\n{rows}"))
+
+
+def test_a_quoted_note_may_span_lines():
+    text = 'from;to;note\n"a" ;b;"one,\n""two"""\nb;c;\n'
+    assert list(read_csv(io.StringIO(text)).edges) == [("a", "b"), ("b", "c")]

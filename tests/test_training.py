@@ -1,6 +1,7 @@
 import json
 import math
 import multiprocessing
+import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -264,7 +265,7 @@ def test_an_unfinished_run_loads_as_that_steps_snapshot(tmp_path, monkeypatch):
 def test_a_truncated_state_is_refused_until_overwrite_starts_again(tmp_path):
     state = tmp_path / "m.state.safetensors"
     state.write_bytes(Path(__file__).with_name("version-1.state.safetensors").read_bytes()[:-9])
-    with pytest.raises(ValueError, match="damaged.*overwrite=True"):
+    with pytest.raises(ValueError, match="damaged.*overwrite=True, or delete it"):
         tiny(tmp_path / "m", steps=2)
     assert tiny(tmp_path / "m", steps=2, overwrite=True).info["step"] == 2 and not state.exists()
 
@@ -532,3 +533,36 @@ def test_a_wider_model_keeps_the_format_of_its_init(tmp_path):
     torch.testing.assert_close(logits[0][:, old_tokens], logits[1], atol=1e-4, rtol=0)
     with pytest.raises(ValueError, match="Leave out `format`"):
         helpers.train("scc", checkpoint=tmp_path / "n", init=first.path, format=helpers.Format())
+
+
+def test_a_run_resumes_and_reloads_after_its_init_is_deleted(tmp_path):
+    first = tiny(tmp_path / "first", steps=1, heads=2, format=FORMATS["start first"])
+
+    def train(**settings):
+        return helpers.train(
+            "trees", "smoke", checkpoint=tmp_path / "m", init=first.path, device="cpu", **settings
+        )
+
+    with killed_at(5):
+        train()
+    first.path.unlink()
+    assert train().config == train().config == first.config
+    with pytest.raises(ValueError, match=r"layers \(2 there, 3 here\)"):
+        train(layers=3)
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_a_released_run_from_a_grown_models_path_is_the_same_run(tmp_path, own):
+    """It stored the path as typed, and `grow` as true. The first release had no `init_digest`."""
+    init = files.checkpoint_path("graphs")
+    start = checkpoints.read_stored(init)
+    if own:
+        init = shutil.copy(init, tmp_path / "mine")
+    recipe = replace(make_recipe("graphs", "smoke", init=init, grow=True), init=str(init))
+    notes = {"recipe": recipe.stored(), "step": recipe.steps}
+    if own:
+        notes["init_digest"] = storage.init_digest(recipe)
+    checkpoints.save(tmp_path / "m", start.model(), notes)
+    assert helpers.train("graphs", "smoke", checkpoint=tmp_path / "m", init=init).info["step"] == 8
+    with pytest.raises(ValueError, match="other settings: grow"):
+        helpers.train("graphs", "smoke", checkpoint=tmp_path / "m", init=init, grow=False)

@@ -161,3 +161,9 @@ def test_what_cannot_be_tuned_is_refused_with_the_remedy(gpt2, tmp_path):
         tune(tmp_path, tmp_path / "new")
     with pytest.raises(ValueError, match="context holds 400"):
         tune(gpt2, tmp_path / "new", nodes=64, grow=False)
+
+
+def test_each_wording_has_one_encoder(gpt2):
+    recipe, rng = make_recipe("language", init=gpt2), Random(0)
+    encoder = helpers.load(gpt2, task="language").encoder
+    assert len({recipe.worded(rng, encoder) for _ in range(200)}) == len(words.WORDINGS)

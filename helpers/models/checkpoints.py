@@ -20,8 +20,9 @@ from helpers.tasks.catalogue import find_task
 FORMAT = "planning-circuits"
 FIELDS = ("config", "vocab", "recipe", "seed", "commit", "step", "log", "machine")
 HEADER = ("format", "format_version")
-SEAL = "metadata_digest"  # covers the rest of the metadata
-UNSEALED = {*HEADER, *FIELDS, "digest", "init_digest"}  # all that a file from before the seal holds
+# The seal covers the rest of the metadata. It alone is not JSON, so it cannot pass for a user's own
+# key if its name is damaged.
+SEAL = "metadata_digest"
 UNTRAINED: dict[str, object] = {"recipe": None, "seed": None, "step": 0, "log": [], "machine": ""}
 OPTIMISER = "optimiser."  # prefix of the tensors that make a checkpoint a training state
 Info = dict[str, Any]  # the metadata, as docs/formats.md describes it
@@ -33,7 +34,10 @@ class Damaged(ValueError):
 
     def __str__(self) -> str:
         path, cause = self.args
-        return f"{path} is damaged ({cause}). Copy it again, or train it again with overwrite=True."
+        return (
+            f"{path} is damaged ({cause}). Copy it again. To train it again, pass "
+            "overwrite=True, or delete it."
+        )
 
 
 class Stored(NamedTuple):
@@ -162,8 +166,8 @@ def read_stored(path: Path, foreign: bool = False) -> Stored:
             "`planner.save`; or for someone else's weights, also give `vocab`."
         )
     files.check_version(path, int(version) if version.isdigit() else version)
-    if odd := {*FIELDS} - metadata.keys() or (seal is None and metadata.keys() - UNSEALED):
-        raise Damaged(path, f"its metadata lack or should not have {sorted(odd)}")
+    if missing := {*FIELDS} - metadata.keys():
+        raise Damaged(path, f"its metadata lack {sorted(missing)}")
     try:
         info = {key: json.loads(text) for key, text in metadata.items() if key not in HEADER}
         return _checked(tensors, info)

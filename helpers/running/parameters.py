@@ -56,17 +56,21 @@ def settings(values: Mapping[str, object]) -> dict[str, Any]:
     return {name: values[name] for name in SETTINGS if values.get(name) is not None}
 
 
-def _read_injected(namespace: dict[str, Any]) -> None:
+def _injected(namespace: dict[str, Any]) -> list[str]:
     """papermill only warns of an unknown name, and tells the kernel nothing but its own cell."""
     own, injected, _ = ["", "", "", *namespace.get("In", [])][-3:]
-    if injected.startswith("# Parameters\n"):
-        declared, given = (symtable(cell, "cell", "exec").get_symbols() for cell in (own, injected))
-        known = [symbol.get_name() for symbol in declared if symbol.is_assigned()]
-        for name in (symbol.get_name() for symbol in given if symbol.is_assigned()):
-            if name not in (*known, *FROM_PAPERMILL):
-                raise ValueError(misspelt(name, known))
-            if name in DECLARED_IN:  # a user's copy of a notebook may declare more
-                namespace[name] = read(name, namespace[name])
+    if not injected.startswith("# Parameters\n"):
+        return []
+    known, given = _assigned(own), _assigned(injected)
+    for name in given:
+        if name not in (*known, *FROM_PAPERMILL):
+            raise ValueError(misspelt(name, known))
+    return given
+
+
+def _assigned(cell: str) -> list[str]:
+    symbols = symtable(cell, "cell", "exec").get_symbols()
+    return [symbol.get_name() for symbol in symbols if symbol.is_assigned()]
 
 
 def check(namespace: dict[str, Any], task: str | None = None) -> None:
@@ -79,7 +83,12 @@ def check(namespace: dict[str, Any], task: str | None = None) -> None:
     Traceback (most recent call last):
     ValueError: width is 128. Choose an even multiple of heads, which is 3.
     """
-    _read_injected(namespace)
+    injected, offered = _injected(namespace), DECLARED_IN if task else Study.model_fields
+    for name in sorted(DECLARED_IN.keys() & namespace.keys()):
+        # If this cell is run again, a later one may have reused a name, as for a `table`.
+        typed = name in offered and isinstance(namespace[name], str | int | float | None)
+        if typed or name in injected:
+            namespace[name] = read(name, namespace[name])
     for name in PATHS:
         if isinstance(namespace.get(name), str | os.PathLike):
             path = namespace[name]

@@ -12,8 +12,9 @@ from helpers.tasks.catalogue import find_task
 from helpers.training import loop
 from helpers.training.monitor import Entry
 from helpers.training.progress import Show
-from helpers.training.recipes import make_recipe
+from helpers.training.recipes import recipe_for
 from helpers.training.settings import Options, Settings
+from helpers.training.storage import as_begun
 
 PARAMETERS = Options.model_fields | Settings.model_fields
 
@@ -41,10 +42,10 @@ def train(task: str, preset: str = "quick", **parameters: object) -> Planner:
         raise TypeError(misspelt(name, PARAMETERS))
     given = parameters | {"device": str(parameters.get("device", "auto"))}
     settings, options = Settings.among(given), Options.among(given)
-    recipe = make_recipe(task, preset, **settings.given())
     path = files.checkpoint_path(options.checkpoint or default_path(task, preset, settings.seed))
-    if recipe.in_words and path.suffix != files.SUFFIX:
+    if find_task(task).in_words and path.suffix != files.SUFFIX:
         path /= files.ADAPTER
+    recipe = recipe_for(task, preset, as_begun(settings, path, options.overwrite))
     loop.run(recipe, path, options, _live_curves())
     return load(path)
 

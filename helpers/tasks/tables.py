@@ -1,6 +1,8 @@
 """A user's graph, from a table of edges as a spreadsheet saves it."""
 
 import csv
+import re
+from functools import partial
 from typing import TextIO
 
 import networkx as nx
@@ -46,13 +48,31 @@ def _folded(cell: str) -> str:
     return appearance(cell).casefold()
 
 
+def _rows(lines: list[str], separator: str) -> tuple[Rows, int | None]:
+    """The rows, as far as any line whose unclosed quote would swallow later ones; and that line."""
+    read = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    reader, done = read(lines), 0
+    rows: Rows = []
+    try:
+        for row in reader:
+            if reader.line_num > done + 1:  # a cell may span lines only if it is properly quoted
+                tidy = [re.sub('" +', '"', line) for line in lines[done : reader.line_num]]
+                list(read(tidy, strict=True))
+            rows.append((done + 1, [cell.strip() for cell in row]))
+            done = reader.line_num
+    except csv.Error:
+        return rows, done + 1
+    return rows, None
+
+
 def _table(text: str, ends: tuple[str, str]) -> tuple[list[str], Rows]:
     """The header, which is the first row to name both ends, and the rows of edges under it."""
     for separator in ",;\t|":
-        reader = csv.reader(text.splitlines(True), delimiter=separator, skipinitialspace=True)
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        rows, unclosed = _rows(text.splitlines(True), separator)
         headings = [list(map(_folded, row)) for _, row in rows]
         if header := next((row for row in headings if {*ends} <= {*row}), None):
+            if unclosed:
+                raise ValueError(f"Line {unclosed} opens a quote. Close it, or remove it.")
             below = list(zip(rows, headings, strict=True))[headings.index(header) :]
             return header, [row for row, words in below if any(words) and words != header]
     raise ValueError(

@@ -1,7 +1,7 @@
 """Muon (Jordan et al. 2024) on the blocks' matrices, and AdamW on the rest.
 
 torch.optim.Muon orthogonalises one matrix at a time and always in bf16, which is very slow on
-some CPUs; this one batches matrices of one shape and uses the precision that the probe chose.
+some CPUs; this one batches matrices of one shape and uses the run's own precision.
 """
 
 from collections import defaultdict

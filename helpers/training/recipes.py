@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import lru_cache
 from random import Random
 
 from helpers import files
@@ -114,7 +115,7 @@ class Recipe:
         """Our English in any of its wordings. Another format is left as it is."""
         if self.format or encoder.format.edge != ENGLISH.edge:
             return encoder
-        return encoder.formatted(replace(encoder.format, edge=f" {rng.choice(words.WORDINGS)}"))
+        return _reworded(encoder, rng.choice(words.WORDINGS))
 
     # The schedule.
 
@@ -171,11 +172,22 @@ class Recipe:
         )
 
 
+@lru_cache(len(words.WORDINGS))
+def _reworded(encoder: Encoder, wording: str) -> Encoder:
+    """The same object each time, since `packing` remembers tokens by their encoder."""
+    return encoder.formatted(replace(encoder.format, edge=f" {wording}"))
+
+
 def make_recipe(task: str, preset: str = "quick", **changes: object) -> Recipe:
     """A task's preset, with changes to the fields of `Settings`."""
     for name in changes.keys() - Settings.model_fields.keys():
         raise TypeError(misspelt(name, Settings.model_fields))
-    record, settings = find_task(task), Settings.among(changes)
+    return recipe_for(task, preset, Settings.among(changes))
+
+
+def recipe_for(task: str, preset: str, settings: Settings) -> Recipe:
+    """The same, from settings that have been read."""
+    record = find_task(task)
     choose("preset", preset, DEFAULTS[task].schedules)
     recipe = _with_family(_from_settings(record, preset, settings), settings)
     if recipe.tied:
@@ -204,11 +216,8 @@ def read_init(task: str, init: str | None) -> Stored | None:
 
 
 def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
-    defaults, ours, start = (
-        DEFAULTS[task.name],
-        preset != "original",
-        read_init(task.name, settings.init),
-    )
+    defaults, ours = DEFAULTS[task.name], preset != "original"
+    start = read_init(task.name, settings.init)
     size = _size(task, settings, start)
     grow = ours and _grows(task, settings, start) if settings.grow is None else settings.grow
     stages, cooldown = schedule(defaults, preset, size.layers, size.nodes, grow)
@@ -236,14 +245,14 @@ def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
         hard_graphs=defaults.hard_graphs if preset == "full" and unchanged_mix else 0,
         weight_decay=defaults.weight_decay if ours else 0.01,
         plain_weight=defaults.plain_weight,
-        init=_by_name(settings.init) if settings.init else defaults.pretrained,
+        init=by_name(settings.init) if settings.init else defaults.pretrained,
         warmup=defaults.warmup,
         review=defaults.reviews if preset == "full" else 0,
         format=settings.format if task.in_words else own_format,
     )
 
 
-def _by_name(init: str) -> str:
+def by_name(init: str) -> str:
     """A shipped model's name, however its file was named."""
     shipped = {files.checkpoint_path(name).resolve(): name for name in files.SHIPPED}
     return shipped.get(files.checkpoint_path(init).resolve(), init)

@@ -1,17 +1,42 @@
 """The files of one run, and the rules that keep two runs from being mixed."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from helpers import files
 from helpers.models import checkpoints
 from helpers.models.checkpoints import Damaged, Info, Stored
-from helpers.training.recipes import Recipe, read_init
+from helpers.models.formats import Format
+from helpers.training.presets import DEFAULTS
+from helpers.training.recipes import Recipe, by_name, read_init
+from helpers.training.settings import Settings
+
+STATE = ".state.safetensors"
+
+
+def as_begun(settings: Settings, checkpoint: Path, overwrite: bool) -> Settings:
+    """What a call leaves to `init` is as it was when the run at `checkpoint` began.
+
+    Since then that file may have been deleted, and another release may read it in another way.
+    """
+    state = files.beside(checkpoint, STATE)
+    path = checkpoint if checkpoint.is_file() and not overwrite else state
+    if not (settings.init and path.is_file()):
+        return settings
+    try:
+        begun = checkpoints.read_stored(path).info["recipe"]
+    except Damaged:  # the run refuses it, or passes over it
+        return settings
+    if not (begun and begun.get("init")) or DEFAULTS[begun["task"]].pretrained:
+        return settings
+    inherited = {name: begun[name] for name in ("layers", "heads", "width")}
+    if begun.get("format"):
+        inherited["format"] = Format(**begun["format"])
+    if DEFAULTS[begun["task"]].first_reach:  # only a curriculum asks how far `init` has got
+        inherited["grow"] = begun["grow"]
+    return settings.model_copy(update=inherited | settings.given())
 
 
 def init_digest(recipe: Recipe) -> str | None:
@@ -28,6 +53,7 @@ def differences(info: Info, recipe: Recipe) -> list[str]:
     here = recipe.stored()
     # A setting that a file predates had its default.
     there = {name: getattr(Recipe, name, None) for name in here} | info["recipe"]
+    there["init"] = there["init"] and by_name(there["init"])
     if info.get("init_digest") and (now := init_digest(recipe)):
         if now == info["init_digest"]:  # the same weights, wherever they are now
             there["init"] = recipe.init
@@ -47,7 +73,7 @@ class RunFiles:
 
     @property
     def state(self) -> Path:
-        return files.beside(self.checkpoint, ".state.safetensors")
+        return files.beside(self.checkpoint, STATE)
 
     def snapshot(self, step: int) -> Path:
         return files.beside(self.checkpoint, f"-step-{step:06}.safetensors")
@@ -79,22 +105,15 @@ class RunFiles:
                     "Give that path, or another name."
                 )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
+    def locked(self) -> AbstractContextManager[None]:
         name = files.beside(self.checkpoint, files.SUFFIX).name
-        try:
-            with FileLock(self.checkpoint.with_name(f".{name}.lock"), timeout=0):
-                yield
-        except Timeout:
-            raise ValueError(
-                f"Another run is training {self.checkpoint}. Wait, or give another path."
-            ) from None
+        busy = f"Another run is training {self.checkpoint}. Wait, or give another path."
+        return files.locked(self.checkpoint.with_name(f".{name}.lock"), busy)
 
     def unfinished(self, overwrite: bool) -> Stored | None:
         """The state to resume from. With `overwrite`, a damaged one is passed over."""
         # Release 0.1 cut any name at its last dot. Its files are those without a digest.
-        cut = self.checkpoint.with_name(f"{self.checkpoint.stem}.state.safetensors")
+        cut = self.checkpoint.with_name(self.checkpoint.stem + STATE)
         with suppress(Damaged) if overwrite else nullcontext():
             if not self.state.exists() and cut.exists():
                 info = checkpoints.read_stored(cut).info
