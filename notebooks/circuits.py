@@ -142,8 +142,11 @@ circuit_of(tree_model.untrained(), test_size)
 if tree_circuit := circuit_of(tree_model, n):
     caption = (
         "The tree model's circuit. Each arrow is a connection that the finder kept, from the "
-        "tokens read to the tokens that read them. Below it is the effect that these keep alone, "
-        "beside two controls: as many connections at random, and all the others."
+        "tokens read to the tokens that read them. Its width shows its score: the finder's "
+        "estimate of the part of the effect that it carries. A layer has no arrow if what it reads "
+        "hardly depends on the goal, as when it only looks up the fork's children. Below is the "
+        "effect that these connections keep alone, beside two controls: as many at random, and "
+        "all the others."
     )
     display(described(tree_circuit.figure().save(out, "circuit-trees"), caption))
 
@@ -203,12 +206,13 @@ exact = calibration.query("`true kept` == `true connections` and `false kept` ==
 found = "no circuit, since the goal hardly changes its answer"
 if tree_circuit:
     found = (
-        f"{len(tree_circuit.messages)} of {len(tree_circuit.ranking):,} attention connections that "
-        f"alone keep {tree_circuit.faithfulness.value:.2f} of the effect of changing the goal"
+        f"that {len(tree_circuit.messages)} of the {len(tree_circuit.ranking):,} connections that "
+        f"attention makes between kinds of token carry {tree_circuit.faithfulness.value:.2f} of "
+        "the goal's effect on the answer"
     )
 finding(
-    "A search for circuits that assumes no layer or head finds exactly the known one in "
-    f"{len(exact)} of {len(calibration)} models built by hand. "
+    "**An automatic circuit finder**, which is told of no layer or head, recovers the exact "
+    f"circuit in {len(exact)} of {len(calibration)} models whose weights we wrote by hand. "
     f"In the tree model, it finds {found}.",
     headline=True,
 )

@@ -119,7 +119,10 @@ def attention_to_target(planner, n, k, seed=0):
 
 def heads_attend(planner, n, layers):
     best = {k: best_head(attention_to_target(planner, n, k)) for k in layers}
-    return [Check(f"layer {k}'s attention to the {TARGETS[k]}", best[k], 0.5) for k in layers]
+    return [
+        Check(f"layer {k}'s attention to the {TARGETS[k]}", best[k], 0.5, is_share=False)
+        for k in layers
+    ]
 
 
 # %% [markdown]
@@ -165,7 +168,7 @@ def enough(planner, pairs, k, layer, heads, shift):
         ]
         return estimate((torch.stack(steps, 1) == pairs.steps).all(1))
 
-    name = f"pairs right if only layer {layer} reads the {TARGETS[k]}"
+    name = f"pairs with both steps right when only layer {layer} may read the {TARGETS[k]}"
     control = both_right(pairs[: max(8, len(pairs) // 4)], heads=[])
     return Check(name, both_right(pairs, heads), 0.8, control=control)
 
@@ -225,7 +228,8 @@ def attends_to_several(planner, n):
     attention = activations(planner, batch, "pattern", 3, at=batch.answer)
     by_edge = [(attention * targets(batch, k, shifts(planner, n)[3])).sum(-1) for k in (3, 4, 5)]
     second = best_head(torch.stack(by_edge).median(0).values)
-    return [Check("layer 3's attention to a second of the edges 3 to 5 back", second, 0.25)]
+    name = "layer 3's attention to the second most read of the edges 3, 4 and 5 back"
+    return [Check(name, second, 0.25, is_share=False)]
 
 
 def suffices_for_several(planner, n):
@@ -282,8 +286,8 @@ files.write(Path(out, "claims.json"), json.dumps(records, indent=1) + "\n")
 
 # %% tags=["report"]
 QUESTIONS = {
-    "verdict": ("Do the heads attend there?", "attention to the goal or edge (%)"),
-    "causal": ("Is what they read enough?", "pairs with both steps right (%)"),
+    "verdict": ("Do the heads attend there?", "attention to the goal or edge"),
+    "causal": ("Is what they read enough?", "pairs with both steps right"),
 }
 fig, axes = drawing.figure(1, 2, size=(9, 3.4))
 for ax, (kind, (question, measured)) in zip(axes, QUESTIONS.items(), strict=True):
@@ -291,28 +295,34 @@ for ax, (kind, (question, measured)) in zip(axes, QUESTIONS.items(), strict=True
         model = results[id].claim.model
         colour, offset = {"trees": (BLUE, -0.18), "scc": (ORANGE, 0.18)}[model]
         for k, check in zip(layers, results[id].deciding(kind), strict=False):
-            value, low, high = (100 * share for share in check.measured[:3])
+            value, low, high = check.measured[:3]
             ax.bar(k + offset, value, 0.34, color=colour, label=NAMES[model])
             ax.vlines(k + offset, low, high, "black", label="95% interval")
-            ax.plot(k + offset, 100 * check.control.value, "kx", clip_on=False, label="control")
-            ax.hlines(100 * check.threshold, -0.5, 2.5, "grey", "dashed", label="threshold")
+            ax.plot(k + offset, check.control.value, "kx", clip_on=False, label="control")
+            ax.hlines(check.threshold, -0.5, 2.5, "grey", "dashed", label="threshold")
     ax.set_xticks(range(3), [f"layer {k}:\n{TARGETS[k]}" for k in range(3)])
-    ax.set(xlim=(-0.5, 2.5), ylim=(0, 103), ylabel=measured)
+    ax.set(xlim=(-0.5, 2.5), ylim=(0, 1.03), ylabel=measured)
     drawing.title(ax, question)
+axes[1].yaxis.set_major_formatter("{x:.0%}")
 key = dict(zip(*reversed(axes[0].get_legend_handles_labels()), strict=True))
 fig.legend(key.values(), key.keys(), loc="outside lower center", ncols=5, frameon=False)
 caption = (
-    "The backward search: does layer k read the edge k steps back from the goal? Left: the best "
-    "head's attention; the control is an untrained model. Right: pairs of problems that differ "
-    "only in that goal or edge, when only those heads may read it; in the control, none may. "
-    f"Each bar is of {min(n, MOST)} graphs."
+    "Two tests of the backward search. The edge 1 back leads into the goal, and the edge 2 back "
+    "comes before it. Left: how much attention each layer's best head gives to its goal or edge, "
+    "averaged over the start and the later steps that have yet to pass it. Crosses show an "
+    "untrained model. Right: we change just that goal or edge, so that another step is right, and "
+    "hide it from all but that layer's search heads. A bar shows how often the model solves both "
+    "versions, and a cross how often it does if no head may look. A bar passes above the dashed "
+    f"line, and is of {min(n, MOST)} graphs."
 )
 described(fig, caption, headline=True)
 
 # %% [markdown] tags=["report"]
-# Each verdict is given with its weakest check. *Partly* means that most checks pass, or all come
-# half way; *inconclusive*, that the ends of an interval give different verdicts. A star marks a
-# test that was tried on hand-built models, whose circuit is known. Trust the others less.
+# A test makes one or more *checks*: measurements that must reach a threshold. The table shows the
+# weakest. A claim is *supported* if all pass, and *partly* supported if most pass or all come half
+# way. It is *inconclusive* if the ends of an interval give different verdicts. The control is most
+# often an untrained model. A star marks a test that was tried on hand-built models, whose circuit
+# is known. Trust the others less.
 
 
 # %% tags=["report"]
@@ -321,13 +331,23 @@ def table(header, rows):
     return Markdown("\n".join(f"| {' | '.join(map(str, line))} |" for line in lines))
 
 
+def evidence(test, checks):
+    if not checks:
+        return NOT_AT_HAND if test else "no test"
+    weakest, passed = min(checks, key=Check.at_worst), sum(c.at_worst() >= 1 for c in checks)
+    if len(checks) == 1:
+        return str(weakest)
+    return f"checks passed: {passed} of {len(checks)}. The weakest is {weakest}"
+
+
 def row(result):
     claim = result.claim
     cells = [f"{claim.id}, {NAMES[claim.model]}", claim.text + (claim.note and f" *{claim.note}*")]
     for kind in QUESTIONS:
         checks, test = result.deciding(kind), getattr(claim, kind)
-        weakest = min(checks, key=Check.at_worst, default=NOT_AT_HAND if test else "no test")
-        cells.append(f"**{verdict(checks)}**{' ★' * bool(checks and test.known)} — {weakest}")
+        is_repeat = checks and kind == "causal" and test is claim.verdict
+        shown = "same test, which is an intervention" if is_repeat else evidence(test, checks)
+        cells.append(f"**{verdict(checks)}**{' ★' * bool(checks and test.known)} — {shown}")
     return cells
 
 
@@ -336,23 +356,24 @@ table(header, map(row, results.values()))
 
 
 # %% tags=["report"]
-def main_claim(model):
+def depends_on_search(model):
     own = [results[id] for id in SEARCH if results[id].claim.model == model]
-    found = {verdict(result.deciding(kind)) for result in own for kind in QUESTIONS}
+    found = {verdict(result.deciding("causal")) for result in own}
     if found in ({"supported"}, {"refuted"}):
-        return "holds" if "supported" in found else "fails"
+        return "do" if "supported" in found else "do not"
     mixed = "partly" in found or found >= {"supported", "refuted"}
-    return "holds in part" if mixed else "is undecided"
+    return "do in part" if mixed else "were not shown to"
 
 
-answers = listed(f"**{main_claim(model)}** in the {NAMES[model]}" for model in NAMES)
-counts = Counter(record["verdict"].replace("partly", "partly supported") for record in records)
+answers = listed(f"the {NAMES[model]}'s **{depends_on_search(model)}**" for model in NAMES)
+seen, used = (Counter(record[kind] for record in records) for kind in QUESTIONS)
 finding(
-    f"The paper's main claim, that a model searches backward from the goal, {answers}. Its "
-    "“one edge in each layer” is tested only in layers 0 to 2, and the shipped models were "
-    "selected for attending that way, so the evidence is whether their answers depend on it. "
-    f"Of all {len(records)} claims, we find "
-    f"{listed(f'{count} {word}' for word, count in counts.most_common())}.",
+    "The paper's main claim is a **search backward from the goal**: layer 0 reads the goal, layer "
+    "1 the edge into it, and layer 2 the edge before that. The shipped models were selected for "
+    f"looking there, so we ask whether their answers depend on it: {answers}. Of the paper's "
+    f"{len(records)} claims, we see {seen['supported']} in full and {seen['partly']} in part, and "
+    f"refute {seen['refuted']}. For {used['supported']}, we show that the model uses what the "
+    "claim describes.",
     headline=True,
 )
 
@@ -414,6 +435,6 @@ for model, planner in models.items():
     facts |= {key: planner.info[key] for key in ("seed", "step", "machine", "commit")}
     facts["sha256"] = f"`{files.sha256(planner.path)}`" if planner.path else "no file"
     lines.append(f"- The {NAMES[model]}: {', '.join(f'{key} {facts[key]}' for key in facts)}.")
-libraries = ("planning-circuits", "torch", "transformer-lens", "numpy", "networkx", "scikit-learn")
+libraries = ("planning-circuits", "torch", "transformer-lens", "numpy", "networkx")
 versions = listed(f"{name} {metadata.version(name)}" for name in libraries)
 Markdown("\n".join([f"**What was tested,** with {versions}:", "", *lines]))

@@ -40,7 +40,7 @@ from helpers import drawing, files
 from helpers.analysis.tracing import ENDS, OTHER_EDGES, QUERY, trace_search, two_arms
 from helpers.drawing.lookahead import accuracy_points
 from helpers.models import handbuilt_controls
-from helpers.running.findings import described, finding, listed
+from helpers.running.findings import described, finding
 
 # %%
 models = {
@@ -215,14 +215,14 @@ described(
 
 # %% tags=["report"]
 HOW = {
-    "merging": "not a step at a time but by **merging stretches of path**",
-    "steps": "**a step at a time**",
-    "unclear": "neither plainly a step at a time nor plainly by merging paths",
+    "merging": "and **its edges first join up into stretches of path**, which it reads whole",
+    "steps": "**one edge at a time**",
+    "unclear": "neither plainly an edge at a time nor plainly by joining edges up",
 }
 if is_shipped:
     worst = farthest.loc[farthest["accuracy"].idxmin()]
     text = (
-        f"The graphs model, six layers trained on larger graphs, finds a goal "
+        f"The **graphs model**, six layers trained on larger graphs, finds a goal "
         f"**{worst['distance']} edges** away **{worst['accuracy']:.1%}** of the time, where a "
         "guess gets half (a stored run). "
     )
@@ -230,21 +230,24 @@ else:
     arms = reach.loc["2 arms", "the graphs model"]
     text = f"This graphs model is 90% right up to **{arms:.0f} edges** beyond the fork. "
 if trace:
-    total = trace.effects().sum(axis=1).iloc[1:]
+    total = trace.effects().sum(axis=1).iloc[-1]
     text += (
-        f"It searches {trace.direction()}, {HOW[trace.growth()]}: after layers 1 to {layers[-1]} "
-        f"it knows about {listed(f'{edges:z.0f}' for edges in total)} edges of the path. "
+        f"It searches {trace.direction()}, {HOW[trace.growth()]}. By its last layer it has taken "
+        f"in about {total:z.0f} edges, where one edge a layer would give {layers[-1]}. "
     )
 if is_shipped:
-    text += "Its weights were tied across node labels, so an ordinary model may differ."
+    text += (
+        "It was built to treat all node labels alike, by sharing weights among them, so an "
+        "ordinary transformer may search otherwise."
+    )
 finding(text, headline=True)
 
 # %% tags=["report"]
 if is_shipped:
     note = (
-        f"The graphs model's {worst['accuracy']:.1%} is for two arms, in the worst of three edge "
-        f"orders, on {worst['n']:,} graphs (95% interval {worst['low']:.1%} to "
-        f"{worst['high']:.1%}). In the same stored run it "
+        f"The stored run behind this section's first sentence has {worst['n']:,} graphs of two "
+        "arms in each of three edge orders. We quote the worst order, whose 95% interval is "
+        f"[{worst['low']:.1%}, {worst['high']:.1%}]. In the same run the graphs model "
         f"wrote {stored['prosqa']['right']} of the {stored['prosqa']['n']} validation proofs "
         "of the logic benchmark ProsQA, given their rules as an edge list and the true conclusion "
         "as the goal. To remake both: `python scripts/score_graphs.py prosqa_valid.json`."

@@ -16,8 +16,9 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # # How do six layers reach a goal twelve edges away?
 #
 # A search that goes back one edge in each layer would stop after a few edges, yet the tree model
-# finds goals much farther off. We remove one possible aid at a time (an *ablation*), and measure
-# the accuracy that is lost at the first step.
+# finds goals much farther off. (Beyond 7 edges, 16 nodes leave the wrong branch shorter than the
+# right one, so these trees are easier than two equal chains.) We remove one thing at a time that
+# the model might use (an *ablation*), and measure the accuracy that is lost at the first step.
 
 # %% tags=["parameters"]
 trees = "trees"  # a shipped model's name, or a checkpoint's path
@@ -32,6 +33,7 @@ parameters.check(globals())
 # %%
 from functools import cache
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -39,6 +41,7 @@ import helpers
 from helpers import drawing
 from helpers.analysis.interventions import Edit, Site, intervene
 from helpers.analysis.measurements import edge_steps
+from helpers.drawing.charts import write_in_cell
 from helpers.running.findings import described, finding, listed
 from helpers.stats import estimate
 from helpers.tasks.problems import distances
@@ -85,7 +88,7 @@ def is_right(batch, edits=()):
 example = planner.sample("deep", 1, lengths=[12])
 drawing.graph_row(example, [f"the model answers {planner.solve(example)[0]}"], (8, 2.6))
 
-# %% [markdown]
+# %% [markdown] tags=["report"]
 # ## What might help?
 #
 # An edge *above* another is nearer the root. [mechanism](mechanism.ipynb) shows that edges attend
@@ -96,12 +99,12 @@ drawing.graph_row(example, [f"the model answers {planner.solve(example)[0]}"], (
 # | the search from the goal | average the output of layers 1 and 2, at the colon and the fork |
 # | attention to edges above | stop each edge from attending to the edges above it |
 # | attention to edges below | stop each edge from attending to the edges below it |
-# | a look ahead from the fork | stop the fork from attending to the edges out of its children |
-# | storage on the goal and colon | average the residual stream at those tokens |
-# | storage on the separators | do the same at every separator |
-# | ruling out the other branch | hide that branch, below its first edge |
+# | attention to the fork's grandchildren | hide the edges out of its children from the fork |
+# | what the goal and colon hold | replace their residual stream with its mean over trees |
+# | what the separators hold | do the same at the comma or bar after each edge |
+# | attention to the other branch | hide that branch, below its first edge |
 # | the branches' sizes | move the path's side nodes into the other branch |
-# | (control) | stop edges from attending to unrelated edges, picked by other trees' masks |
+# | (control) | stop edges from attending to some edges that are neither above nor below |
 #
 # Layer 0, which joins each edge's two ends, is always left alone.
 
@@ -130,10 +133,12 @@ def ablations(batch):
         "the search from the goal": [Edit(Site("attn_out", k, searching), "mean") for k in (1, 2)],
         "attention to edges above": knockout(batch, above),
         "attention to edges below": knockout(batch, above.mT),
-        "a look ahead from the fork": knockout(batch, batch.path[:, :, None] & ahead[:, None]),
-        "storage on the goal and colon": averaged(batch.part("goal") | batch.colon),
-        "storage on the separators": averaged(batch.part("separator")),
-        "ruling out the other branch": knockout(batch, ~other[:, :, None] & other[:, None]),
+        "attention to the fork's grandchildren": knockout(
+            batch, batch.path[:, :, None] & ahead[:, None]
+        ),
+        "what the goal and colon hold": averaged(batch.part("goal") | batch.colon),
+        "what the separators hold": averaged(batch.part("separator")),
+        "attention to the other branch": knockout(batch, ~other[:, :, None] & other[:, None]),
         "control": knockout(batch, unrelated & above_in_other_trees),
     }
 
@@ -164,7 +169,7 @@ def right_when_outweighed(problems):
 # it, and listed `forward`, only those above.
 
 # %%
-SHUFFLED_ONLY = ["storage on the separators", "ruling out the other branch"]
+SHUFFLED_ONLY = ["what the separators hold", "attention to the other branch"]
 SKIPPED = {
     "shuffled": [],
     "backward": ["attention to edges above", *SHUFFLED_ONLY],
@@ -193,23 +198,27 @@ lost = {order: accuracy_lost(order) for order in SKIPPED}
 heights = [len(table.columns) for table in lost.values()]
 fig, axes = drawing.figure(len(lost), 1, (8.5, 6.5), height_ratios=heights)
 for ax, (order, table) in zip(axes, lost.items(), strict=True):
-    mean, title = table.groupby("distance").mean().T, f"edges listed {order}"
-    image = drawing.heatmap(ax, mean, list(mean.columns), list(mean.index), title, limit=0.6)
+    points, title = 100 * table.groupby("distance").mean().T, f"edges listed {order}"
+    labels = list(points.columns), list(points.index)
+    image = drawing.heatmap(ax, points, *labels, title, limit=60, numbers=False)
     ax.set(ylabel="removed")
-    for row, column in torch.tensor(mean.isna().to_numpy()).nonzero().tolist():
-        ax.text(column, row, "n/a", ha="center", va="center", fontsize=7, color="grey")
+    for (row, column), loss in np.ndenumerate(points):
+        if np.isnan(loss):
+            write_in_cell(ax, row, column, "n/a", 0)
+        elif abs(loss) >= 3:
+            write_in_cell(ax, row, column, f"{loss:.0f}", loss / 60)
 axes[-1].set(xlabel="edges from the fork to the goal")
-fig.colorbar(image, ax=axes, shrink=0.5, extend="max", label="accuracy lost")
+fig.colorbar(image, ax=axes, shrink=0.5, extend="max", label="accuracy lost (percentage points)")
 described(
     fig.save(out, "far-goals"),
-    f"The accuracy lost without each aid, on {each} trees a cell. An edge above another is nearer "
-    "the root: it is listed earlier in forward order, and later in backward order. The control "
-    "stops edges from attending to unrelated edges. A blank cell lost under 0.03.",
+    f"The accuracy lost to each ablation, on {each} trees a cell. An edge above another is listed "
+    "earlier in forward order, and later in backward order. A blank cell lost under 3 points, and "
+    "n/a cannot be tested.",
 )
 
 # %% [markdown]
 # We say that the model *needs* something at a distance if the whole 95% interval of the loss is
-# above two points. The table lists those distances. One aid can stand in for another, so "none"
+# above two points. The table lists those distances. One part can stand in for another, so "none"
 # means only that it was not shown to be needed. A blank was not tested.
 
 
@@ -265,16 +274,19 @@ for case, share in preferred.items():
     print(f"{case}: {share:.0%} of {share.n} trees")
 
 # %% [markdown] tags=["report"]
-# An ablation puts the model in a state that it never met in training, and one aid can stand in for
-# another. So a small loss does not show that an aid is unused.
+# An ablation puts the model in a state that it never met in training, and one part can stand in for
+# another. So a small loss does not show that a part is unused.
 
 # %% tags=["report"]
 far = lost["shuffled"].query("distance > 6").mean().sort_values(ascending=False)
-aids = [name for name in far.index if sum(k > 6 for k in needed["shuffled"][name]) >= 3]
-said = "None of the aids was shown to be needed for goals more than six edges away."
-if aids:
-    losses = listed(f"{far[name]:.2f} without {name}" for name in aids)
+parts = [name for name in far.index if sum(k > 6 for k in needed["shuffled"][name]) >= 3]
+said = "Nothing that we removed was shown to be needed for goals more than six edges away."
+if parts:
+    losses = listed(f"{100 * far[name]:.0f} points without {name}" for name in parts)
     said = f"On goals more than six edges away, with shuffled edges, accuracy falls by {losses}."
-    if aids[0].startswith("attention to edges"):
-        said = f"Mainly because the edges first read their neighbours in the tree. {said}"
+    if parts[0].startswith("attention to edges"):
+        said = (
+            "Mainly because each edge first reads those above it (nearer the root) or below it, so "
+            f"that one look at an edge can cover several. {said}"
+        )
 finding(said)

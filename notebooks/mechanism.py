@@ -103,7 +103,8 @@ described(
     drawing.heatmaps(panels, "mean attention").save(out, "circuit"),
     f"Attention by layer, on {n:,} trees. Left: from the fork, with edges counted back from the "
     "goal. Right: from one edge to the edges above and below it in the tree. Each column there "
-    "counts only the tokens that can see such an edge, so a row can add up to more than 1.",
+    "counts only the tokens that can see such an edge, so a row can add up to more than 1. A "
+    "cell without a number is under 0.05.",
 )
 
 # %% [markdown]
@@ -143,7 +144,7 @@ streams = read_streams(planner)
 
 # %% [markdown]
 # A question names a token, and the node to read from it. Chance is 1 in 16. There are two controls:
-# the same probe with its labels shuffled, and on an untrained model.
+# the same probe with the trees' labels dealt out at random, and on an untrained model.
 
 # %%
 QUESTIONS = {
@@ -172,7 +173,7 @@ def probe_accuracy(streams, order=slice(None)):
 
 shuffle = torch.randperm(len(problems), generator=torch.Generator().manual_seed(0))
 probes = probe_accuracy(streams)
-probes["shuffled"] = probe_accuracy(streams, shuffle).max(axis=1)
+probes["random labels"] = probe_accuracy(streams, shuffle).max(axis=1)
 probes["untrained"] = probe_accuracy(read_streams(planner.untrained())).max(axis=1)
 
 # %% tags=["report"]
@@ -184,7 +185,9 @@ described(
     fig,
     f"How often a linear probe reads a node from a token, on {n:,} trees that it was not fitted on "
     f"(95% intervals within ±{0.98 / n**0.5:.2f}). An edge sees only those listed before it, so it "
-    "can know a given neighbour about half of the time. Ancestor 1 is the goal's parent.",
+    "can know a given neighbour about half of the time. Ancestor 1 is the goal's parent. The "
+    "controls are the same probe with its answers dealt out to the trees at random, and on an "
+    "untrained model. Chance is 1 in 16 for one node, and a cell without a number is under 0.05.",
 )
 
 # %% [markdown]
@@ -322,11 +325,10 @@ def steering_vectors(layer):
     written = 2 * new - old.sum(0)
     random = normalize(torch.randn(written.shape, generator=noise), dim=1)
     return {
-        "erase, and write a node": written,
-        "swap one node": new - old[reached],
-        "control: random": random * written.norm(dim=1, keepdim=True),
-        "control: erase, and write at random": random * 2 * new.norm(dim=1, keepdim=True)
-        - old.sum(0),
+        "erase the search, write a node": written,
+        "swap only the node reached": new - old[reached],
+        "control: add at random": random * written.norm(dim=1, keepdim=True),
+        "control: erase, write at random": random * 2 * new.norm(dim=1, keepdim=True) - old.sum(0),
     }
 
 
@@ -341,7 +343,10 @@ def share_flipped(layer, vectors):
 
 # %% [markdown] tags=["report"]
 # **Steering.** We overwrite the node that the search has reached with one from the other branch.
-# The table gives the share of trees in which that flips the answer, with 95% intervals.
+# The first row erases the goal and its ancestors, and writes the new node at twice the usual
+# strength. The second is gentler: it exchanges the node reached for the new one, and leaves the
+# rest. The controls write a random direction, without and with the erasing. The table gives the
+# share of trees in which the answer flips, with 95% intervals.
 
 # %% tags=["report"]
 steered = pd.DataFrame(
@@ -355,17 +360,31 @@ steered = pd.DataFrame(
 )
 steered.map("{:.0%}".format).rename_axis(columns=f"{n:,} trees")
 
+
 # %% tags=["report"]
-reads = [f"{kind} (layer {layer})" for layer, kind in from_fork.idxmax(axis=1).items()]
-least = min(steered.loc["erase, and write a node"])
+def main_reads(attention):
+    """In words, the tokens that get a tenth or more of one layer's attention."""
+    kinds = list(attention.index[attention >= 0.1])
+    back = [kind.split()[2] for kind in kinds if kind.endswith("back")]
+    words = [kind for kind in kinds if not kind.endswith("back")]
+    if back:
+        words.append(f"the edge{'s' * (len(back) > 1)} {listed(back)} back")
+    return " and ".join(words) or "nothing in particular"
+
+
+reads = "; ".join(f"layer {k}, {main_reads(attention)}" for k, attention in from_fork.iterrows())
+before, after = from_target[["1 above", "1 below"]].max()
+least = min(steered.loc["erase the search, write a node"])
 said = (
-    f"Where the model must choose a branch, it attends in turn to {listed(reads)}, counting edges "
-    "back from the goal. Writing a node of the other branch into this search flips the answer in "
-    f"{least.value:.0%} of trees, at the worst of layers 1 to 3."
+    "Where the tree model must choose a branch, **its layers read** these, counting edges back "
+    f"from the goal: {reads}. Meanwhile the edges read each other, with attention of up to "
+    f"{before:.2f} to the edge before and {after:.2f} to the edge after. Writing a node of the "
+    f"other branch into the search flips the answer in {least.value:.0%} of trees, at the worst of "
+    "layers 1 to 3."
 )
 if (right := estimate(on_top[-1])).high < 0.9:
     said = f"This model gets only {right.value:.0%} of these first steps right. {said}"
-finding(said)
+finding(said, headline=True)
 
 # %% [markdown]
 # Attention and probes show what is there, and only steering shows that it is used.

@@ -37,7 +37,7 @@ from helpers import drawing, files
 from helpers.analysis import patching
 from helpers.analysis.interventions import Edit, Site, intervene
 from helpers.analysis.pairs import change_edge, change_goal, population
-from helpers.running.findings import described, finding
+from helpers.running.findings import described, finding, listed
 
 # %% tags=["figures"]
 tree_model = helpers.load(trees)
@@ -213,14 +213,17 @@ helpers.explore(tree_model, example)
 def main_role(layer):
     """The role whose patch has the largest effect in the tree model, and that effect."""
     effects = goal_effects["the tree model"].iloc[layer].map(lambda effect: effect.value)
-    return f"**the {effects.idxmax()}** ({effects.max():.2f})"
+    return f"**the {effects.idxmax()}**", f"{effects.max():.2f}"
 
 
 last = tree_model.config.layers - 1
+places, sizes = zip(*map(main_role, (0, min(1, last), last)), strict=True)
 finding(
-    f"When the goal changes, the tree model's choice depends most on {main_role(0)} as it enters "
-    f"layer 0, on {main_role(min(1, last))} one layer later, and on {main_role(last)} at the last "
-    "layer. The numbers are effects of patching those tokens: 1 means that they alone decide it."
+    f"What decides the tree model's step is held mainly at {places[0]} before layer 0, at "
+    f"{places[1]} one layer later, and at {places[2]} before the last layer. (The fork is the "
+    "token of the node where it must choose.) To show this, we copy what those tokens hold from a "
+    f"run with another goal. That moves the choice by {listed(sizes)} in turn, where 0 is not at "
+    "all, and 1 is all the way to the other run's."
 )
 
 # %% [markdown]

@@ -347,11 +347,12 @@ ACCOUNTS = {
 means = pd.DataFrame(curves).map(lambda margin: margin.value)
 errors = means[list(ACCOUNTS)].sub(means["measured"], axis=0).abs().mean().sort_values()
 said = (
-    f"The cycle model acts as if {ACCOUNTS[errors.index[0]]}. That account predicts its margins to "
-    f"{errors.iloc[0]:.2f} logits, and the two others to {errors.iloc[1]:.2f} and "
-    f"{errors.iloc[2]:.2f}. Between routes of {LONGEST} and {LONGEST + 1} edges, the extra edge is "
-    f"worth {by_edge.value:.2f} logits, while merely reordering the list moves the margin by "
-    f"{by_order.value:.2f}."
+    f"The cycle model acts as if {ACCOUNTS[errors.index[0]]}. We measure its *margin*: by how many "
+    "logits it prefers the right first step to the wrong one. That account predicts the margin "
+    f"with a mean error of {errors.iloc[0]:.2f}. The error is {errors.iloc[1]:.2f} if we suppose "
+    f"that {ACCOUNTS[errors.index[1]]}, and {errors.iloc[2]:.2f} if we suppose that "
+    f"{ACCOUNTS[errors.index[2]]}. Between routes of {LONGEST} and {LONGEST + 1} edges the margin "
+    f"is {by_edge.value:.2f}, while merely reordering the list moves it by {by_order.value:.2f}."
 )
 if estimate(by_one[2] > 0).low <= 0.5:
     said = "This model is not shown to compare routes: even at length 2, it may be guessing."

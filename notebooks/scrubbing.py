@@ -72,15 +72,15 @@ drawing.graph_row(example + donor, ["a tree", "a donor"], (9, 2.8))
 #   nothing else in the prompt can supply the answer.
 # - The **score** is the chance of the right step, scaled from 0 for that prompt untouched to 1 for
 #   the intact model. A coin toss between the two children gets about a half.
-# - We test at every **depth**: layers 0 to k are written, and the later ones run on them. With all
+# - We test **every k**: layers 0 to k are written, and the later ones run on them. With all
 #   six written, a last donor that has the right answer can pass whatever the others hold. The
 #   *answer only* hypothesis shows this: at every layer it keeps just the start and the right child.
 # - The tree's **own outputs** show what a true hypothesis would score. That is under 1 if later
 #   layers also learn of the goal from elsewhere, such as the colon. A hypothesis's **error** is its
 #   distance from them, tree by tree, on the same scale.
 #
-# A hypothesis is *accepted* if at every depth the error's 95% interval is within 0.1. It is
-# *rejected* if at some depth the interval is wholly beyond that, and otherwise *inconclusive*.
+# A hypothesis is *accepted* if at every k the error's 95% interval is within 0.1. It is
+# *rejected* if at some k the interval is wholly beyond that, and otherwise *inconclusive*.
 #
 # ## Can it tell a true hypothesis from a false one?
 #
@@ -192,10 +192,12 @@ ANSWERS = {"accepted": "Yes", "rejected": "No", "inconclusive": "The test cannot
 if (verdict := result.verdict("ours")) in ANSWERS:
     error = {name: f"{max(result.errors(name)).value:.2f}" for name in result.chances}
     said = (
-        f"{ANSWERS[verdict]}. With each layer's output taken from a tree that shares only the "
-        f"nodes we name, the chance of the right step is off by {error['ours']} at the worst "
-        f"depth, where we allow {TOLERANCE}. A coin toss is off by {error[COIN]}, and a search of "
-        f"one edge in every layer by {error['an edge a layer']}."
+        f"{ANSWERS[verdict]}. We replace each layer's output with one from another tree, which "
+        "shares only the nodes that we say the layer depends on. The chance of the right step "
+        f"then differs by at most {error['ours']} from what the tree's own outputs give, however "
+        f"many layers are replaced. On this scale a change of goal is 1, and we allow {TOLERANCE}. "
+        f"Tossing a coin has an error of {error[COIN]}, and the rival account that every layer "
+        f"goes back just one edge has {error['an edge a layer']}."
     )
 else:
     said = "The test does not apply: this model's first step hardly depends on the goal."

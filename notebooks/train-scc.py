@@ -134,9 +134,11 @@ drawing.failures(wrong)
 # %% tags=["report"]
 shuffled = accuracy.loc["scc", "shuffled"]
 finding(
-    f"The cycle model writes a whole shortest path on **{shuffled['model']:.1f}%** of "
-    f"{shuffled['n']:,.0f} unseen graphs of {planner.config.nodes} nodes, in a stored evaluation. "
-    f"Rules that ignore the goal get at most {shuffled[list(evaluation.RULES)].max():.0f}%."
+    "The **cycle model** is a transformer trained on graphs with cycles. It writes a whole "
+    f"shortest path on **{shuffled['model']:.4g}%** of {shuffled['n']:,.0f} unseen graphs of "
+    f"{planner.config.nodes} nodes, in a stored evaluation. Rules that ignore the goal get at most "
+    f"{shuffled[list(evaluation.RULES)].max():.1f}%.",
+    headline=True,
 )
 
 # %% [markdown]

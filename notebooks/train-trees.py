@@ -133,9 +133,10 @@ best_rule = shuffled[list(evaluation.RULES)].max(axis=1)
 
 fig, ax = drawing.figure(size=(7, 2.6))
 bars = {"the tree model": shuffled["model"], "the best rule that ignores the goal": best_rule}
-for shift, (name, right), colour in zip((-0.2, 0.2), bars.items(), (BLUE, GREY), strict=True):
+styles = (-0.2, BLUE, "%.4g%%"), (0.2, GREY, "%.1f%%")
+for (name, right), (shift, colour, digits) in zip(bars.items(), styles, strict=True):
     drawn = ax.barh([row + shift for row in range(3)], right, 0.38, color=colour, label=name)
-    ax.bar_label(drawn, fmt="%.4g%%", padding=3)
+    ax.bar_label(drawn, fmt=digits, padding=3)
 ax.set_yticks(range(3), [f"{name} trees" for name in FAMILIES])
 ax.set(xlabel="whole path right (%)", xlim=(0, 112), ylim=(2.6, -0.6))
 ax.spines[["top", "right"]].set_visible(False)
@@ -187,11 +188,11 @@ drawing.failures(wrong)
 
 # %% tags=["report"]
 finding(
-    f"Given a tree's edges in a random order, a transformer of {planner.config.layers} layers "
-    f"writes the whole path to the goal **{shuffled['model'].min():.1f}%** of the time. That is on "
-    f"the hardest of three kinds of {planner.config.nodes}-node tree, in a stored evaluation on "
-    f"{shuffled['n'].min():,} unseen trees of each. Rules that ignore the goal get at most "
-    f"{best_rule.max():.0f}%.",
+    f"The **tree model** is a transformer of {planner.config.layers} layers. Given a tree's edges "
+    f"in a random order, it writes the whole path to the goal **{shuffled['model'].min():.4g}%** "
+    f"of the time. That is on the hardest of three kinds of {planner.config.nodes}-node tree, in a "
+    f"stored evaluation on {shuffled['n'].min():,} unseen trees of each. Rules that ignore the "
+    f"goal get at most {best_rule.max():.1f}%.",
     headline=True,
 )
 

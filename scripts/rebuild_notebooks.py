@@ -25,6 +25,12 @@ KEPT = (
     ("depth", "figures/lookahead.png", "docs/lookahead.png"),
     ("language", "language.json", "data/language.json"),
 )
+CALIBRATED = {
+    (): "neither",
+    ("verdict",): "seen",
+    ("causal",): "used",
+    ("verdict", "causal"): "both",
+}
 
 
 def _sources(notebook: NotebookNode) -> list[str]:
@@ -73,12 +79,12 @@ def store_outputs(names: Sequence[str], out: Path) -> None:
 def verdict_table(claims: Sequence[dict[str, Any]]) -> str:
     """The claims of a claims.json in Markdown, with their notes."""
     lines = [
-        "| | the paper says | on our models | do they use it? | known-answer control |",
+        "| | the paper says | is it seen? | is it used? | tested on hand-built models |",
         "| --- | --- | --- | --- | --- |",
     ]
     for claim in claims:
-        control = " and ".join(claim["calibrated"]) or "none"
-        cells = claim["id"], claim["claim"], claim["verdict"], claim["causal"], control
+        tested = CALIBRATED[tuple(claim["calibrated"])]
+        cells = claim["id"], claim["claim"], claim["verdict"], claim["causal"], tested
         lines.append(f"| {' | '.join(cells)} |")
     notes = [f"- {claim['id']}: {claim['note']}" for claim in claims if claim["note"]]
     return "\n".join([*lines, "", *notes])

@@ -84,7 +84,7 @@ def test_with_no_names_the_report_and_the_docs_are_rebuilt_too(checkout, monkeyp
     assert [bool(last_outputs(name)) for name in notebooks.EVERY] == [True, True, False]
     assert (checkout.root / "results" / "paper.html").exists()
     text = (checkout.root / "docs" / "claims.md").read_text()
-    assert "| C1 | It is. | supported | partly | causal |" in text and "- C1: A note." in text
+    assert "| C1 | It is. | supported | partly | used |" in text and "- C1: A note." in text
     assert text.startswith("Before") and text.endswith("After") and "Old" not in text
 
 

@@ -39,7 +39,7 @@ def first_steps_lost(
     before, checks = first_step_is_right(planner, prompts).float(), []
     for name, edits in knockouts.items():
         lost = before - first_step_is_right(planner, prompts, edits).float()
-        checks.append(Check(f"first steps lost without attention to {name}", estimate(lost), 0.25))
+        checks.append(Check(f"fall in first-step accuracy when {name}", estimate(lost), 0.25))
     return checks
 
 
@@ -58,8 +58,8 @@ def edges_attend_to_ancestors(planner: Planner, n: int) -> list[Check]:
     for k, (to_ancestor, to_others) in zip(layers, torch.cat(found, 1).unbind(2), strict=True):
         head = to_ancestor.mean(0).argmax()
         measured, control = estimate(to_ancestor[:, head]), estimate(to_others[:, head])
-        name = f"layer {k}'s attention to the edge {k} above"
-        checks.append(Check(name, measured, 0.25, control=control))
+        name = f"layer {k}'s attention from an edge to the one {k} nearer the root"
+        checks.append(Check(name, measured, 0.25, control=control, is_share=False))
     return checks
 
 
@@ -84,15 +84,21 @@ def edges_hold_ancestors(planner: Planner, n: int) -> list[Check]:
     right = probe_is_right([])
     lost = right.float() - probe_is_right(knockout(edge_steps(batch) > 0, range(3))).float()
     return [
-        Check("probe accuracy for the grandparent", estimate(right), 0.5),
-        Check("accuracy lost without attention to ancestors", estimate(lost), 0.25),
+        Check("accuracy of a probe that reads a node's grandparent", estimate(right), 0.5),
+        Check(
+            "fall in that probe's accuracy when edges cannot read their ancestors",
+            estimate(lost),
+            0.25,
+        ),
     ]
 
 
 def ancestors_matter(planner: Planner, n: int) -> list[Check]:
     prompts = planner.encode_prompts(long_problems(planner, min(n, MOST), order="forward"))
     edits = knockout(edge_steps(prompts) > 0, range(min(4, planner.config.layers)))
-    return first_steps_lost(planner, prompts, {"ancestors, layers 0 to 3": edits})
+    return first_steps_lost(
+        planner, prompts, {"edges cannot read their ancestors in layers 0 to 3": edits}
+    )
 
 
 def solves_backward_order(planner: Planner, n: int, lengths: Lengths = None) -> list[Check]:
@@ -137,7 +143,8 @@ def edges_look_both_ways(planner: Planner, n: int) -> list[Check]:
     found, checks = attention_to_neighbours(planner, planner.sample(family, n), layers, parts), []
     for direction, (part, layer, head) in best.items():
         measured, control = map(estimate, found[direction, part][:, :, layers.index(layer), head])
-        checks.append(Check(f"attention to {direction}", measured, 0.25, control=control))
+        name = f"attention from B>C to {direction}"
+        checks.append(Check(name, measured, 0.25, control=control, is_share=False))
     return checks
 
 
@@ -145,7 +152,7 @@ def both_ways_matter(planner: Planner, n: int) -> list[Check]:
     """Each direction is knocked out in turn, in every layer."""
     prompts = planner.encode_prompts(long_problems(planner, min(n, MOST)))
     hidden, layers = neighbours(edge_steps(prompts)), range(planner.config.layers)
-    knockouts = {direction: knockout(hidden[direction], layers) for direction in hidden}
+    knockouts = {f"B>C cannot read {edge}": knockout(hidden[edge], layers) for edge in hidden}
     return first_steps_lost(planner, prompts, knockouts)
 
 

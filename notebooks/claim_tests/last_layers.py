@@ -32,8 +32,15 @@ def layer_4_skips_walked_edges(planner: Planner, n: int) -> list[Check]:
     attended = estimate((shares[~walked].view(n, -1) >= 0.5).float().mean(1))
     to_walked = estimate(shares[walked].view(n, -1).mean(1))
     return [
-        Check("other edges attended to", attended, 0.8, beat_control=False),
-        Check("attention to the previous two edges, of an even share", to_walked, 0.25, upper=True),
+        Check(
+            "the share of other edges that layer 4 attends to", attended, 0.8, beat_control=False
+        ),
+        Check(
+            "attention to the two edges just walked, as a part of an even share",
+            to_walked,
+            0.25,
+            upper=True,
+        ),
     ]
 
 
@@ -41,7 +48,8 @@ def swap_upsets_layer_5(planner: Planner, n: int) -> list[Check]:
     """Swap two edges in the list. Attention that follows an edge to its new place has not moved."""
     problems, rng = planner.sample(planner.task.main_family, n), Random(0)
     moved = pattern_distance(planner, problems, [swap_edges(problem, rng) for problem in problems])
-    return [Check("share of layer 5's attention that moves", best_head(moved[:, 5]), 0.25)]
+    name = "layer 5's attention that moves elsewhere when two edges swap places"
+    return [Check(name, best_head(moved[:, 5]), 0.25, is_share=False)]
 
 
 C9A = Claim(

@@ -28,8 +28,14 @@ def goal_moves_to_fork(planner: Planner, n: int) -> list[Check]:
     at_goal = max(pairs.effect(recovered[:, layer, 0]) for layer in later_layers)
     at_fork = min(pairs.effect(recovered[:, layer, 1]) for layer in later_layers)
     return [
-        Check("largest effect at the goal after layer 0", at_goal, 0.1, upper=True, is_share=False),
-        Check("smallest effect at the fork after layer 0", at_fork, 0.8, is_share=False),
+        Check(
+            "largest effect of patching the goal after layer 0",
+            at_goal,
+            0.1,
+            upper=True,
+            is_share=False,
+        ),
+        Check("smallest effect of patching the fork after layer 0", at_fork, 0.8, is_share=False),
     ]
 
 
@@ -46,7 +52,7 @@ def changed_edge_carries_effect(planner: Planner, n: int) -> list[Check]:
     changed_edge = pairs.clean.edge_index == pairs.clean.edge_index[changed_token][:, None]
     edit = Edit(Site("resid_post", 0, changed_edge), pairs.clean)
     effect = pairs.effect(pairs.recovered(intervene(planner, pairs.corrupted, edit)))
-    return [Check("effect at the changed edge, layer 1", effect, 0.8, is_share=False)]
+    return [Check("effect of patching the changed edge after layer 0", effect, 0.8, is_share=False)]
 
 
 def layer_4_moves_effect(planner: Planner, n: int) -> list[Check]:
@@ -55,7 +61,8 @@ def layer_4_moves_effect(planner: Planner, n: int) -> list[Check]:
     edits = [Edit(Site("resid_post", layer, pairs.clean.path), pairs.clean) for layer in (3, 4)]
     before, after = (pairs.recovered(intervene(planner, pairs.corrupted, edit)) for edit in edits)
     effect = pairs.effect(after - before)
-    return [Check("effect that layer 4 adds at the path positions", effect, 0.25, is_share=False)]
+    name = "rise over layer 4 in the effect of patching the path positions"
+    return [Check(name, effect, 0.25, is_share=False)]
 
 
 TO_FORK = Test("Does the effect move to the fork?", goal_moves_to_fork, Known("plain", "late"))

@@ -34,8 +34,9 @@ def self_attention(
 
 def reached_positions_attend_to_themselves(planner: Planner, n: int) -> list[Check]:
     batch = planner.encode(long_problems(planner, n))
+    best = {k: best_head(self_attention(planner, batch, k)) for k in LAYERS}
     return [
-        Check(f"self-attention in layer {k}", best_head(self_attention(planner, batch, k)), 0.5)
+        Check(f"layer {k}'s attention from its position to itself", best[k], 0.5, is_share=False)
         for k in LAYERS
     ]
 
@@ -48,7 +49,7 @@ def self_attention_matters(planner: Planner, n: int) -> list[Check]:
         last = batch.at(batch.last)
         knockout = Edit(Site("pattern", k, last[:, :, None] & last[:, None, :]), "zero")
         before, after = (intervene(planner, batch, edits).argmax(-1) for edits in ([], [knockout]))
-        name = f"answers changed without self-attention in layer {k}"
+        name = f"answers that change when that position cannot attend to itself in layer {k}"
         checks.append(Check(name, estimate(before != after), 0.25))
     return checks
 
@@ -82,8 +83,8 @@ def some_mlp_decides(planner: Planner, n: int) -> list[Check]:
             rises = rises_from_mlps(planner, *runs, k)
             mlp = rises.index(max(rises))
             control = rises_from_mlps(untrained, runs[0][few], runs[1][few], k)[mlp]
-            name = f"rise in layer {k}'s self-attention from MLP {mlp}"
-            checks.append(Check(name, rises[mlp], 0.25, control=control))
+            name = f"rise in layer {k}'s self-attention, given MLP {mlp}'s output at a stop"
+            checks.append(Check(name, rises[mlp], 0.25, control=control, is_share=False))
     return checks
 
 
@@ -93,7 +94,8 @@ def mlp_0_ends_the_path(planner: Planner, n: int) -> list[Check]:
     patch = Edit(Site("mlp_out", 0, stops.at(stops.last)), stops)
     went_on = planner.encoder.goes_on(intervene(planner, goes_on).argmax(-1))
     ends = ~planner.encoder.goes_on(intervene(planner, goes_on, patch).argmax(-1))
-    return [Check("share of paths that MLP 0's output ends", estimate(went_on & ends), 0.8)]
+    name = "paths that end early when given MLP 0's output from a run that has reached its goal"
+    return [Check(name, estimate(went_on & ends), 0.8)]
 
 
 C5A = Claim(

@@ -29,7 +29,7 @@ class Check:
     upper: bool = False
     control: Estimate = UNDEFINED
     beat_control: bool = True  # not where the claim is of what a control does too
-    is_share: bool = True  # shares are shown as percentages; effects are not
+    is_share: bool = True  # shares of graphs are shown as percentages; effects and attention not
 
     def progress(self, value: float) -> float:
         """1 or more if `value` passes, and 0.5 or more if it comes half way from the control."""
