@@ -243,7 +243,8 @@ finding(
     f"In its first layers, the tree model looks at {listed(targets)}, in that order. They get "
     f"{listed(trees_give)} of the start node's attention. The cycle model's best heads give "
     f"{listed(cycles_give)} to the goal and the edges back from it. The shipped models were "
-    "selected for this attention."
+    "selected for this attention. (The claims' tests average over the path's later steps too, so "
+    "their values differ a little.)"
 )
 
 # %% [markdown]

@@ -318,8 +318,9 @@ caption = (
 described(fig, caption, headline=True)
 
 # %% [markdown] tags=["report"]
-# A test makes one or more *checks*: measurements that must reach a threshold. The table shows the
-# weakest. A claim is *supported* if all pass, and *partly* supported if most pass or all come half
+# A test makes one or more *checks*: measurements whose whole interval must reach a threshold. The
+# table shows the weakest.
+# A claim is *supported* if all pass, and *partly* supported if most pass or all come half
 # way. It is *inconclusive* if the ends of an interval give different verdicts. The control is most
 # often an untrained model. A star marks a test that was tried on hand-built models, whose circuit
 # is known. Trust the others less.
@@ -337,7 +338,7 @@ def evidence(test, checks):
     weakest, passed = min(checks, key=Check.at_worst), sum(c.at_worst() >= 1 for c in checks)
     if len(checks) == 1:
         return str(weakest)
-    return f"checks passed: {passed} of {len(checks)}. The weakest is {weakest}"
+    return f"{passed} of {len(checks)} checks pass. The weakest: {weakest}"
 
 
 def row(result):

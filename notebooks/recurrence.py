@@ -158,9 +158,8 @@ scores_by_recipe(runs.astype(object))
 # %% [markdown]
 # ## Which claims hold
 #
-# A sweep runs [claims](claims.ipynb) on each model. Some stored runs were judged by an earlier
-# version of its tests, and those verdicts do not compare with today's. So we count only the runs
-# that today's tests judged.
+# A sweep runs [claims](claims.ipynb) on each model. Verdicts from different versions of its tests
+# do not compare, so we count only the runs whose `claims_version` is 2.
 
 
 # %% tags=["report"]
@@ -184,14 +183,18 @@ def verdicts_by_recipe(judged):
 
 judged = runs[claims_versions(runs) == 2]
 if len(judged):
-    text = f"Today's tests of the paper's claims judged {len(judged)} of these {len(runs)} runs"
-    display(Markdown(f"{text}, on {judged['n'].min()} graphs each:"), verdicts_by_recipe(judged))
+    text = (
+        f"The paper's claims were tested on {len(judged)} of the {len(runs)} runs, "
+        f"with {judged['n'].min()} graphs each. A cell counts the runs that got each verdict."
+    )
+    display(Markdown(text), verdicts_by_recipe(judged))
 else:
-    display(Markdown("Today's tests of the paper's claims have judged none of these runs."))
+    display(Markdown("That shows where the runs look, and not whether they use what they see."))
 
 # %% [markdown] tags=["report"]
 # ## Without growth
-#
+
+# %% [markdown]
 # Attention and the claims' tests both assume that an edge is kept on its own tokens. The circuit
 # finder does not, so it can see a search that they miss. We run it with the goal changed, on the
 # longest pair of bare chains that each model solves. The sweep's weights are not kept, so by
@@ -258,7 +261,24 @@ def draw_searches(records):
     return fig
 
 
+def first_step_back(record):
+    """The first layer that reads the edge into the goal, in words."""
+    layers = [layer for layer, read in chain_circuits.steps_back(record).items() if 1 in read]
+    return f"layer {layers[0]}" if layers else "no layer"
+
+
 if searching := {name: record for name, record in compared.items() if record["messages"]}:
+    firsts = "; ".join(f"{name}, {first_step_back(record)}" for name, record in searching.items())
+    moved = sum(chain_circuits.share_shifted(record) > 0.5 for record in searching.values())
+    text = (
+        f"**Each model first reads the edge into the goal in this layer:** {firsts}. Of these "
+        f"{len(searching)}, {moved} mostly read an edge from a token of the *next* edge in the "
+        "list, where the attention above would miss it. So we use the circuit finder, on the "
+        "longest two equal chains that each model solves."
+    )
+    if table == "shipped":
+        text += " The runs without growth are stored, and the notebook says how to remake them."
+    display(Markdown(text))
     caption = (
         "How much each model's answer depends on a layer (down) reading an edge of the path "
         "(across). The paper's search is a diagonal from layer 1. Growth and sinusoids are dropped "
@@ -309,7 +329,8 @@ recipe = runs["recipe"].iloc[0]
 seeds, tested = (group[group["recipe"] == recipe] for group in (runs, judged))
 text = (
     f"In stored runs, **{seeds['as in the paper'].sum()} of {len(seeds)}** seeds of the {recipe} "
-    "look where the paper says in layers 0 to 2: at the goal, and then an edge further back each."
+    "look where the paper says: at the goal in layer 0, and one edge further back in each of "
+    "layers 1 and 2."
 )
 if len(tested):
     claims = ["C1", "C2"] if tested["notebook"].iloc[0] == "train-trees" else ["C10"]
@@ -319,9 +340,15 @@ if records:
     steps = [chain_circuits.steps_back(record) for record in records.values()]
     backward = sum(any(1 in read for read in by_layer.values()) for by_layer in steps)
     same_layers = sum((by_layer.get(1), by_layer.get(2)) == ([1], [2]) for by_layer in steps)
-    which = "trained without our recipe's growth" if table == "shipped" else "of this sweep"
+    which = f"Of this sweep's {len(records)} tree models"
+    if table == "shipped":
+        which = (
+            "Our recipe *grows* a model, by adding a layer at a time as it trains. Of "
+            f"{len(records)} tree models trained with all their layers from the start"
+        )
+    words = {0: "none", len(records): "all"}
     text += (
-        f" Of {len(records)} tree models {which}, **{backward}** read the edge into the goal, and "
-        f"**{same_layers}** take the paper's two steps in the paper's layers."
+        f" {which}, **{words.get(backward, backward)}** read the edge into the goal, and "
+        f"**{words.get(same_layers, same_layers)}** take the paper's two steps in layers 1 and 2."
     )
 finding(text)
