@@ -183,17 +183,19 @@ fig
 # ## Many changed edges
 #
 # `change_edge` gives one edge of the path a new source. It picks that edge at random, so at layer 0
-# the effect is shared among the edges' roles. [rival-routes](rival-routes.ipynb) changes edges for
-# the cycle model.
+# the effect is shared among the edges' roles.
 
 # %% tags=["report"]
-edge_pairs = population(tree_model, change_edge, "deep", n)
-fig, widest = draw_effects({"the tree model": role_effects(tree_model, edge_pairs)})
+edge_effects = {
+    "the tree model": role_effects(tree_model, population(tree_model, change_edge, "deep", n)),
+    "the cycle model": role_effects(cycle_model, population(cycle_model, change_edge, "scc", n)),
+}
+fig, widest = draw_effects(edge_effects)
 described(
     fig,
-    f"Figure 4's change of one edge, on {n:,} pairs of trees. The edge is anywhere on the path, so "
-    "the effect begins spread over the edges. Where an edge's column fades, the model has read "
-    f"that edge. No 95% interval is wider than {widest:.2f}.",
+    f"Figure 4's change of one edge, on {n:,} pairs for each model. The edge is anywhere on the "
+    "path, so the effect begins spread over the edges. Where an edge's column fades, the model has "
+    f"read that edge. No 95% interval is wider than {widest:.2f}.",
 )
 
 # %% [markdown]
