@@ -186,16 +186,17 @@ fig
 # the effect is shared among the edges' roles.
 
 # %% tags=["report"]
-edge_effects = {
-    "the tree model": role_effects(tree_model, population(tree_model, change_edge, "deep", n)),
-    "the cycle model": role_effects(cycle_model, population(cycle_model, change_edge, "scc", n)),
-}
+rewired_trees = population(tree_model, change_edge, "deep", n)
+edge_effects = {"the tree model": role_effects(tree_model, rewired_trees)}
+rewired_cycles = population(cycle_model, change_edge, "scc", max(8, n // 4))  # these are slower
+edge_effects["the cycle model"] = role_effects(cycle_model, rewired_cycles)
 fig, widest = draw_effects(edge_effects)
 described(
     fig,
-    f"Figure 4's change of one edge, on {n:,} pairs for each model. The edge is anywhere on the "
-    "path, so the effect begins spread over the edges. Where an edge's column fades, the model has "
-    f"read that edge. No 95% interval is wider than {widest:.2f}.",
+    f"Figure 4's change of one edge, on {n:,} pairs of trees and {len(rewired_cycles):,} with "
+    "cycles. The edge is anywhere on the path, so the effect begins spread over the edges. Where "
+    "an edge's column fades, the model has read that edge. "
+    f"No 95% interval is wider than {widest:.2f}.",
 )
 
 # %% [markdown]

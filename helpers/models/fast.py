@@ -59,6 +59,7 @@ class Fast:
     def __init__(self, net: Transformer, rows: int) -> None:
         self.net, self.rows, self.layers = net, rows, net.config.layers
         self.scratch = torch.empty(0)
+        self.in_scratch: tuple[object, range] = None, range(0)  # whose past it holds, by layer
         self.own: OrderedDict[Key, Past] = OrderedDict()
         self.past_index = {
             f"blocks.{layer}.{name}": 2 * layer + kind
@@ -168,6 +169,7 @@ class Fast:
         """Each use overwrites the last. Fresh memory of this size would cost more than the run."""
         config = self.net.config
         shape = 2 * self.layers, rows, config.heads, positions, config.d_head
+        self.in_scratch = None, range(0)
         if len(self.scratch) < math.prod(shape):
             self.scratch = torch.empty(2 * math.prod(shape))  # pages cost nothing until used
         return self.scratch[: math.prod(shape)].view(shape)
@@ -179,7 +181,7 @@ class Fast:
 
     def _store(self, positions: int) -> tuple[OrderedDict[Key, Past], float]:
         """With its size. A batch too large to keep would push others out, so it has its own."""
-        each = self._room(1, positions).nbytes
+        each = 4 * 2 * self.layers * self.net.config.heads * self.net.config.d_head * positions
         fits = self.rows * each <= self.allowance
         return (_kept, self.allowance) if fits else (self.own, min(2 * ROWS * each, self.allowance))
 
@@ -195,6 +197,11 @@ class Fast:
     def _edge_lists(self, chunk: Chunk, layers: range) -> Past:
         """The keys and values before the window, with room for its own. Each list is run once."""
         batch, listed, keys = chunk.batch, slice(0, chunk.batch.list_end), self._keys(chunk.batch)
+        whose, (held, held_layers) = (keys, chunk.window), self.in_scratch
+        if held == whose and set(layers) <= set(held_layers):  # a run writes only in its window
+            past, self.in_scratch = self._room(len(batch), len(batch.index)), (held, held_layers)
+            return past
+
         store, _ = self._store(listed.stop)
         found = {key: store[key] for key in keys if len(store.get(key, ())) >= 2 * layers.stop}
         for key in found:
@@ -218,6 +225,7 @@ class Fast:
         )
         for key, place in zip(keys, past[needed, :, :, : chunk.begin].unbind(1), strict=True):
             place.copy_(found[key][needed, :, : chunk.begin])
+        self.in_scratch = whose, layers
         return past
 
     def generate(

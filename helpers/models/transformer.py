@@ -125,7 +125,7 @@ class Linear(nn.Linear):
     def forward(self, x: Float[Tensor, "*batch width"], gelu: str = "") -> Tensor:
         """`gelu` follows it with a GELU, whose approximation it names: `none` or `tanh`."""
         plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if ONEDNN and not torch.is_grad_enabled() and plain_fp32 and x.numel() >= 64 * 128:
+        if ONEDNN and not torch.is_grad_enabled() and plain_fp32 and x.numel() >= 256 * 128:
             linear = torch.ops.mkldnn._linear_pointwise
             return linear(x, self.weight, self.bias, "gelu" if gelu else "none", [], gelu)
         x = super().forward(x)
@@ -170,8 +170,14 @@ class Block(nn.Module):
             z = tap("attn.hook_pattern", scores.add_(bias[:, :, skip:]).softmax(-1)) @ v
         z = tap("attn.hook_z", z.transpose(1, 2))
         x = x[:, skip:] + tap("hook_attn_out", self.attn["o"](z.flatten(2)))
-        hidden = self.mlp["in"](self.ln2(tap("ln2.hook_in", x)), gelu=self.gelu)
-        return tap("hook_resid_post", x + tap("hook_mlp_out", self.mlp["out"](hidden)))
+        return tap("hook_resid_post", x + tap("hook_mlp_out", self._mlp(tap("ln2.hook_in", x))))
+
+    def _mlp(self, x: Resid) -> Resid:
+        out = self.mlp["out"]
+        assert isinstance(out, Linear)
+        if not (torch.is_grad_enabled() or out.weight[0].any() or out.weight.any()):
+            return out.bias.expand_as(x)  # most of a hand-built model's MLPs write nothing
+        return out(self.mlp["in"](self.ln2(x), gelu=self.gelu))
 
 
 class Transformer(nn.Module):

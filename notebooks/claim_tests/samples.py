@@ -1,6 +1,7 @@
 """The problems that the tests share, and how a first step is scored."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 import torch
 from jaxtyping import Bool, Float
@@ -15,6 +16,7 @@ from helpers.tasks.problems import Problem
 MOST = 250  # graphs for a test that reruns whole prompts many times, whatever n is
 
 
+@lru_cache(maxsize=16)
 def long_problems(
     planner: Planner, n: int, shortest: int = 4, order: str = "shuffled", seed: int = 0
 ) -> list[Problem]:
