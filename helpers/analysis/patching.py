@@ -17,7 +17,6 @@ from helpers.analysis.sites import HEAD_SITES, Edit, Site, as_mask
 from helpers.arguments import Flag, MaybeWhole, checked, choose
 from helpers.limits import require_memory
 from helpers.models.batches import Mask
-from helpers.models.fast import Fast
 from helpers.models.planner import Planner, Posed
 from helpers.models.reference import LOGITS, Chunk, Seen
 from helpers.tasks.problems import Path, Problem
@@ -244,14 +243,7 @@ def _patched(
     differs = (donor[site.hook] != own[site.hook]).movedim(site.position_axis, 1)
     differs = differs.flatten(2).any(2).cpu() & chunk.batch.real[:, chunk.window]
     changed = cells[..., chunk.window] & differs[:, None]
-    # Patching all that differs in the stream gives the donor's own run.
-    whole = (changed == differs[:, None]).all(2) & (
-        site.name == "resid_pre" and isinstance(engine.reader, Fast)
-    )
-    logits = torch.where(
-        whole[..., None], donor[LOGITS].float().cpu().gather(1, steps)[:, None], logits
-    )
-    row, cell = (changed.any(2) & ~whole).nonzero().T  # a job for each
+    row, cell = changed.any(2).nonzero().T  # a job for each
     if not len(row):
         return logits
 
