@@ -1,6 +1,15 @@
+import gc
+import sys
+
 import pytest
 
 import helpers
+
+sys.modules.setdefault("rfc3987_syntax", None)  # as in `helpers.cli`
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage walks through all of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,8 @@ def test_every_notebook_is_listed():
     assert {path.stem for path in files.ROOT.glob("notebooks/*.py")} == set(notebooks.EVERY)
 
 
-def test_every_notebook_runs_on_smoke(tmp_path):
+def test_every_notebook_runs_on_smoke(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # other tests have the other cores
     arguments = [COMMAND, "reproduce", "--preset", "smoke", "--out", "out"]
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
