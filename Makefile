@@ -3,8 +3,9 @@ VENV ?= .venv
 OUT ?= results
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-# As for the notebooks' kernels: see helpers/running/kernels.py.
-KEEP_FREED_MEMORY := MALLOC_TRIM_THRESHOLD_=536870912 MALLOC_MMAP_THRESHOLD_=33554432
+# glibc keeps freed memory for the next tensor, as in helpers/running/kernels.py.
+export MALLOC_TRIM_THRESHOLD_ ?= 536870912
+export MALLOC_MMAP_THRESHOLD_ ?= 33554432
 
 .DEFAULT_GOAL := help
 .PHONY: help setup figures reproduce language sweep bench lab test test-language test-browser lint notebooks colab pins
@@ -41,7 +42,7 @@ lab: $(READY) ## open the notebooks in JupyterLab
 	$(BIN)/jupyter lab notebooks
 
 test: $(READY) ## unit tests, and every notebook on the smoke preset
-	OMP_NUM_THREADS=1 $(KEEP_FREED_MEMORY) $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 test-language: $(READY) ## check the shipped adapter on GPT-2, which it downloads
 	$(BIN)/pytest -m language tests/test_gpt2.py
