@@ -119,9 +119,8 @@ calibration
 #
 # An untrained model's answer hardly depends on the goal, so there is no effect to explain.
 
+
 # %%
-
-
 def circuit_of(planner, count):
     """The circuit for a change of goal. If the finder refuses, we print why, and give None."""
     try:
