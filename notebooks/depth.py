@@ -13,7 +13,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
 # %% [markdown]
-# # How far can six layers search?
+# # How far can a transformer search?
 #
 # At one edge a layer, six layers could go back only a few edges from the goal. Here we measure how
 # far each model gets, and find how the farthest does it. The [glossary](../docs/glossary.md)
@@ -37,27 +37,27 @@ from IPython.display import Markdown, display
 
 import helpers
 from helpers import drawing, files
+from helpers.analysis.lookahead import LADDER, reach_by_loops
 from helpers.analysis.tracing import ENDS, OTHER_EDGES, QUERY, trace_search, two_arms
 from helpers.drawing.lookahead import accuracy_points
 from helpers.models import handbuilt_controls
+from helpers.models.looped_planner import LoopedPlanner
 from helpers.running.findings import described, finding
+from helpers.tasks.queries import FARTHEST
 
 # %%
-models = {
-    "the tree model": helpers.load(trees),
-    "the cycle model": helpers.load(scc),
-    "the graphs model": helpers.load(graphs),
-}
-graphs_model = models["the graphs model"]
+graphs_model = helpers.load(graphs)
+is_looped = isinstance(graphs_model, LoopedPlanner)
+count = max(2, n // 10)
 
 # %% [markdown] tags=["report"]
-# The **graphs model** has six layers like the others, and is trained on graphs of up to 41 nodes.
+# The **graphs model** has a first block, one block that it runs again and again, and a last block.
 # The **lookahead** is the number of edges from the deciding fork to the goal. We measure it on
 # graphs whose shape tells nothing, with the edges shuffled. *Two arms* are equal chains, one of
 # which ends at the goal. *Rival routes* both lead to the goal, and one is an edge longer.
 
 # %% [markdown]
-# ## How far
+# ## More loops, more reach
 #
 # This is how to ask for two arms with a given lookahead:
 
@@ -66,15 +66,65 @@ graphs_model = models["the graphs model"]
 print(problem, "is answered with", graphs_model.solve(problem)[0])
 
 # %% [markdown]
-# `helpers.lookahead` scores the lengths that a model has room for; past 8 we ask for every other
-# one. The rival routes are `closed` by an edge from the goal back to the start, which makes the two
-# branches equally large. The tree model cannot take those. A model's **reach** is the longest
-# lookahead up to which it is 90% right.
+# A model's **reach** is the longest lookahead at which it is 90% right, and `load(..., loops=k)`
+# sets how long it thinks. Long arms take minutes to score, so the shipped model's figures are read
+# from a stored run of `scripts/score_graphs.py`, which names the weights that it scored.
 
 # %%
+stored = files.read_record(files.ROOT / "data" / "graphs.json")
+is_shipped = graphs_model.path is not None and files.sha256(graphs_model.path) == stored["sha256"]
+if is_shipped:
+    by_loops = pd.DataFrame(stored["loops"])
+elif is_looped:
+    by_loops = reach_by_loops(graphs_model, count)
+if is_looped:
+    passed = by_loops["distance"].where(by_loops["accuracy"] >= 0.9)
+    law = passed.groupby(by_loops["loops"]).max().dropna().astype(int)
+    display(law.to_frame("reach").T)
+
+
+# %%
+def draw_law(law, most_loops):
+    """Reach against loops, between what single steps and what doubling would give."""
+    fig, ax = drawing.figure(size=(7, 4))
+    loops, top = range(1, most_loops + 1), 1.5 * LADDER[-1]
+    ax.plot(loops, [2 ** (k + 1) for k in loops], "k--", lw=1, label="doubling in each layer")
+    ax.plot(loops, [k + 2 for k in loops], "k:", lw=1, label="one edge a layer")
+    ax.axhspan(0, FARTHEST, color="0.92", zorder=0, label=f"lookaheads trained on: to {FARTHEST}")
+    ax.axvline(most_loops, color="0.5", ls="-.", lw=1, label="most loops trained with")
+    ax.axhline(LADDER[-1], color="0.5", lw=1, label="longest arms that 256 nodes allow")
+    labels = {"xlabel": "loops", "ylabel": "longest lookahead at 90% (edges)", "yscale": "log"}
+    drawing.curves(ax, {"the graphs model": law.to_dict()}, ylim=(1.5, top), **labels)
+    ax.set_yticks(ticks := [2**k for k in range(1, 8)], ticks)
+    ax.set_yticks([], minor=True)
+    return fig
+
+
+# %% tags=["report"]
+if is_looped:
+    caption = (
+        "The longest pair of arms on which the graphs model writes 90% of whole paths, for each "
+        f"number of loops ({by_loops['n'].min()} graphs at each length tried). The first and last "
+        "blocks count as layers too."
+    )
+    figure = draw_law(law, graphs_model.loops).save(out, "lookahead")
+    display(described(figure, caption, headline=True))
+
+# %% [markdown]
+# ## Six layers each
+#
+# With four loops the graphs model has six layers, as the others do. `helpers.lookahead` scores the
+# lengths that a model has room for. The rival routes are `closed` by an edge from the goal back to
+# the start, which makes the two branches equally large. The tree model cannot take those.
+
+# %%
+models = {
+    "the tree model": helpers.load(trees),
+    "the cycle model": helpers.load(scc),
+    "the graphs model": helpers.load(graphs, loops=4) if is_looped else graphs_model,
+}
 KINDS = {"2 arms": "two arms", "rival routes, closed": "rival routes"}
-LENGTHS = [*range(1, 9), *range(10, 33, 2)]
-count = max(2, n // 10)
+LENGTHS = [*range(1, 9), 12, 16]
 scores = {
     name: helpers.lookahead(planner, count, graphs=KINDS, orders="shuffled", distances=LENGTHS)
     for name, planner in models.items()
@@ -82,18 +132,32 @@ scores = {
 reach = pd.DataFrame({name: score.reach()["shuffled"] for name, score in scores.items()})
 reach.astype("Int64").astype(object).fillna("").rename_axis("reach")
 
-# %% [markdown]
-# Some scores are too slow to make here: GPT-2's (`make language`), and two larger tests of the
-# shipped graphs model (`scripts/score_graphs.py`). Their files name the weights that were scored.
 
 # %%
+def draw_accuracy(ax, table, title):
+    """A line for each kind of graph in a lookahead's table."""
+    kinds = table.groupby("graphs", sort=False)
+    series = {KINDS[kind]: accuracy_points(rows) for kind, rows in kinds}
+    ax.axhline(0.5, color="grey", linestyle=":", label="a guess at the fork")
+    labels = {"xlabel": "edges from fork to goal", "ylabel": "whole path right"}
+    drawing.curves(ax, series, title=title, ylim=(0, 1.04), **labels)
+    ax.yaxis.set_major_formatter("{x:.0%}")
+    ax.label_outer()
+
+
+# %% tags=["report"]
 gpt2 = files.read_record(files.ROOT / "data" / "language.json")
-stored = files.read_record(files.ROOT / "data" / "graphs.json")
-is_shipped = graphs_model.path is not None and files.sha256(graphs_model.path) == stored["sha256"]
-print("GPT-2's adapter has the SHA-256", gpt2["sha256"])
-print(f"The stored tests {'are' if is_shipped else 'are not'} of this graphs model.")
-farthest = pd.DataFrame(stored["lookahead"])
-farthest if is_shipped else None
+tables = {name: score.table for name, score in scores.items()}
+tables["GPT-2, tuned in English"] = pd.DataFrame(gpt2["lookahead"])
+fig, axes = drawing.figure(1, 4, (11, 3), sharey=True)
+for ax, (name, table) in zip(axes, tables.items(), strict=True):
+    draw_accuracy(ax, table, name)
+described(
+    fig,
+    "Accuracy as the goal gets farther from the fork, with 95% intervals. The small models have "
+    "six layers each, which for the graphs model is four loops. GPT-2's curve is from a stored run "
+    'of "make language".',
+)
 
 # %% [markdown]
 # ## How it gets there
@@ -145,40 +209,6 @@ rows = {
 }
 pd.DataFrame(rows).T
 
-
-# %%
-def draw_accuracy(ax, table, title):
-    """A line for each kind of graph in a lookahead's table."""
-    kinds = table.groupby("graphs", sort=False)
-    series = {KINDS[kind]: accuracy_points(rows) for kind, rows in kinds}
-    ax.axhline(0.5, color="grey", linestyle=":", label="a guess at the fork")
-    labels = {"xlabel": "edges from the fork to the goal", "ylabel": "whole path right"}
-    drawing.curves(ax, series, title=title, ylim=(0, 1.04), **labels)
-    ax.yaxis.set_major_formatter("{x:.0%}")
-
-
-# %% tags=["report"]
-trace = traces.get("the graphs model")
-fig, (left, right) = drawing.figure(1, 2, (10, 3.3))
-draw_accuracy(left, scores["the graphs model"].table, "how far the graphs model searches")
-known = (
-    {f"the model, from the {end}": edges for end, edges in trace.edges_known().items()}
-    if trace
-    else {}
-)
-layers = range(graphs_model.config.layers)
-right.plot(layers, layers, color="grey", linestyle=":", label="a search of one edge a layer")
-drawing.curves(right, known, title="how it gets there", xlabel="after layer", ylabel="edges known")
-right.locator_params("y", integer=True)
-described(
-    fig.save(out, "lookahead"),
-    f"Left: accuracy as the goal gets farther from the fork ({count} graphs a point). Two arms are "
-    "equal chains; rival routes both reach the goal, and differ by one edge. Right: how many edges "
-    "of the path have reached the tokens that choose the step, found by patching. Bands are 95% "
-    "intervals.",
-    headline=True,
-)
-
 # %% [markdown] tags=["report"]
 # To see how it gets there, we change one edge of the path so that the other step becomes right. We
 # then patch tokens from the unchanged run. Where that brings back the old step, they **know** the
@@ -186,29 +216,16 @@ described(
 # model is **merging paths**: the edges join up into stretches, which the query can read at once.
 
 # %% tags=["report"]
-if trace:
+if trace := traces.get("the graphs model"):
     maps = {
         "the query's tokens": trace.effects(QUERY),
         "the other edges' tokens": trace.effects(OTHER_EDGES),
     }
     caption = (
-        "Which tokens of the graphs model know each edge of the path (across), after each layer "
-        f"(down), on {len(trace.gap)} graphs."
+        "Which tokens of the graphs model know each edge of the path (across), after each of six "
+        f"layers (down), on {len(trace.gap)} graphs."
     )
     display(described(drawing.heatmaps(maps, "effect of patching"), caption))
-
-# %% tags=["report"]
-tables = {name: scores[name].table for name in ("the tree model", "the cycle model")}
-tables["GPT-2, tuned in English"] = pd.DataFrame(gpt2["lookahead"])
-fig, axes = drawing.figure(1, 3, (11, 3), sharey=True)
-for ax, (name, table) in zip(axes, tables.items(), strict=True):
-    draw_accuracy(ax, table, name)
-    ax.label_outer()
-described(
-    fig,
-    "The lookahead of the other models, as far as their size or training goes. GPT-2's curve is "
-    'from a stored run of "make language".',
-)
 
 # %% [markdown]
 # ## The answer
@@ -220,36 +237,34 @@ HOW = {
     "unclear": "neither plainly an edge at a time nor plainly by joining edges up",
 }
 if is_shipped:
-    worst = farthest.loc[farthest["accuracy"].idxmin()]
+    arms = pd.DataFrame(stored["lookahead"]).query("graphs == '2 arms'")
+    longest = arms.loc[arms["distance"].idxmax()]
     text = (
-        f"The **graphs model**, six layers trained on larger graphs, finds a goal "
-        f"**{worst['distance']} edges** away **{worst['accuracy']:.1%}** of the time, where a "
-        "guess gets half (a stored run). "
+        f"The **graphs model** loops one block, and reaches farther each time round: "
+        f"{law[2]} edges with two loops, {law[4]} with four and {law[6]} with six. Trained on "
+        f"goals at most {FARTHEST} edges away, it finds one **{longest['distance']} edges** away "
+        f"**{longest['accuracy']:.1%}** of the time, where a guess gets half (a stored run). "
     )
 else:
     arms = reach.loc["2 arms", "the graphs model"]
-    text = f"This graphs model is 90% right up to **{arms:.0f} edges** beyond the fork. "
+    text = f"In six layers, this graphs model is 90% right up to **{arms:.0f} edges** ahead. "
 if trace:
-    total = trace.effects().sum(axis=1).iloc[-1]
+    text += f"It searches {trace.direction()}, {HOW[trace.growth()]}. "
+if is_looped:
     text += (
-        f"It searches {trace.direction()}, {HOW[trace.growth()]}. By its last layer it has taken "
-        f"in about {total:z.0f} edges, where one edge a layer would give {layers[-1]}. "
-    )
-if is_shipped:
-    text += (
-        "It was built to treat all node labels alike, by sharing weights among them, so an "
-        "ordinary transformer may search otherwise."
+        "It is a constrained transformer: all node labels share its weights, and each token may "
+        "read only certain others. An ordinary one may search otherwise."
     )
 finding(text, headline=True)
 
 # %% tags=["report"]
 if is_shipped:
     note = (
-        f"The stored run behind this section's first sentence has {worst['n']:,} graphs of two "
-        "arms in each of three edge orders. We quote the worst order, whose 95% interval is "
-        f"[{worst['low']:.1%}, {worst['high']:.1%}]. In the same run the graphs model "
-        f"wrote {stored['prosqa']['right']} of the {stored['prosqa']['n']} validation proofs "
-        "of the logic benchmark ProsQA, given their rules as an edge list and the true conclusion "
-        "as the goal. To remake both: `python scripts/score_graphs.py prosqa_valid.json`."
+        f"The stored figure at {longest['distance']} edges is for {longest['n']} shuffled graphs, "
+        f"and its 95% interval is [{longest['low']:.1%}, {longest['high']:.1%}]. In the same run "
+        f"the graphs model wrote {stored['prosqa']['right']} of the {stored['prosqa']['n']} "
+        "validation proofs of the logic benchmark ProsQA, given their rules as an edge list and "
+        "the true conclusion as the goal. To remake it: "
+        "`python scripts/score_graphs.py prosqa_valid.json`."
     )
     display(Markdown(note))

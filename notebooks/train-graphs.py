@@ -16,8 +16,9 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # # Can one model learn every kind of graph?
 #
 # The **graphs model** reads prompts as the tree model does (see [train-trees](train-trees.ipynb)),
-# and takes any directed graph of up to 41 nodes and 56 edges. The
-# [glossary](../docs/glossary.md#the-families) defines the families of graph.
+# and takes any directed or two-way graph of up to 256 nodes. It has a first block, **one block that
+# is looped**, and a last block. The [glossary](../docs/glossary.md#the-families) defines the
+# families of graph.
 
 # %% tags=["parameters"]
 preset = "shipped"  # load the shipped model; or train one: smoke, quick, full, original
@@ -48,20 +49,29 @@ from helpers.running import parameters
 parameters.check(globals(), "graphs")
 
 # %%
+from random import Random
+
+import networkx as nx
+import pandas as pd
+
+import helpers
 from helpers import drawing
 from helpers.analysis import evaluation
 from helpers.running.findings import finding
 from helpers.running.load_or_train import describe, load_or_train
+from helpers.stats import estimate
 
 # %% [markdown]
 # ## Training
 #
-# The graphs start small, and grow by an edge whenever most first steps are right. The weights are
-# **tied** across node labels, so that the model need not learn that a node's name does not matter.
-# [Training](../docs/training.md#the-graphs-task) has the recipe.
+# The weights are **tied** across node labels, so the model need not learn that a node's name does
+# not matter, and the same weights serve a graph of any size. It first sees only **arms**: equal
+# chains from the start, one of which ends at the goal. They grow whenever it gets most of them
+# right. It is given few loops, so that a search of one edge at a time would fail. Then other graphs
+# join in. [Training](../docs/training.md#the-graphs-task) has the recipe.
 #
-# By default the next cell loads a trained model. Set `preset` in the parameters above, and it calls
-# `helpers.train` instead. If the run is interrupted, run the cell again to resume it.
+# By default the next cell loads a trained model. Set `preset = "quick"` above to train your own on
+# arms, in a few minutes. If the run is interrupted, run the cell again to resume it.
 
 # %%
 planner = load_or_train("graphs", globals())
@@ -70,6 +80,17 @@ print(describe(planner))
 # %%
 log = planner.info.get("log")
 drawing.learning_curves(log) if log else None
+
+# %% [markdown]
+# ## How far ahead
+#
+# The **lookahead** is the length of the arms. The longest that we found published for a transformer
+# on edge lists is 20 (Saparov et al., arXiv:2412.04703). Ours is a more constrained model, so the
+# two are [not like for like](../docs/graphs-model.md#how-it-differs-from-other-work).
+
+# %%
+arms = {"graphs": "2 arms", "orders": "shuffled", "distances": [3, 20, 40]}
+helpers.lookahead(planner, sample_size, **arms).table
 
 # %% [markdown]
 # ## Accuracy
@@ -88,6 +109,91 @@ accuracy.astype(object).fillna("")
 
 # %%
 evaluation.recheck(planner, counts, sample_size)
+
+# %% [markdown]
+# ## Real graphs
+#
+# None of these was trained on. A networkx `Graph` is taken as two-way, and `nx.Graph(g.edges)`
+# drops its weights. The maze is a random spanning tree of a grid. In the word ladder, two words are
+# joined if they differ in one letter.
+
+
+# %%
+def maze(rows, columns, seed=0):
+    grid, rng = nx.grid_2d_graph(rows, columns), Random(seed)
+    nx.set_edge_attributes(grid, {edge: rng.random() for edge in grid.edges}, "weight")
+    return nx.minimum_spanning_tree(grid)
+
+
+def word_ladder(words):
+    def differences(one, other):
+        return sum(a != b for a, b in zip(one, other, strict=True))
+
+    return nx.Graph((a, b) for a in words for b in words if differences(a, b) == 1)
+
+
+WORDS = """cold cord card ward warm word worm work fork form farm harm hard herd held hold gold bold
+bolt boat coat cost most mist fist fish dish wish wash cash case care core corn born barn burn turn
+head heal teal tell tall tail sail soil coil cool wool wood"""
+real = {
+    "karate club": nx.karate_club_graph(),
+    "Les Misérables": nx.les_miserables_graph(),
+    "maze": maze(8, 16),
+    "word ladder": word_ladder(WORDS.split()),
+}
+real = {name: nx.Graph(graph.edges) for name, graph in real.items()}
+
+# %% [markdown]
+# We draw pairs of nodes at random, and networkx says whether each path is a shortest one. A model
+# that is not the looped one cannot take graphs so large, and they are left out.
+
+
+# %%
+def random_problems(graph, n):
+    rng = Random(0)
+    return [helpers.Problem(graph, *rng.sample(list(graph), 2)) for _ in range(n)]
+
+
+def is_right(graph, problem, path):
+    return list(path) in nx.all_shortest_paths(graph, problem.start, problem.goal)
+
+
+solved, rows = {}, {}
+for name, graph in real.items():
+    if len(graph) <= planner.largest.nodes and 2 * len(graph.edges) <= planner.largest.edges:
+        problems = random_problems(graph, sample_size)
+        solved[name] = list(zip(problems, planner.solve(problems), strict=True))
+        right = estimate([is_right(graph, *answer) for answer in solved[name]])
+        rows[name] = {"nodes": len(graph), "edges": len(graph.edges), "right": str(right)}
+pd.DataFrame(rows).T
+
+
+# %%
+def draw_path(ax, graph, problem, path, title):
+    """The model's path is blue if it is a shortest one, and red if not."""
+    is_maze = all(isinstance(node, tuple) for node in graph)
+    places = {node: node[::-1] for node in graph} if is_maze else nx.spring_layout(graph, seed=0)
+    path, colour = [n for n in path if n in graph], "#D55E00" if path.fault else "#0072B2"
+    nx.draw(graph, places, ax, node_size=12, node_color="0.5", edge_color="0.8")
+    nx.draw(nx.path_graph(path), places, ax, node_size=30, edge_color=colour, width=3)
+    for node, words in ({} if is_maze else {n: str(n) for n in path}).items():
+        ax.annotate(words, places[node], (4, 4), textcoords="offset points", size=9)
+    for node, mark, words in ((problem.start, "go", "start"), (problem.goal, "k*", "goal")):
+        ax.plot(*places[node], mark, ms=11, label=words)
+    ax.plot([], [], color=colour, lw=3, label="the model's path")
+    ax.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, frameon=False)
+    drawing.title(ax, title)
+
+
+# %% [markdown]
+# Each picture shows the pair that lies farthest apart, of those drawn.
+
+# %%
+fig, axes = drawing.figure(2, 2, (11, 8))
+for ax, (name, answers) in zip(axes.flat, solved.items(), strict=False):
+    problem, path = max(answers, key=lambda answer: len(answer[0].path))
+    draw_path(ax, real[name], problem, path, f"{name}: {'wrong' if path.fault else 'right'}")
+fig if solved else None
 
 # %% [markdown]
 # ## The answer

@@ -1,4 +1,4 @@
-"""Store the graphs model's two slowest scores in data/graphs.json, for the `depth` notebook.
+"""Store the graphs model's slow scores in data/graphs.json, for the `depth` notebook.
 
     python scripts/score_graphs.py prosqa_valid.json
 
@@ -8,12 +8,20 @@ The file is ProsQA's validation set (Hao et al., 2024), from facebookresearch/co
 import json
 import re
 import sys
+from functools import partial
 from pathlib import Path
+
+import pandas as pd
 
 import helpers
 from helpers import files
+from helpers.analysis.lookahead import reach_by_loops
+from helpers.models.looped_planner import LoopedPlanner
+from helpers.tasks.forks import star
 
 FACT = r"(\w+) is an? (\w+)\."
+N = 200  # graphs a cell
+RIVALS = ("rival routes", "rival routes, closed")
 
 
 def as_problem(question: dict[str, str]) -> helpers.Problem:
@@ -22,18 +30,42 @@ def as_problem(question: dict[str, str]) -> helpers.Problem:
     return helpers.Problem(re.findall(FACT, question["question"]), start, goal)
 
 
+def count_right(planner: LoopedPlanner, problems: list[helpers.Problem]) -> dict[str, int]:
+    right = sum(map(helpers.Problem.is_shortest, problems, planner.solve(problems)))
+    return {"right": right, "n": len(problems)}
+
+
+def lookaheads(planner: LoopedPlanner) -> pd.DataFrame:
+    shuffled = partial(helpers.lookahead, planner, orders="shuffled")
+    results = (
+        helpers.lookahead(planner, N, graphs="2 arms", distances=[20, 60]),
+        shuffled(N, graphs="2 arms", distances=120),
+        shuffled(N, graphs=["2 arms, extras", "5 arms"], distances=[8, 19]),
+        shuffled(2 * N, graphs=RIVALS, distances=[12, 16, 19]),
+    )
+    return pd.concat(result.table for result in results)
+
+
+def large_graphs(planner: LoopedPlanner) -> dict[str, dict[str, int]]:
+    sets = {name: planner.sample(name, N, nodes=128) for name in ("dag", "scc", "maze")}
+    sets["8 arms of 20"] = planner.sample(partial(star, arms=8, length=20), N, nodes=161)
+    return {name: count_right(planner, problems) for name, problems in sets.items()}
+
+
 def main(prosqa: str) -> None:
     planner = helpers.load("graphs")
-    problems = [as_problem(question) for question in json.loads(Path(prosqa).read_bytes())]
-    right = sum(map(helpers.Problem.is_shortest, problems, planner.solve(problems)))
-    farthest = helpers.lookahead(planner, 1000, graphs="2 arms", distances=20).table
-    files.write_record(
-        files.ROOT / "data" / "graphs.json",
-        sha256=files.sha256(files.ROOT / "checkpoints" / "graphs.safetensors"),
-        lookahead=farthest.to_dict("records"),
-        prosqa={"right": right, "n": len(problems)},
-    )
-    print(farthest, f"\nProsQA: {right} of {len(problems)}")
+    assert isinstance(planner, LoopedPlanner)
+    questions = json.loads(Path(prosqa).read_bytes())
+    scores = {
+        "prosqa": count_right(planner, [as_problem(question) for question in questions]),
+        "lookahead": lookaheads(planner).to_dict("records"),
+        "large": large_graphs(planner),
+        "loops": reach_by_loops(planner, N // 4).to_dict("records"),
+    }
+    sha256 = files.sha256(files.checkpoint_path("graphs"))
+    files.write_record(files.ROOT / "data" / "graphs.json", sha256=sha256, **scores)
+    for name, table in scores.items():
+        print(name, table if name == "prosqa" else pd.DataFrame(table).to_string(), sep="\n")
 
 
 if __name__ == "__main__":

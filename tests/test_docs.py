@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import helpers
 from helpers import files
 
 
@@ -55,3 +56,9 @@ def test_links_lead_somewhere():
                 titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
                 slugs = [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
                 assert heading in slugs, (page.name, path, heading)
+
+
+def test_the_graphs_models_page():
+    page = run("docs/graphs-model.md")
+    assert page["hasty"].config.layers == 4
+    assert len(page["larger"].encode(helpers.Problem(page["club"], 16, 26))) == 1

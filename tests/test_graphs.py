@@ -123,3 +123,12 @@ def test_rules_score_what_networkx_says():
                 best = [child for child in scores if scores[child] == max(scores.values())]
                 chance *= (step in best) / len(best)
             assert evaluation.rule_score(p, rule) == pytest.approx(chance)
+
+
+@pytest.mark.parametrize(("nodes", "edges"), [(2, None), (17, None), (16, 36), (128, None)])
+def test_a_maze_is_a_two_way_tree_with_any_gaps(nodes, edges):
+    for problem in helpers.sample("maze", 5, nodes=nodes, edges=edges):
+        passages = nx.Graph(problem.edges)
+        assert len(problem.edges) == 2 * len(passages.edges) == (edges or 2 * (nodes - 1))
+        assert len(passages) == nodes and nx.is_connected(passages) and nx.is_bipartite(passages)
+        assert max(degree for _, degree in passages.degree) <= 4

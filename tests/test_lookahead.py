@@ -112,9 +112,17 @@ def test_the_graphs_model_sees_further_than_sixteen_nodes_allow(graphs, kind, di
 def test_the_stored_lookahead_is_the_shipped_models_and_the_docs_quote_it(graphs):
     stored = files.read_record(files.ROOT / "data" / "graphs.json")
     assert stored["sha256"] == files.sha256(graphs.path)
-    worst = 100 * min(row["accuracy"] for row in stored["lookahead"])
-    for page in ("README.md", "docs/results.md"):
-        assert f"{worst:.1f}" in (files.ROOT / page).read_text(encoding="utf-8")
+    farthest = 100 * max(stored["lookahead"], key=lambda row: row["distance"])["accuracy"]
+    for page in ("README.md", "docs/graphs-model.md"):
+        assert f"{farthest:g}" in (files.ROOT / page).read_text(encoding="utf-8")
+
+
+def test_reach_by_loops_ends_between_a_pass_and_a_failure():
+    table = lookahead.reach_by_loops(helpers.load("graphs", loops=2), 20)
+    for _, rows in table.groupby("loops"):
+        passed = rows["accuracy"] >= 0.9
+        longest = lookahead.LADDER.index(rows["distance"][passed].max())
+        assert rows["distance"][~passed].min() == lookahead.LADDER[longest + 1]
 
 
 @pytest.mark.parametrize(("name", "length"), [("trees", 7), ("scc", 2), ("graphs", 20)])

@@ -114,8 +114,8 @@ def test_answers_come_in_the_graphs_own_labels(trees, names):
         (lambda: "0>1," * 10**6, "too many"),
         (lambda: nx.DiGraph([(0, 1)]), "helpers.Problem"),
         (lambda: helpers.Problem(nx.DiGraph(), 0, 1), "no edges"),
-        (lambda: helpers.Problem(nx.path_graph(3), 0, 2), "undirected"),
-        (lambda: helpers.Problem(nx.cycle_graph(5).edges, 1, 4), "undirected"),
+        (lambda: helpers.Problem(nx.karate_club_graph(), 0, 2), "weighted"),
+        (lambda: helpers.Problem(nx.path_graph(602), 0, 2), "counting as two"),
         (lambda: helpers.Problem(nx.DiGraph([(0, 1, {"weight": 2})]), 0, 1), "weighted"),
         (lambda: helpers.Problem(nx.path_graph(17, nx.DiGraph), 0, 2), "limit is 16.*`nodes`"),
         (lambda: helpers.Problem(((i, i + 1) for i in range(10**12)), 0, 2), "16.*`nodes`"),
@@ -326,3 +326,12 @@ def test_an_unclosed_quote_is_refused_by_its_line(rows):
 def test_a_quoted_note_may_span_lines():
     text = 'from;to;note\n"a" ;b;"one,\n""two"""\nb;c;\n'
     assert list(read_csv(io.StringIO(text)).edges) == [("a", "b"), ("b", "c")]
+
+
+@pytest.mark.parametrize("kind", [nx.Graph, nx.MultiGraph])
+def test_an_undirected_graph_is_two_way(kind):
+    graph = nx.cycle_graph(5, create_using=kind)
+    for given in (graph, graph.edges(), graph.edges(list(graph))):
+        problem = helpers.Problem(given, 1, 4)
+        assert sorted(problem.edges) == sorted(graph.to_directed().edges())
+        assert problem.path == [1, 0, 4]

@@ -1,7 +1,6 @@
 import json
 import math
 import multiprocessing
-import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +19,7 @@ from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer, causal
 from helpers.tasks.sampling import is_held_out
 from helpers.training import batches, loop, monitor, storage
-from helpers.training.batches import lesson_graphs, lessons, step_batch
+from helpers.training.batches import step_batch
 from helpers.training.optimisers import Muon
 from helpers.training.packing import EDGES
 from helpers.training.presets import DEFAULTS
@@ -377,10 +376,10 @@ def test_the_shipped_graphs_model_is_a_whole_run_of_the_full_preset():
 
 @torch.no_grad()
 def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_out():
-    recipe = make_recipe("graphs", "full")
-    planner = Planner(Transformer.random(replace(recipe.config, layers=2, width=16), 0))
-    steps = 0, recipe.main_steps - 1, recipe.main_steps, recipe.steps - 1
-    groups = [group for step in steps for group in pack(recipe, step, {"arms": 20, "rivals": 12})]
+    recipe = make_recipe("graphs", "full", nodes=41)
+    planner = Planner(Transformer.random(replace(recipe.config, layers=2, heads=2, width=16), 0))
+    reach = {"arms": 20, "rivals": 12, "corridors": 20}
+    groups = [group for step in (0, 2000, 2001) for group in pack(recipe, step, reach)]
     for group in groups:
         packed = plain_net(planner)(group.tokens, group.position_ids, group.visible())
         every, queries = dense(group, len(planner.vocab)), list(unpack(planner, group))[::5]
@@ -396,34 +395,16 @@ def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_
             torch.testing.assert_close(packed[row, columns][-1], alone, atol=1e-4, rtol=0)
 
 
-def test_the_review_lowers_the_rate_and_turns_to_the_graphs_where_errors_are_left():
-    recipe, reach = make_recipe("graphs", "full"), {"arms": 20, "rivals": 18}
-    first = recipe.main_steps
-    assert recipe.rate(first - 1) == recipe.rate(first) > 1000 * recipe.rate(recipe.steps - 1) > 0
-
-    def full_size(family, review):
-        rng = Random(0)
-        names = [name for name in lessons(rng, recipe, 2000, review) if name == family]
-        graphs = [lesson_graphs(rng, recipe, reach, name, review)(rng)[0] for name in names]
-        return sum(len(nx.DiGraph(edges)) == 41 for edges in graphs)
-
-    assert full_size("deep", review=1) > 3 * full_size("deep", review=0) > 0
-    for family in ("twin", "scc"):
-        assert full_size(family, review=2) > 2 * full_size(family, review=1) > 0
-
-
 @pytest.mark.parametrize("steps", [1, 2, 3, 30, None])
-def test_each_review_starts_at_its_own_rate_and_falls_evenly(steps):
-    recipe = make_recipe("graphs", "full", steps=steps)
-    *main, first, second = recipe.stages
+def test_the_review_starts_at_its_own_rate_and_falls_evenly(steps):
+    recipe = make_recipe("language", "full", steps=steps)
+    *main, review = recipe.stages
     start = sum(stage.steps for stage in main)
-    for review, stage in enumerate([first, second], 1):
-        for done in range(stage.steps):
-            step = start + done
-            share = min(1 - done / stage.steps, (step + 1) / recipe.warmup)
-            assert recipe.review_at(step) == review
-            assert math.isclose(recipe.rate(step), recipe.learning_rate * stage.rate * share)
-        start += stage.steps
+    for done in range(review.steps):
+        step = start + done
+        share = min(1 - done / review.steps, (step + 1) / recipe.warmup)
+        assert recipe.review_at(step) == 1
+        assert math.isclose(recipe.rate(step), recipe.learning_rate * review.rate * share)
 
 
 def test_a_widened_model_is_the_old_one_on_the_old_graphs(scc):
@@ -440,7 +421,7 @@ def test_a_widened_model_is_the_old_one_on_the_old_graphs(scc):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, light, tied):
-    settings = {"layers": 2, "nodes": 12, "heads": 2, "width": 40, "device": "cpu"}
+    settings = {"layers": 3, "nodes": 12, "heads": 2, "width": 40, "device": "cpu"}
     if not tied:
         start = helpers.train("scc", "smoke", checkpoint=tmp_path / "start", steps=1, **settings)
         settings |= {"init": start.path, "nodes": 20}
@@ -456,7 +437,7 @@ def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, light
 
 def test_a_forked_process_trains_after_its_parent_has(tmp_path, light):
     def train(name):
-        settings = {"layers": 1, "nodes": 6, "heads": 1, "width": 12, "steps": 1, "device": "cpu"}
+        settings = {"layers": 2, "nodes": 6, "heads": 1, "width": 12, "steps": 1, "device": "cpu"}
         helpers.train("graphs", "smoke", checkpoint=tmp_path / name, **settings)
 
     usual = torch.get_num_threads()
@@ -554,10 +535,9 @@ def test_a_run_resumes_and_reloads_after_its_init_is_deleted(tmp_path):
 @pytest.mark.parametrize("own", [True, False])
 def test_a_released_run_from_a_grown_models_path_is_the_same_run(tmp_path, own):
     """It stored the path as typed, and `grow` as true. The first release had no `init_digest`."""
-    init = files.checkpoint_path("graphs")
+    init, grown = tmp_path / "grown", {"log": [{"reach": {"arms": 20, "rivals": 20}}]}
+    checkpoints.save(init, checkpoints.read_stored(files.checkpoint_path("scc")).model(), grown)
     start = checkpoints.read_stored(init)
-    if own:
-        init = shutil.copy(init, tmp_path / "mine")
     recipe = replace(make_recipe("graphs", "smoke", init=init, grow=True), init=str(init))
     notes = {"recipe": recipe.stored(), "step": recipe.steps}
     if own:

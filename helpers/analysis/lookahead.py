@@ -13,15 +13,18 @@ from typing import TYPE_CHECKING, NamedTuple
 import pandas as pd
 
 from helpers.arguments import Size, Whole, checked, choose, read
+from helpers.models.looped_planner import LoopedPlanner
 from helpers.models.planner import Planner
 from helpers.stats import proportion
 from helpers.tasks import forks
 from helpers.tasks.problems import Problem, Shape
+from helpers.tasks.queries import FARTHEST
 from helpers.tasks.sampling import ORDERS, check_count
 
 if TYPE_CHECKING:
     from helpers.drawing.canvas import Figure
 
+LADDER = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 96, 127)  # 256 nodes allow no more
 ARMS = range(2, 6)
 KINDS = (
     *(f"{k} arms{more}" for more in ("", ", extras") for k in ARMS),
@@ -131,8 +134,8 @@ def lookahead(
             them; `rival routes`; and `rival routes, closed`, in which the goal leads back to the
             start. Kinds that the model cannot take are left out.
         orders: The edge orders: `shuffled`, `backward` and `forward`.
-        distances: Only these. For rival routes, it is the length of the shorter. A language
-            model can be given longer ones than it was trained on.
+        distances: Only these. For rival routes, it is the length of the shorter. The graphs
+            model and language models take longer ones than their usual size allows.
 
     >>> result = lookahead(helpers.load("trees"), 10, graphs="2 arms", orders="shuffled")
     >>> int(result.reach().loc["2 arms", "shuffled"])
@@ -142,19 +145,18 @@ def lookahead(
     for name, chosen, known in (("graphs", graphs, KINDS), ("order", orders, ORDERS)):
         for value in chosen:
             choose(name, value, known)
-    wanted = (
-        None if distances is None else {read("distances", k, Whole) for k in _several(distances)}
-    )
-    nodes, edges = config.nodes, config.edges
-    if wanted:  # text has room for larger graphs than the model was trained on
-        nodes = min(planner.encoder.nodes, max(nodes, 2 * max(wanted) + 1))
-        edges = min(planner.encoder.edges, max(edges, 2 * max(wanted)))
-    check_count(n, edges)
+    wanted = {read("distances", k, Whole) for k in _several(distances) if k is not None}
+    fitting = {cell[:2]: cell for cell in cells(config.nodes, config.edges)}
+    if distances is not None:  # some models take larger graphs than those of their usual size
+        larger = cells(planner.largest.nodes, planner.largest.edges)
+        fitting = {cell[:2]: cell for cell in larger} | fitting
+    check_count(n, config.edges)
 
     rows = []
-    for cell in cells(nodes, edges):
-        asked_for = cell.graphs in graphs and (wanted is None or cell.distance in wanted)
+    for cell in fitting.values():
+        asked_for = cell.graphs in graphs and (distances is None or cell.distance in wanted)
         if asked_for and _takes(planner, cell):
+            nodes = max(config.nodes, len(Problem(*cell.draw(Random(0))).children))
             rows += [_score(planner, cell, order, n, nodes, seed) for order in orders]
     if not rows:
         raise ValueError(f"{planner} takes no such graphs. Choose other `graphs` or `distances`.")
@@ -163,4 +165,25 @@ def lookahead(
 
 def reach(planner: Planner, n: int = 100) -> int:
     """The longest lookahead up to which two shuffled arms are 90% right, on `n` graphs a length."""
-    return int(lookahead(planner, n, graphs="2 arms", orders="shuffled").reach().iloc[0, 0])
+    trained_on = [k for k in range(1, FARTHEST + 1) if k <= 20 or k % 10 == 0]
+    lengths = trained_on if isinstance(planner, LoopedPlanner) else None
+    result = lookahead(planner, n, graphs="2 arms", orders="shuffled", distances=lengths)
+    return int(result.reach().iloc[0, 0])
+
+
+def reach_by_loops(planner: LoopedPlanner, n: int) -> pd.DataFrame:
+    """Two shuffled arms, scored around the lookahead at which each number of `loops` falls to 90%.
+
+    Each number begins on `LADDER` where the last one ended, and goes up until it fails, or else
+    down until it passes.
+    """
+    tables, rung = [], 0
+    for loops in (k for k in range(1, planner.loops + 1) if k <= 8 or k % 2 == 0):
+        model, passed = planner.resized(loops, None, None), dict[int, bool]()
+        while 0 <= rung < len(LADDER) and rung not in passed:
+            score = lookahead(model, n, graphs="2 arms", orders="shuffled", distances=LADDER[rung])
+            tables.append(score.table.assign(loops=loops))
+            passed[rung] = tables[-1]["accuracy"].item() >= 0.9
+            rung += 1 if passed[rung] else -1
+        rung = max((rung for rung in passed if passed[rung]), default=0)
+    return pd.concat(tables, ignore_index=True)

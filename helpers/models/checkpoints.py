@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +14,11 @@ from torch import Tensor
 
 from helpers import files
 from helpers.limits import require_memory
-from helpers.models.encoders import count_nodes
+from helpers.models.encoders import count_nodes, usual_vocab
+from helpers.models.formats import EDGE_LIST
+from helpers.models.looped import Design, Looped
 from helpers.models.transformer import Config, Transformer
-from helpers.tasks.catalogue import find_task
+from helpers.tasks.catalogue import GRAPHS, find_task
 
 FORMAT = "planning-circuits"
 FIELDS = ("config", "vocab", "recipe", "seed", "commit", "step", "log", "machine")
@@ -41,7 +44,7 @@ class Damaged(ValueError):
 
 
 class Stored(NamedTuple):
-    """What a file holds, whether that is a whole model or a language model's adapter."""
+    """What a file holds: an ordinary transformer, a looped one, or a language model's adapter."""
 
     weights: dict[str, Tensor]
     info: Info
@@ -50,6 +53,20 @@ class Stored(NamedTuple):
     @property
     def is_adapter(self) -> bool:
         return "lora" in self.info.get("config", ())
+
+    @property
+    def is_looped(self) -> bool:
+        return "looped" in self.info.get("config", ())
+
+    @property
+    def is_ordinary(self) -> bool:
+        return not (self.is_adapter or self.is_looped)
+
+    def looped(self) -> Looped:
+        with torch.device("meta"):
+            net = Looped(Design(**self.info["config"]["looped"]))
+        net.load_state_dict(self.weights, assign=True)
+        return net
 
     def model(self) -> Transformer:
         """That of an unfinished run has only the layers then switched on."""
@@ -92,6 +109,20 @@ def save(
     config = net.config.stored()
     about = {"config": config, "vocab": list(vocab or net.config.encoder.vocab)}
     write(path, weights, about, notes, optimiser)
+
+
+def save_looped(
+    path: Path,
+    net: Looped,
+    nodes: int,
+    edges: int,
+    notes: Info,
+    optimiser: Mapping[str, Tensor] | None = None,
+) -> None:
+    """The same for a looped model, with the size of graph that it is expanded for by default."""
+    config = {"task": GRAPHS.name, "nodes": nodes, "edges": edges, "looped": asdict(net.design)}
+    about = {"config": config, "vocab": usual_vocab(EDGE_LIST, nodes)}
+    write(path, net.state_dict(), about, notes, optimiser)
 
 
 def write(
@@ -180,7 +211,9 @@ def _checked(tensors: dict[str, Tensor], info: Info) -> Stored:
     weights = {name: tensor.float() for name, tensor in tensors.items() if name not in state}
     stored = Stored(weights, info, {name.removeprefix(OPTIMISER): tensors[name] for name in state})
     find_task(info["config"]["task"])
-    if not stored.is_adapter:
+    if stored.is_looped:
+        stored.looped()
+    elif stored.is_ordinary:
         _build(info, weights)
     check_finite(tensors)
     about = {key: info[key] for key in ("config", "vocab")}

@@ -46,6 +46,7 @@ class Encoder(ABC):
     ending: list[int]  # the tokens that close a path
     stops: set[int]  # an answer goes no further than any of these
     lead: str  # the start of a step, if that is written before the model chooses its node
+    remedy = LARGER  # for a graph that is too large
 
     @abstractmethod
     def formatted(self, format: Format) -> "Encoder":
@@ -153,9 +154,14 @@ class NumberEncoder(Encoder):
     query_position: int
 
     def __init__(
-        self, format: Format, nodes: int, edges: int, vocab: Sequence[str] | None = None
+        self,
+        format: Format,
+        nodes: int,
+        edges: int,
+        vocab: Sequence[str] | None = None,
+        remedy: str = LARGER,
     ) -> None:
-        self.format, self.nodes, self.edges = format, nodes, edges
+        self.format, self.nodes, self.edges, self.remedy = format, nodes, edges, remedy
         self.vocab = usual_vocab(format, nodes) if vocab is None else list(vocab)
         known = sorted([*_shapes(self.vocab, format), *filter(None, self.vocab)], key=len)
         self._longest_match = re.compile("|".join([*map(re.escape, known[::-1]), r"\w+|\S"]))
@@ -207,7 +213,7 @@ class NumberEncoder(Encoder):
             if count > (limit := getattr(self, name)):
                 raise ValueError(
                     f"Too many {name}: the graph has {count} and this model's limit is {limit}, "
-                    f"passed at {name[:-1]} {limit + 1} of the list. {LARGER}"
+                    f"passed at {name[:-1]} {limit + 1} of the list. {self.remedy}"
                 )
 
     def numbering(self, problem: Problem) -> dict[Node, int]:

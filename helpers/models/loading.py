@@ -18,6 +18,7 @@ from helpers.models import checkpoints, language
 from helpers.models.encoders import NumberEncoder, count_nodes, usual_vocab
 from helpers.models.formats import EDGE_LIST, Format
 from helpers.models.handbuilt import handbuilt
+from helpers.models.looped_planner import LoopedPlanner
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
 from helpers.stats import Estimate, proportion
@@ -48,7 +49,9 @@ def load(
     task: str | None = None,
     *,
     heads: MaybeWhole = None,
+    nodes: MaybeWhole = None,
     edges: MaybeWhole = None,
+    loops: MaybeWhole = None,
     format: Format | None = None,
 ) -> Planner:
     """A planner for a shipped model, a checkpoint, or someone else's weights.
@@ -61,7 +64,10 @@ def load(
         task: What the weights were trained on: `trees` (the default), `scc` or `graphs`. With
             `language`, `source` is the name or folder of any Hugging Face causal model.
         heads: Heads a layer. The new names do not record it, so by default it is found by trial.
-        edges: The length of the edge lists trained on. By default, as many as the context holds.
+        nodes, edges: For the graphs model, the largest graph that `planner.model` is to take. For
+            someone else's, `edges` is the length of the lists trained on: by default, as many as
+            the context holds.
+        loops: How many times the graphs model runs its looped block.
         format: How its problems are written, if not as in the paper or in our English.
 
     It warns if imported weights choose their first step no better than chance.
@@ -74,6 +80,7 @@ def load(
         raise ValueError(f"format is {format!r}. Give a `helpers.Format(edge, query, step)`.")
     tokens = None if vocab is None else _read_vocab(vocab)
     stated = {"vocab": tokens, "task": task, "heads": heads, "edges": edges, "format": format}
+    stated |= {"nodes": nodes, "loops": loops}
     in_words = bool(task and find_task(task).in_words)
     if source == "handbuilt":
         return _as_stated(handbuilt(), stated)
@@ -85,6 +92,10 @@ def load(
             source = _read_pickle(path)
         elif (stored := checkpoints.read_stored(path, foreign=in_words or bool(tokens))).is_adapter:
             return _as_stated(language.load_adapter(stored, path, format), stated)
+        elif stored.is_looped:
+            size = stored.info["config"]["nodes"], stored.info["config"]["edges"]
+            as_stored = LoopedPlanner(stored.looped(), *size, stored.info, path)
+            return _as_stated(as_stored.resized(loops, nodes, edges), stated | {"loops": None})
         elif stored.info:
             return _as_stated(Planner(stored.model(), stored.info, path), stated)
         elif in_words and path.name == files.ADAPTER:  # someone else's
@@ -103,7 +114,7 @@ def load(
             f"Cannot load a {type(source).__name__}. Give a shipped model's name, a path, a state "
             "dict or a TransformerBridge."
         )
-    _warn_at_chance(planner)
+    _warn_at_chance(_as_stated(planner, {"nodes": nodes, "loops": loops}))
     return planner
 
 
@@ -117,6 +128,8 @@ def _read_vocab(vocab: Vocab) -> list[str]:
 def _as_stated(planner: Planner, stated: Mapping[str, object]) -> Planner:
     path = planner.path or "The model"
     recorded = vars(planner.config) | {"vocab": planner.vocab, "format": planner.format}
+    if stated.get("loops") is not None:
+        raise ValueError(f"{path} has no looped block, as 'graphs' has. Leave `loops` out.")
     for name, value in stated.items():
         if value is not None and value != recorded[name]:
             raise ValueError(f"{path} records that {name} is {recorded[name]}. Leave `{name}` out.")

@@ -18,7 +18,7 @@ from helpers.models.checkpoints import Info
 from helpers.models.encoders import Encoder, NumberEncoder
 from helpers.models.formats import Format
 from helpers.models.reference import Hook, Reference, Zero, in_order
-from helpers.models.transformer import Logits, Transformer, checksum
+from helpers.models.transformer import Config, Logits, Transformer, checksum
 from helpers.tasks import sampling
 from helpers.tasks.catalogue import Task, find_task
 from helpers.tasks.families import Source, find_family
@@ -35,7 +35,7 @@ Reader = Reference | fast.Fast
 SMALLER = "Run fewer rows at a time, as `for rows, part in batch.chunks()` does."
 
 
-def _has_global_hook() -> bool:
+def has_global_hook() -> bool:
     """torch has a function for this, but 2.6 does not."""
     kinds = ("forward", "forward_pre", "backward", "backward_pre")
     return any(getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
@@ -57,10 +57,15 @@ class Planner:
         path: FilePath | None = None,
         encoder: Encoder | None = None,
     ) -> None:
-        self.config, self.info, self.path, self.fast = net.config, info or {}, path, True
-        size = net.config.format, net.config.nodes, net.config.edges
-        self.encoder = encoder or NumberEncoder(*size, self.info.get("vocab"))
-        self._net = net.eval()
+        self._net, size = net.eval(), (net.config.format, net.config.nodes, net.config.edges)
+        encoder = encoder or NumberEncoder(*size, (info or {}).get("vocab"))
+        self._begin(net.config, info, path, encoder)
+
+    def _begin(
+        self, config: Config, info: Info | None, path: FilePath | None, encoder: Encoder
+    ) -> None:
+        self.config, self.info, self.path, self.fast = config, info or {}, path, True
+        self.encoder = encoder
         self._model: TransformerBridge | None = None
         self._as_loaded = self._digests()
 
@@ -78,6 +83,11 @@ class Planner:
     @property
     def format(self) -> Format:
         return self.encoder.format
+
+    @property
+    def largest(self) -> Encoder:
+        """Its `nodes` and `edges` are the most that `solve` takes."""
+        return self.encoder
 
     # The model, and the one switch between it and the fast paths.
 
@@ -131,7 +141,7 @@ class Planner:
     @property
     def is_plain(self) -> bool:
         """Whether `model` provably computes what our own forward pass does, in fp32 on the CPU."""
-        if _has_global_hook():
+        if has_global_hook():
             return False
         if self._model is not None:
             from helpers.models import bridge
@@ -147,10 +157,13 @@ class Planner:
         return self.is_plain and self._as_loaded is not None and self._as_loaded == self._digests()
 
     def _digests(self) -> tuple[str, str | None] | None:
-        if not self.info or self._net.embed.weight.is_meta:
+        if not self.info or not (weights := self._weights_digest()):
             return None
         has_file = self.path is not None and self.path.is_file()
-        return self.checksum(), files.sha256(self.path) if self.path and has_file else None
+        return weights, files.sha256(self.path) if self.path and has_file else None
+
+    def _weights_digest(self) -> str | None:
+        return None if self._net.embed.weight.is_meta else self.checksum()
 
     def reader(self, rows: int) -> Reader:
         """What one call, on so many rows, reads the model through.
@@ -173,13 +186,19 @@ class Planner:
         if isinstance(family, str):
             choose("family", family, self.task.possible_families)
         family, nodes, edges = find_family(family), choices.get("nodes"), choices.get("edges")
+        if nodes is None and family.name == "chains":  # as long as was asked for, if that fits
+            longest = 2 * max(sampling.read_lengths(choices.get("lengths")) or [0]) + 1
+            nodes = longest if self.config.nodes < longest <= self.largest.nodes else None
         if nodes is None:
-            nodes = self.config.nodes
+            sizes = range(self.config.nodes, 1, -1)  # a maze runs out of edges first
+            nodes = next((n for n in sizes if family.edge_range(n)[0] <= self.config.edges), 2)
             usual = family.edges_within(nodes, self.config.edges)
-        elif nodes > self.encoder.nodes:
-            raise ValueError(f"nodes is {nodes}, and this model's limit is {self.encoder.nodes}.")
         else:  # the paper's density, if that fits
-            usual = min(family.edge_count(nodes, None), self.encoder.edges)
+            fits = nodes <= self.encoder.nodes and family.edge_range(nodes)[0] <= self.encoder.edges
+            limit = self.encoder if fits else self.largest
+            if nodes > limit.nodes:
+                raise ValueError(f"nodes is {nodes}, and this model's limit is {limit.nodes}.")
+            usual = min(family.edge_count(nodes, None), limit.edges)
         choices |= {"nodes": nodes, "edges": usual if edges is None else edges}
         choices["labels"] = choices.get("labels") or max(nodes, self.config.nodes)
         return sampling.stream(family, **choices)
@@ -228,8 +247,8 @@ class Planner:
             if max(edge) >= limit >= len(problem.children):
                 raise ValueError(
                     f"Edge {index + 1} names the unknown node {max(edge)}: this model's limit is "
-                    f"{limit} nodes, numbered from 0. Renumber them, pass a Problem "
-                    "(it takes any labels), or train a larger model with the `nodes` parameter."
+                    f"{limit} nodes, numbered from 0. Renumber them, or pass a Problem, "
+                    f"which takes any labels. {self.encoder.remedy}"
                 )
         return problem
 
@@ -389,8 +408,10 @@ class Planner:
         target = files.checkpoint_path(path)
         files.protect_shipped(target)
         # An edited model no longer has the recipe or the curves of the run that it came from.
-        notes = self.info if self.is_as_stored else {}
-        checkpoints.save(target, self._plain_copy(), notes, vocab=self.vocab)
+        self._write(target, self.info if self.is_as_stored else {})
+
+    def _write(self, path: FilePath, notes: Info) -> None:
+        checkpoints.save(path, self._plain_copy(), notes, vocab=self.vocab)
 
     def export(self, folder: files.Location) -> None:
         """Write a Hugging Face GPT-2 and its tokenizer, with the same logits on full-size prompts.
@@ -408,7 +429,7 @@ class Planner:
         weights = {name: w.float().cpu().clone() for name, w in present.items()}
         checkpoints.check_finite(weights)
         try:
-            copy = type(self)(Transformer.holding(self.config, weights), encoder=self.encoder)
+            copy = Planner(Transformer.holding(self.config, weights), encoder=self.encoder)
         except ValueError as error:
             raise ValueError(f"This model is not of our architecture: {error}.") from None
         if not self.is_plain:

@@ -45,7 +45,7 @@ def train(task: str, preset: str = "quick", **parameters: object) -> Planner:
     path = files.checkpoint_path(options.checkpoint or default_path(task, preset, settings.seed))
     if find_task(task).in_words and path.suffix != files.SUFFIX:
         path /= files.ADAPTER
-    recipe = recipe_for(task, preset, as_begun(settings, path, options.overwrite))
+    recipe = recipe_for(task, preset, *as_begun(settings, path, options.overwrite))
     loop.run(recipe, path, options, _live_curves())
     return load(path)
 

@@ -1,8 +1,8 @@
 """The graphs on which a general model learns deep search. They grow as the model gets further.
 
-`reach` says how far it has got: for `arms`, the length of a star's arms, and for `rivals`, the
-length of the shorter of two routes. A lesson picks a size, and gives a function that draws graphs
-of that size, so that a group of them can be batched with little padding.
+`reach` says how far it has got: the length of a star's `arms`, of the shorter of two `rivals`, and
+of two-way `corridors`. A lesson picks a size, and gives a function that draws graphs of that size,
+so that a group of them can be batched with little padding.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,30 +10,32 @@ from functools import partial
 from itertools import count, islice
 from random import Random
 
-from helpers.tasks import forks
+from helpers.tasks import forks, two_way
 from helpers.tasks.families import FAMILIES
 from helpers.tasks.problems import Shape
+from helpers.tasks.queries import FARTHEST
 
 Reach = Mapping[str, int]
 Draw = Callable[[Random], Shape]
 PASS_MARK = 0.85  # the share of first steps that must be right before the graphs grow
-# Each review multiplies the lessons' usual shares by these.
-REVIEW_WEIGHTS = {
-    1: {"two arms": 0.5, "stars": 0.6, "rivals": 1.3, "deep": 2.3, "scc": 1.5},
-    2: {"two arms": 0.4, "stars": 0.35, "rivals": 0.7, "dag": 0.4, "twin": 5.5, "scc": 2.7},
-}
+LONGEST_RIVALS = 20
+USUAL_NODES = 48  # larger graphs are slow, so they have a lesson of their own
 
 
 def longest(nodes: int, edges: int) -> dict[str, int]:
     """The reach that graphs of this size allow."""
-    return {"arms": min(nodes - 1, edges) // 2, "rivals": (min(nodes, edges) - 1) // 2}
+    return {
+        "arms": min(FARTHEST, (nodes - 1) // 2, edges // 2),
+        "rivals": min(LONGEST_RIVALS, (min(nodes, edges) - 1) // 2),
+        "corridors": min(FARTHEST, nodes - 2, edges // 2 - 1),
+    }
 
 
 def exam(name: str, length: int) -> Draw:
     """The graphs that decide whether a reach is passed."""
     if name == "arms":
         return partial(forks.star, arms=2, length=length)
-    return partial(forks.rivals, length=length)
+    return partial(forks.rivals if name == "rivals" else two_way.corridor, length=length)
 
 
 def _near(rng: Random, most: int, least: int = 1) -> int:
@@ -48,8 +50,8 @@ def _two_arms(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
 
 
 def _stars(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
-    room = min(nodes - 1, edges, 3 * reach["arms"])
-    arms = min(room, rng.choice((2, 3, 3, 4, 5)))
+    room = min(nodes - 1, edges, 3 * reach["arms"], 2 * FARTHEST)
+    arms = min(room, rng.choice((2, 3, 3, 4, 5, *[8] * (room >= 24))))
     length = min(reach["arms"], room // arms)
     if arms > 2 and rng.random() < 0.4:
         return partial(forks.star, arms=arms, length=length)
@@ -84,7 +86,7 @@ def _rivals(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
     if rng.random() < 0.5:  # longer routes, with a gap that is as easy to see in proportion
         length = rng.randint(length, max(length, min(reach["arms"], 14)))
         longer_by = rng.randint(1, 1 + -(-length // reach["rivals"]))
-    length = min(length, longest(nodes, edges)["rivals"])
+    length = min(length, (min(nodes, edges) - 1) // 2)
     longer_by = min(longer_by, min(nodes, edges) - 2 * length)
     used = 2 * length + longer_by
     room = min(nodes - used, (edges - used) // 2) if length > 2 and rng.random() < 0.55 else 0
@@ -99,7 +101,7 @@ def _rivals(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
 def _from_family(name: str, rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
     """At the size of the present stars, at the paper's size, or at any size up to the stars'."""
     family, chance = FAMILIES[name], rng.random()
-    most = min(nodes, edges, 2 * reach["arms"] + 1)
+    most = min(nodes, edges, 2 * reach["arms"] + 1, USUAL_NODES)
     if chance < 0.55:
         size = most if chance < 0.33 else min(16, most)
     else:
@@ -118,37 +120,50 @@ def _dags(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
     return partial(FAMILIES["dag"].draw, nodes=size, edges=max(low, min(wanted, high, edges)))
 
 
+def _corridors(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    length = _near(rng, reach["corridors"])
+    ring = rng.random() < 0.1 and 2 * length + 4 <= edges
+    return partial(two_way.corridor, length=length, ring=ring)
+
+
+def _mazes(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    most = min(nodes, edges // 2 + 1, 2 * reach["corridors"], USUAL_NODES)
+    size = max(2, round(most * rng.random() ** 0.5))
+    fewest, open_grid = FAMILIES["maze"].edge_range(size)
+    wanted = fewest + rng.choice((0, 0, size // 8, rng.randint(0, 2 * size)))
+    return partial(two_way.maze, nodes=size, edges=min(wanted, open_grid, edges))
+
+
+def _networks(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    size = rng.randint(2, min(nodes, edges // 2 + 1, 2 * reach["corridors"], 36))
+    shortcuts = rng.randint(0, min(2 * size, edges // 2 + 1 - size))
+    return partial(two_way.network, nodes=size, shortcuts=shortcuts)
+
+
+def _large(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    most = min(nodes, edges // 2 + 1, 3 * reach["corridors"] + 8)
+    size = rng.randint(max(2, most // 2), most)
+    name = rng.choice(("scc", "dag", "maze", "maze", *["stars"] * 2 * (size > 8)))
+    if name != "stars":
+        family = FAMILIES[name]
+        return partial(family.draw, nodes=size, edges=min(edges, family.edge_count(size)))
+    arms = rng.choice((2, 2, 3))
+    length = min(reach["arms"], (size - 1) // arms)
+    return partial(forks.star, arms=arms, length=length, extras=size - 1 - arms * length)
+
+
 LESSONS: dict[str, Callable[[Random, Reach, int, int], Draw]] = {
     "two arms": _two_arms,
     "chains": _two_arms,  # the family that they are scored on
     "stars": _stars,
     "rivals": _rivals,
     "dag": _dags,
+    "corridors": _corridors,
+    "maze": _mazes,
+    "networks": _networks,
+    "large": _large,
     **{name: partial(_from_family, name) for name in ("uniform", "deep", "twin", "scc")},
 }
-
-
-def reviewed(review: int, name: str, rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
-    """A lesson of the first or second review, which go back over where the errors are left."""
-    if review == 2 and name in ("twin", "scc") and rng.random() < 0.8:
-        family, size = FAMILIES[name], min(nodes, edges)
-        most = family.edges_within(size, edges)
-        # A sparser graph has more forks that lie far from the goal.
-        fewer = rng.randint(0, max(0, most - size) // 2)
-        return partial(family.draw, nodes=size, edges=most - fewer)
-    if name == "rivals":  # shorter routes are not kept up by practice on the longest
-        reach = {**reach, "rivals": rng.randint(1 + reach["rivals"] // 3, reach["rivals"])}
-    if name in ("deep", "scc") and rng.random() < 0.5:
-        family, size = FAMILIES[name], min(nodes, edges)
-        return partial(family.draw, nodes=size, edges=family.edges_within(size, edges))
-    return LESSONS[name](rng, reach, nodes, edges)
-
-
-def lesson_orders(review: int, name: str, usual: dict[str, float]) -> dict[str, float]:
-    """The second review lists `twin` trees backward, which is the order that is learnt last."""
-    if review == 2 and name == "twin" and "backward" in usual:
-        return {"backward": 1.0}
-    return usual
 
 
 def watched_size(family: str, nodes: int, edges: int) -> tuple[int, int]:

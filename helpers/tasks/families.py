@@ -19,6 +19,7 @@ from helpers.tasks.problems import (
     distances,
 )
 from helpers.tasks.prompts import parse
+from helpers.tasks.two_way import grid, maze
 
 NO_MORE = object()
 # A user's own: a function of (rng) or (rng, nodes, edges) that returns or yields problems.
@@ -133,7 +134,7 @@ class Family:
         low, high = self.edge_range(nodes)
         high = min(high, MAX_EDGES)
         if edges is None:
-            return min(high, nodes * 3 // 2)
+            return max(low, min(high, nodes * 3 // 2))
         if not low <= edges <= high:
             allowed = low if low == high else f"{low} to {high}"
             raise ValueError(
@@ -159,6 +160,7 @@ FAMILIES = {
         Family("chains", chains, _tree_edges),
         Family("scc", scc, lambda nodes: (nodes, nodes * (nodes - 1))),
         Family("dag", dag, lambda nodes: (nodes - 1, nodes * (nodes - 1) // 2)),
+        Family("maze", maze, lambda nodes: (2 * (nodes - 1), 2 * len(grid(nodes)))),
     )
 }
 Source = str | Family | Generator | Iterable[Problem]

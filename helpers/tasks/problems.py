@@ -9,16 +9,17 @@ from numbers import Real
 from typing import Any
 
 import networkx as nx
-from networkx.classes.reportviews import EdgeView, MultiEdgeView
+from networkx.classes.reportviews import EdgeDataView, EdgeView, MultiEdgeDataView, MultiEdgeView
 
 Node = Any  # any hashable label
 Edge = tuple[Node, Node]
 Path = list[Node]
 Shape = tuple[list[Edge], Node, Node]  # edges, start and goal: a problem, before any check
 
-# Far beyond any model this code can train; it lets a huge input be refused without reading it.
-MAX_NODES, MAX_EDGES = 255, 1000
+# The most that any model takes; a huge input is refused without being read.
+MAX_NODES, MAX_EDGES = 256, 1200
 LARGER = "Use a smaller graph, or train a larger model with the `nodes` and `edges` parameters."
+UNDIRECTED = EdgeView, EdgeDataView, MultiEdgeView, MultiEdgeDataView  # such a graph's `edges`
 WEIGHTS = ("weight", "weights", "cost", "length", "distance")  # the names that a weight goes by
 
 
@@ -51,7 +52,9 @@ def distances(neighbours: dict[Node, list[Node]], origin: Node) -> dict[Node, in
 
 @dataclass(frozen=True, init=False)
 class Problem:
-    """Get from `start` to `goal` in `graph`: a networkx DiGraph, or edges in prompt order.
+    """Get from `start` to `goal` in `graph`: a networkx graph, or edges in prompt order.
+
+    An undirected graph is two-way: each of its edges is listed in both directions.
 
     >>> Problem([("home", "park"), ("park", "lake")], start="home", goal="lake").path
     ['home', 'park', 'lake']
@@ -61,7 +64,7 @@ class Problem:
     start: Node
     goal: Node
 
-    def __init__(self, graph: nx.DiGraph | Iterable[Edge], start: Node, goal: Node) -> None:
+    def __init__(self, graph: nx.Graph | Iterable[Edge], start: Node, goal: Node) -> None:
         vars(self).update(edges=_read_edges(graph, start), start=start, goal=goal)
         _check_labels([*self.children, start, goal])
         for role, node in (("start", start), ("goal", goal)):
@@ -156,20 +159,16 @@ class Answer(list[Node]):
         return super().__repr__() + (f" (wrong: {fault})" if (fault := self.fault) else "")
 
 
-def _read_edges(graph: nx.DiGraph | Iterable[Edge], start: Node) -> tuple[Edge, ...]:
-    undirected_view = isinstance(graph, EdgeView | MultiEdgeView)
-    if undirected_view or (isinstance(graph, nx.Graph) and not graph.is_directed()):
-        raise ValueError(
-            "The graph is undirected. Build a networkx.DiGraph, with `graph.to_directed()` "
-            "for both directions or `networkx.bfs_tree(graph, start)` for a tree."
-        )
+def _read_edges(graph: nx.Graph | Iterable[Edge], start: Node) -> tuple[Edge, ...]:
+    listed: Iterable[Edge] = graph.edges() if isinstance(graph, nx.Graph) else graph
     try:
-        listed = graph.edges() if isinstance(graph, nx.Graph) else graph
+        if isinstance(listed, UNDIRECTED):
+            listed = (edge for a, b in listed for edge in ((a, b), (b, a)))
         edges = tuple(map(_read_edge, islice(listed, MAX_EDGES + 1)))
         distinct = set(edges)
     except (TypeError, ValueError):
         raise ValueError(
-            "The graph must be a networkx.DiGraph or a list of unweighted (source, target) pairs. "
+            "The graph must be a networkx graph or a list of unweighted (source, target) pairs. "
             "For a table, use `networkx.from_pandas_edgelist(..., create_using=networkx.DiGraph)`, "
             "or for its file `helpers.tasks.tables.read_csv`."
         ) from None
@@ -181,7 +180,8 @@ def _read_edges(graph: nx.DiGraph | Iterable[Edge], start: Node) -> tuple[Edge, 
         if str(weight) not in ("1", "1.0", "True", "None"):
             raise ValueError(
                 f"The graph is weighted ({a!r}>{b!r} has weight {weight!r}) and the models count "
-                "edges. Give the edges alone, as `list(graph.edges())` or `list(mapping)` does."
+                "edges. Give the edges alone, as in `networkx.DiGraph(graph.edges)`, or for a "
+                "two-way graph `networkx.Graph(graph.edges)`."
             )
     for index, (a, b) in enumerate(edges):
         if _is_missing(a) or _is_missing(b):
@@ -252,6 +252,7 @@ def _weights(graph: object, edges: tuple[Edge, ...], start: Node) -> Iterator[tu
 
 def too_large(what: str) -> ValueError:
     return ValueError(
-        f"{what} has too many nodes or edges. No problem may have over {MAX_EDGES} edges, and the "
-        f"limit of the `trees` and `scc` models is 16 nodes. {LARGER}"
+        f"{what} has too many nodes or edges. No problem may have over {MAX_EDGES} edges, with a "
+        "two-way edge counting as two, and the limit of the `trees` and `scc` models is 16 nodes. "
+        f"{LARGER}"
     )

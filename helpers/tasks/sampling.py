@@ -48,10 +48,16 @@ def relabel(rng: Random, shapes: Sequence[Shape], labels: int, held_out: bool) -
 
 
 def arrange(rng: Random, edges: Sequence[Edge], order: str, start: Node) -> list[Edge]:
-    """List edges `shuffled`, `forward` (as a search from `start` meets them) or `backward`."""
+    """List edges `shuffled`, `forward` (as a search from `start` meets them) or `backward`.
+
+    Training also lists them `by source`, as networkx does.
+    """
     shuffled = sorted(edges, key=lambda _: rng.random())
     if order == "shuffled":
         return shuffled
+    if order == "by source":
+        place = {node: index for index, node in enumerate(dict(edges))}
+        return sorted(shuffled, key=lambda edge: place[edge[0]])
     # A tree has many topological orders: draw a breadth-first, a depth-first or a random one.
     style = rng.choice((0, -1, None))
     children = children_of(shuffled)
@@ -73,7 +79,7 @@ def check_count(n: int, edges: int) -> None:
     require_memory(n * 200 * edges, f"{n:,} problems", "Ask for fewer at a time.")
 
 
-def _read_lengths(lengths: Lengths) -> Collection[int] | None:
+def read_lengths(lengths: Lengths) -> Collection[int] | None:
     if lengths is None or isinstance(lengths, range):
         return lengths
     several = isinstance(lengths, Iterable) and not isinstance(lengths, str)
@@ -92,7 +98,7 @@ def stream(
 ) -> Iterator[Problem]:
     """Held-out problems without end. `sample` describes the arguments."""
     family = find_family(family)
-    edges, lengths = family.edge_count(nodes, edges), _read_lengths(lengths)
+    edges, lengths = family.edge_count(nodes, edges), read_lengths(lengths)
     choose("order", order, ORDERS)
     labels = labels or max(16, nodes)
     if not nodes <= labels <= MAX_NODES:
@@ -139,9 +145,9 @@ def sample(
     """`n` held-out problems. A smaller `n` gives a prefix; another `order`, the same graphs.
 
     Args:
-        family: `uniform`, `deep`, `twin`, `chains`, `scc` or `dag`; or your own generator, a
-            function of `(rng)` or `(rng, nodes, edges)` that returns a Problem. Its nodes are
-            renamed.
+        family: `uniform`, `deep`, `twin`, `chains`, `scc`, `dag` or `maze`; or your own
+            generator, a function of `(rng)` or `(rng, nodes, edges)` that returns a Problem. Its
+            nodes are renamed.
         order: How the edges are listed: `shuffled`, `forward` or `backward`.
         nodes, edges: The graphs' size. By default, edges have the paper's density.
         labels: Nodes are named from this many numbers: 16, or `nodes` if that is more.

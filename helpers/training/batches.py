@@ -21,6 +21,7 @@ from helpers.training.recipes import Recipe
 
 # Room for queries is counted in the paper's tokens, so that every format is asked the same ones.
 QUERY = 3  # and 1 for each step
+ARMS = ("two arms", "stars")
 
 
 def step_batch(
@@ -30,8 +31,9 @@ def step_batch(
     rng = Random(f"train {recipe.seed} {step}")
     if not recipe.has_curriculum:
         return [_one_shape(rng, recipe, encoder, step)]
-    names = lessons(rng, recipe, recipe.stage(step).batch, recipe.review_at(step))
-    return [_lesson(rng, recipe, encoder, step, reach or recipe.first_reach, n) for n in names]
+    reach = reach or recipe.first_reach
+    names = lessons(rng, recipe, step)
+    return [_lesson(rng, recipe, encoder, step, reach, name) for name in names]
 
 
 def each_batch(
@@ -129,34 +131,39 @@ def _one_shape(rng: Random, recipe: Recipe, encoder: Encoder, step: int) -> Pack
 # A curriculum: the graphs grow as the model gets further.
 
 
-def lessons(rng: Random, recipe: Recipe, groups: int, review: int = 0) -> list[str]:
+def lessons(rng: Random, recipe: Recipe, step: int) -> list[str]:
     """Evenly spaced draws give each lesson nearly its share of a step, which steadies the loss."""
-    weights = curriculum.REVIEW_WEIGHTS.get(review, {})
-    shares = [share * weights.get(name, 1) for name, share in recipe.families.items()]
-    ends = np.cumsum(shares) / sum(shares)
+    defaults, shares, groups = recipe.defaults, recipe.families, recipe.stage(step).batch
+    if recipe.review_at(step) and (weights := defaults.review_weights):
+        shares = {name: share * weights.get(name, 1) for name, share in shares.items()}
+    joined = recipe.joined(step)
+    shares = {n: share * (1 if n in ARMS else joined) for n, share in shares.items()}
+    shares = {n: share for n, share in shares.items() if share} or recipe.families
+    ends = np.cumsum(list(shares.values())) / sum(shares.values())
     chosen = np.searchsorted(ends[:-1], (np.arange(groups) + rng.random()) / groups)
-    return [list(recipe.families)[index] for index in chosen]
+    return [list(shares)[index] for index in chosen]
 
 
-def lesson_graphs(rng: Random, recipe: Recipe, reach: Reach, name: str, review: int = 0) -> Draw:
-    if recipe.own_family:
-        return partial(_own, recipe)
-    if review:
-        return curriculum.reviewed(review, name, rng, reach, recipe.nodes, recipe.edges)
-    return curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
+def _loops(rng: Random, recipe: Recipe, step: int, name: str, farthest: int) -> int:
+    """On arms, often barely enough for doubling, so that slower searches fail. Else, spares."""
+    doubling = farthest.bit_length()
+    if name in ARMS and rng.random() >= recipe.joined(step) / 2:
+        return max(1, doubling + rng.randint(-1, -1 if recipe.review_at(step) else 2))
+    return recipe.design.loops if rng.random() < 0.2 else doubling + rng.randint(2, 6)
 
 
 def _lesson(
     rng: Random, recipe: Recipe, encoder: Encoder, step: int, reach: Reach, name: str
 ) -> Packed:
     """A few graphs of one kind and size, with no more padding than they need."""
-    defaults, review = recipe.defaults, recipe.review_at(step)
-    draw = lesson_graphs(rng, recipe, reach, name, review)
-    orders = curriculum.lesson_orders(review, name, recipe.orders)
-    encoder, multiple = recipe.worded(rng, encoder), 1 if recipe.tied else defaults.round_to
+    defaults = recipe.defaults
+    draw: Draw = partial(_own, recipe)
+    if not recipe.own_family:
+        draw = curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
+    encoder, multiple = recipe.worded(rng, encoder), 1 if recipe.looped else defaults.round_to
     lines: list[Line] = []
     for _ in range(1024):
-        if shape := _graph(rng, recipe, step, draw, _pick(rng, orders)):
+        if shape := _graph(rng, recipe, step, draw, _pick(rng, recipe.orders)):
             room = 3 * QUERY + defaults.room_per_edge * len(shape[0])
             lines.append(_line(rng, recipe, encoder, shape, room))
             length = max(line.length for line in lines)
@@ -166,4 +173,8 @@ def _lesson(
         needed = max(Line(edge_list, queries[:1]).length for edge_list, queries in lines)
         length = max(needed, sum(line.length for line in lines) // len(lines))
     skip = min(len(line.edge_list) for line in lines)
-    return stack(encoder, lines, skip - skip % multiple, length + -length % multiple)
+    group = stack(encoder, lines, skip - skip % multiple, length + -length % multiple)
+    if not recipe.looped:
+        return group
+    farthest = max(query.distance for line in lines for query in line.queries)
+    return group._replace(loops=min(recipe.design.loops, _loops(rng, recipe, step, name, farthest)))

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
 from functools import partial, reduce
 from pathlib import Path
 
@@ -16,16 +15,16 @@ from helpers.limits import require_memory
 from helpers.models import checkpoints
 from helpers.models.checkpoints import Info, Stored
 from helpers.models.encoders import Encoder
+from helpers.models.looped import Graphs, Looped, read_rows
 from helpers.models.transformer import Block, Transformer
+from helpers.tasks.catalogue import GRAPHS
 from helpers.training.acceleration import Backprop, cuda_graph, place_name, side_by_side
 from helpers.training.packing import Packed, SlotLogits
-from helpers.training.presets import Stage
-from helpers.training.recipes import Recipe
-from helpers.training.tied import Tied
+from helpers.training.presets import LOOPED, Stage
+from helpers.training.recipes import Recipe, read_init
 from helpers.training.widening import widened
 
 WORTH_COMPILING = 4e6  # of a stage's work; less would not repay the wait
-TIED = "tied."  # prefix of the tied weights in a state, where they lie beside the optimiser's
 
 
 class Learner(ABC):
@@ -94,7 +93,7 @@ class SmallModel(Learner):
         if device.type == "cpu":  # one for the whole run, since a thread keeps its kernels
             self._pool = ThreadPoolExecutor(torch.get_num_threads())
 
-    def _make(self, recipe: Recipe, state: Stored | None) -> nn.Module:
+    def _make(self, recipe: Recipe, state: Stored | None) -> Transformer:
         if state:
             return Transformer.holding(recipe.config, state.weights)
         if recipe.init:
@@ -107,7 +106,6 @@ class SmallModel(Learner):
         return name.startswith("blocks.") and self.net.get_parameter(name).ndim == 2
 
     def transformer(self) -> Transformer:
-        assert isinstance(self.net, Transformer)
         return self.net
 
     def logits(self, group: Packed) -> SlotLogits:
@@ -146,35 +144,50 @@ class SmallModel(Learner):
         checkpoints.save(path, self.transformer(), notes, optimiser)
 
 
-class TiedModel(SmallModel):
-    """It is trained with its weights tied across labels, and saved as an ordinary transformer."""
+class LoopedModel(Learner):
+    """The looped model, which is trained and saved with its weights tied."""
 
-    def _make(self, recipe: Recipe, state: Stored | None) -> nn.Module:
-        tied = Tied.random(recipe.config, recipe.seed)
-        if state:
-            tied.load_state_dict({name: state.optimiser[TIED + name] for name in tied.state_dict()})
-        return tied
+    def __init__(
+        self, recipe: Recipe, state: Stored | None, device: torch.device, bf16: bool
+    ) -> None:
+        self.net = Looped.random(recipe.design, recipe.seed)
+        if start := state or read_init(recipe.task, recipe.init):
+            self.net.load_state_dict(start.weights)
+        super().__init__(recipe, self.net, recipe.config.encoder, device, bf16)
+        if device.type == "cpu":
+            self._pool = ThreadPoolExecutor(torch.get_num_threads())
 
     def _for_muon(self, name: str) -> bool:
         """Its other matrices, which act on a few channels, are too small for Muon."""
-        return super()._for_muon(name) and name.endswith("plain")
+        return name.endswith(".plain")
 
-    def transformer(self) -> Transformer:
-        assert isinstance(self.net, Tied)
-        return deepcopy(self.net).cpu().untied().to(self.device)
+    def graphs(self, group: Packed) -> Graphs:
+        rows = group.tokens, group.position_ids, group.columns
+        return read_rows(*rows, self.recipe.config.encoder)
+
+    def logits(self, group: Packed) -> SlotLogits:
+        return self.net(self.graphs(group), self.recipe.nodes, group.loops)
 
     def save(self, path: Path, notes: Info, optimiser: Mapping[str, Tensor] | None) -> None:
-        super().save(path, notes, optimiser and {**optimiser, **self.net.state_dict(prefix=TIED)})
+        size = self.recipe.nodes, self.recipe.edges
+        if size == (LOOPED["nodes"], LOOPED["edges"]):  # too large to expand unasked
+            size = GRAPHS.nodes, GRAPHS.edges
+        checkpoints.save_looped(path, self.net, *size, notes, optimiser)
 
 
 def check_memory(recipe: Recipe, device: torch.device) -> None:
     """Refuse a small model that would not fit. A pretrained one has no layers in its recipe."""
     if not recipe.layers:
         return
-    weights = sum(weight.numel() for weight in Transformer.outline(recipe.config).parameters())
+    with torch.device("meta"):
+        net = Looped(recipe.design) if recipe.looped else Transformer(recipe.config)
+    weights = sum(weight.numel() for weight in net.parameters())
     rows = 6 if recipe.has_curriculum else max(stage.batch for stage in recipe.stages)
-    tokens = recipe.config.positions + 2 * recipe.nodes
-    activations = rows * tokens * recipe.layers * (20 * recipe.width + 2 * recipe.heads * tokens)
+    tokens, width = recipe.config.positions + 2 * recipe.nodes, recipe.width
+    if recipe.looped:  # it has a position for each edge and question, and a number for each label
+        rows, tokens = 2, 2 * recipe.edges
+        width += recipe.design.stream.channels * recipe.nodes
+    activations = rows * tokens * recipe.layers * (20 * width + 2 * recipe.heads * tokens)
     # A weight is held with its gradient and momentum, and twice more while the state is written.
     size = 4 * (7 * weights + activations)
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None

@@ -12,7 +12,7 @@ from helpers import files
 from helpers.models.checkpoints import Info, Stored
 from helpers.training import batches, monitor, optimisers
 from helpers.training.acceleration import allow_forks, bf16_helps, pick_device
-from helpers.training.learners import Learner, SmallModel, TiedModel, check_memory
+from helpers.training.learners import Learner, LoopedModel, SmallModel, check_memory
 from helpers.training.lora import LanguageModel
 from helpers.training.packing import Packed
 from helpers.training.presets import Stage
@@ -26,7 +26,7 @@ def make_learner(
     recipe: Recipe, device: torch.device, bf16: bool, state: Stored | None = None
 ) -> Learner:
     """The recipe's model as it begins, or as it was in an unfinished run's `state`."""
-    kind = LanguageModel if recipe.in_words else TiedModel if recipe.tied else SmallModel
+    kind = LanguageModel if recipe.in_words else LoopedModel if recipe.looped else SmallModel
     return kind(recipe, state, device, bf16)
 
 
@@ -61,7 +61,7 @@ class _Run:
         self.has_written = self.step > 0
         if self.step:
             print(f"Resuming from step {self.step}.")
-        wanted = self.recipe.preset != "original" and not self.recipe.tied
+        wanted = self.recipe.preset != "original" and not self.recipe.looped
         bf16 = wanted and bf16_helps(device)
         self.fell_back = wanted and not bf16
         self.learner = make_learner(self.recipe, device, bf16, saved)
@@ -70,7 +70,7 @@ class _Run:
         optimisers.restore(self.optimisers, saved.optimiser if saved else {})
         last = self.log[-1] if self.log else {}
         self.began, self.queries = time.monotonic() - last.get("seconds", 0), last.get("queries", 0)
-        self.reach = last.get("reach") or self.recipe.first_reach
+        self.reach = self.recipe.first_reach | last.get("reach", {})
 
     def fit(self, show: Show | None) -> None:
         recipe, stage, losses = self.recipe, None, []

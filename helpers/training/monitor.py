@@ -27,6 +27,8 @@ from helpers.training.recipes import Recipe
 Entry = dict[str, Any]  # of a training log, as docs/formats.md describes it
 SEED = 1  # evaluation uses seed 0, so no choice made from these curves has seen its problems
 ROWS = 32  # run at once
+# In a looped model's exams, beyond those that doubling needs.
+SPARE_LOOPS = {"arms": 0, "rivals": 4, "corridors": 4}
 
 
 @torch.no_grad()
@@ -69,7 +71,7 @@ def _held_out(family: Family, n: int, nodes: int, edges: int, labels: int) -> li
 
 
 def _score(
-    learner: Learner, problems: Sequence[Problem], whole: bool
+    learner: Learner, problems: Sequence[Problem], whole: bool, loops: int | None = None
 ) -> tuple[list[bool], list[bool]]:
     """Whether each answer is right in every token, and whether each step at a fork is."""
     encoder, rng, lines = learner.encoder, Random(SEED), []
@@ -82,6 +84,7 @@ def _score(
     for some in (lines[first : first + ROWS] for first in range(0, len(lines), ROWS)):
         skip = min(len(line.edge_list) for line in some)
         group = stack(encoder, some, skip, max(line.length for line in some))
+        group = group._replace(loops=loops)
         guesses = learner.logits(group.to(learner.device)).argmax(-1, keepdim=True).cpu()
         right, weight = (group.weights * (guesses == group.answers)).any(-1), group.weights.sum(-1)
         solved += (right | (weight == 0)).all(1).tolist()
@@ -110,12 +113,14 @@ def _backward_attention(net: Transformer, problems: Sequence[Problem]) -> Entry:
 
 
 def _examine(learner: Learner, reach: Reach, n: int) -> Entry:
-    """Score the first step at each reach, and add an edge to those that pass."""
+    """Score the first step at each reach, and lengthen those that pass by about an eighth."""
     nodes, exams, promoted = learner.recipe.nodes, {}, {}
     longest = curriculum.longest(nodes, learner.recipe.edges)
     for name, length in reach.items():
         problems = sample(curriculum.exam(name, length), n, seed=SEED, nodes=nodes, labels=nodes)
-        right = sum(_score(learner, problems, whole=False)[1])
+        loops = min(length.bit_length() + SPARE_LOOPS[name], learner.recipe.layers - 2)
+        right = sum(_score(learner, problems, False, loops)[1])
         exams[name] = [length, right, n]
-        promoted[name] = min(length + (right >= curriculum.PASS_MARK * n), longest[name])
+        gain = 1 + length // 8 if right >= curriculum.PASS_MARK * n else 0
+        promoted[name] = min(length + gain, longest[name])
     return {"exams": exams, "reach": promoted}

@@ -75,8 +75,7 @@ def flatten(optimisers: list[torch.optim.Optimizer]) -> dict[str, Tensor]:
 def restore(optimisers: list[torch.optim.Optimizer], tensors: dict[str, Tensor]) -> None:
     states = [optimiser.state_dict() for optimiser in optimisers]
     for key, tensor in tensors.items():
-        if key[0].isdigit():  # any others are the learner's own
-            which, index, name = key.split(".")
-            states[int(which)]["state"].setdefault(int(index), {})[name] = tensor
+        which, index, name = key.split(".")
+        states[int(which)]["state"].setdefault(int(index), {})[name] = tensor
     for optimiser, state in zip(optimisers, states, strict=True):
         optimiser.load_state_dict(state)

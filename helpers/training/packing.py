@@ -30,6 +30,7 @@ class Written(NamedTuple):
     answer: list[int]
     weights: list[float]  # of each token of the answer
     ties: list[tuple[int, list[int]]]  # places in the answer at which several tokens are right
+    distance: int  # from its start to its goal
 
 
 class Line(NamedTuple):
@@ -54,14 +55,15 @@ class Packed(NamedTuple):
     weights: Float[Tensor, "row slot tie"]  # 0 where there is nothing to predict
     skip: int  # no query begins before this column
     queries: int
+    loops: int | None = None  # for a looped model, if not its usual number
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self[:-2]
+        return self[:-3]
 
     def to(self, device: torch.device) -> "Packed":
         moved: list[Any] = [tensor.to(device) for tensor in self.tensors]
-        return Packed._make([*moved, self.skip, self.queries])
+        return Packed._make([*moved, *self[-3:]])
 
     def visible(self) -> Visible:
         """A token sees the earlier tokens of the edge list, and of its own query."""
@@ -110,7 +112,8 @@ def write(
     else:
         answer += encoder.ending
         weights += [plain_weight] * len(encoder.ending)
-    return Written(_query(encoder, start, goal) + answer[:-1], answer, weights, ties)
+    tokens = _query(encoder, start, goal) + answer[:-1]
+    return Written(tokens, answer, weights, ties, distance[start])
 
 
 def stack(
@@ -155,4 +158,4 @@ def stack(
         )
     slots = None if one_shape else weights.any((0, 2)).sum()
     arrays = *ids, columns[:, :slots], answers[:, :slots], weights[:, :slots]
-    return Packed._make([*map(torch.from_numpy, arrays), skip, count])
+    return Packed._make([*map(torch.from_numpy, arrays), skip, count, None])

@@ -29,7 +29,7 @@ class Stage(NamedTuple):
 class Defaults:
     queries: Callable[[Random, Shape], Iterator[queries.Query]]
     families: dict[str, float]
-    orders: tuple[float, float, float]  # shuffled, backward and forward
+    orders: tuple[float, ...]  # shuffled, backward, forward and, if there is a fourth, by source
     schedules: dict[str, Schedule]  # by preset
     pretrained: str | None = None  # the language model to tune
     width: int = 128
@@ -46,7 +46,7 @@ class Defaults:
     most_watched: int = 1024
     # A curriculum's graphs grow as the model gets further, and are run in groups of like graphs.
     first_reach: dict[str, int] = field(default_factory=dict)
-    reviews: int = 0
+    review_weights: dict[str, float] | None = None  # change the lessons of `full`'s last stage
     group_tokens: int = 1024
     round_to: int = 16  # of a group's length: in bf16, each new shape costs a compilation
     room_per_edge: int = 1  # for queries, counted as `Recipe.room` is
@@ -55,6 +55,8 @@ class Defaults:
 
 SMOKE: Schedule = [(8, 8, 1.0)], 0.5
 ORIGINAL: Schedule = [(234_000, 64, 1.0)], 0
+# The looped model's own sizes. Its `width` is the plain part of the stream.
+LOOPED = {"layers": 14, "heads": 6, "width": 32, "nodes": 128, "edges": 256}
 
 DEFAULTS = {
     "trees": Defaults(
@@ -86,29 +88,38 @@ DEFAULTS = {
     "graphs": Defaults(
         queries=queries.hard_forks,
         families={
-            "two arms": 0.2,
-            "stars": 0.17,
-            "rivals": 0.21,
-            "dag": 0.15,
-            "scc": 0.17,
-            "deep": 0.06,
-            "twin": 0.025,
-            "uniform": 0.015,
+            "two arms": 0.22,
+            "stars": 0.04,
+            "rivals": 0.26,
+            "scc": 0.08,
+            "dag": 0.03,
+            "deep": 0.01,
+            "twin": 0.01,
+            "uniform": 0.01,
+            "corridors": 0.12,
+            "maze": 0.07,
+            "networks": 0.03,
+            "large": 0.12,
         },
-        orders=(0.7, 0.15, 0.15),
+        orders=(0.6, 0.14, 0.14, 0.12),
         schedules={
             "smoke": SMOKE,
-            "quick": ([(3000, 2, 1.0)], 0.3),
-            "full": ([(2000, 2, 1.0), (3000, 4, 0.7), (5000, 4, 0.7), (5000, 4, 0.5)], 0),
+            "quick": ([(700, 4, 0.8), (100, 4, 0.6)], 0.125),
+            "full": ([(700, 4, 0.8), (4500, 8, 0.6), (800, 8, 0.15)], 0.55),
             "original": ORIGINAL,
         },
         width=192,
-        learning_rate=4e-3,
+        learning_rate=5e-3,
+        warmup=50,
         weight_decay=0.02,
         plain_weight=0.15,
-        most_watched=128,
-        first_reach={"arms": 3, "rivals": 2},
-        reviews=2,
+        log_intervals=((700, 25), (2000, 50), (10**9, 250)),
+        watched=("dag", "scc"),
+        most_watched=32,
+        first_reach={"arms": 3, "rivals": 2, "corridors": 4},
+        review_weights={"two arms": 1.5, "large": 2},
+        group_tokens=640,
+        room_per_edge=2,
     ),
     "language": Defaults(
         queries=queries.hard_forks,
@@ -126,7 +137,7 @@ DEFAULTS = {
         watched=("chains",),
         most_watched=32,
         first_reach={"arms": 2},  # before tuning it follows one rule, and no more
-        reviews=1,
+        review_weights={"two arms": 0.5, "stars": 0.6, "deep": 2.3, "scc": 1.5},
         group_tokens=480,
         round_to=4,
         room_per_edge=2,

@@ -1,7 +1,7 @@
 """What to train and how: a task's preset, with a user's settings applied."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, astuple, dataclass, field, fields, replace
 from functools import lru_cache
 from random import Random
 
@@ -11,17 +11,18 @@ from helpers.models import checkpoints
 from helpers.models.checkpoints import Stored
 from helpers.models.encoders import Encoder
 from helpers.models.formats import EDGE_LIST, ENGLISH, Format
+from helpers.models.looped import MAX_LOOPS, Design
 from helpers.models.transformer import Config
 from helpers.tasks import curriculum, words
-from helpers.tasks.catalogue import Task, find_task
+from helpers.tasks.catalogue import GRAPHS, Task, find_task
 from helpers.tasks.families import FAMILIES, Family, find_family, fingerprint
 from helpers.tasks.problems import Problem, Shape
 from helpers.tasks.sampling import ORDERS, relabel
-from helpers.training.presets import DEFAULTS, Defaults, Stage, schedule, stretched
+from helpers.training.presets import DEFAULTS, LOOPED, Defaults, Stage, schedule, stretched
 from helpers.training.settings import Settings
-from helpers.training.tied import check_room
 
 ARCHITECTURE = {"layers", "heads", "width", "sinusoids"}
+JOINING = 600  # steps
 MADE_UP = 200  # words that join the trained nouns in the last stage of tuning
 
 
@@ -51,7 +52,8 @@ class Recipe:
     small_graphs: float = 0.1  # the share of graphs drawn at a smaller size
     hard_graphs: float = 0  # the share of the last stage given to where the last errors are
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
-    review: int = 0  # so many last stages have their own lessons, and a rate that falls to zero
+    review: int = 0  # 1 if the last stage has its own lessons, and a rate that falls to zero
+    looped: bool = False  # the model is `models.looped`'s, and not an ordinary transformer
     format: Format | None = None  # None is the task's own
     own_family: Family | None = field(default=None, compare=False)  # `families` has its checksum
 
@@ -60,8 +62,9 @@ class Recipe:
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
         if not self.has_curriculum:
             del plain["review"]
-        if not self.format:
-            del plain["format"]
+        for name in ("looped", "format"):
+            if not plain[name]:
+                del plain[name]
         return dict(json.loads(json.dumps(plain, default=asdict)))
 
     @property
@@ -90,9 +93,9 @@ class Recipe:
         }
 
     @property
-    def tied(self) -> bool:
-        """Under a curriculum, random weights are tied across labels: see `training.tied`."""
-        return self.has_curriculum and not (self.init or self.format or self.preset == "original")
+    def design(self) -> Design:
+        """Of the looped model, whose first and last blocks are two of its `layers`."""
+        return Design(self.width, self.heads, self.layers - 2)
 
     # How graphs are told: in numbers, or in nouns and several wordings.
 
@@ -136,6 +139,15 @@ class Recipe:
         index, _ = self._place(step)
         return self.stages[index]
 
+    def joined(self, step: int) -> float:
+        """How far the other lessons have joined the arms, on which the loop first learns to double.
+
+        Were they to join at once, it would lose that.
+        """
+        if not (self.looped and self.grow and self.stages[1:]):
+            return 1
+        return min(1, max(0, step - self.stages[0].steps) / JOINING)
+
     def stage_edges(self, stage: Stage) -> int:
         """As dense as the full-size graphs."""
         fewest, most = FAMILIES[find_task(self.task).main_family].edge_range(stage.nodes)
@@ -149,19 +161,15 @@ class Recipe:
 
     @property
     def main_steps(self) -> int:
-        """Those before the reviews."""
+        """Those before the review."""
         return sum(stage.steps for stage in self.stages[: len(self.stages) - self.review])
 
-    def review_at(self, step: int) -> int:
-        """Which review a step belongs to, counting from 1, or 0 if it comes before them."""
-        index, _ = self._place(step)
-        later_stages = len(self.stages) - 1 - index
-        return max(0, self.review - later_stages)
+    def review_at(self, step: int) -> bool:
+        return bool(self.review) and step >= self.main_steps
 
     def rate(self, step: int) -> float:
         if self.review_at(step):
-            index, end = self._place(step)
-            left = (end - step) / self.stages[index].steps
+            left = (self.steps - step) / self.stages[-1].steps
         else:
             end = self.main_steps
             left = (end - step) / (self.cooldown * end) if self.cooldown else 1
@@ -185,15 +193,11 @@ def make_recipe(task: str, preset: str = "quick", **changes: object) -> Recipe:
     return recipe_for(task, preset, Settings.among(changes))
 
 
-def recipe_for(task: str, preset: str, settings: Settings) -> Recipe:
-    """The same, from settings that have been read."""
+def recipe_for(task: str, preset: str, settings: Settings, looped: bool | None = None) -> Recipe:
+    """The same, from settings that have been read. A run that has begun says if it is `looped`."""
     record = find_task(task)
     choose("preset", preset, DEFAULTS[task].schedules)
-    recipe = _with_family(_from_settings(record, preset, settings), settings)
-    if recipe.tied:
-        check_room(recipe.config)
-        if not recipe.sinusoids:
-            raise ValueError("This task's positions are always made of waves. Leave out sinusoids.")
+    recipe = _with_family(_from_settings(record, preset, settings, looped), settings)
     if preset == "original":
         return replace(
             recipe, optimiser="adamw", warmup=0, packed=False, small_graphs=0, plain_weight=1
@@ -215,15 +219,20 @@ def read_init(task: str, init: str | None) -> Stored | None:
     return start
 
 
-def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
+def _from_settings(task: Task, preset: str, settings: Settings, looped: bool | None) -> Recipe:
     defaults, ours = DEFAULTS[task.name], preset != "original"
     start = read_init(task.name, settings.init)
-    size = _size(task, settings, start)
+    if looped is None and settings.init:
+        looped = bool(start and start.is_looped)
+    elif looped is None:  # only in the paper's format does the looped model know a token's role
+        looped = task is GRAPHS and ours and settings.format in (None, EDGE_LIST)
+    start = start if start and start.is_looped == looped else None  # else `init` has been replaced
+    size = _looped_size(task, settings, start) if looped else _size(task, settings, start)
     grow = ours and _grows(task, settings, start) if settings.grow is None else settings.grow
     stages, cooldown = schedule(defaults, preset, size.layers, size.nodes, grow)
     if settings.order:
         choose("order", settings.order, ORDERS)
-    orders = dict(zip(ORDERS, defaults.orders, strict=True))
+    orders = dict(zip((*ORDERS, "by source"), defaults.orders, strict=False))
     unchanged_mix = settings.family is None and settings.order is None
     own_format = None if size.format == EDGE_LIST else size.format
     return Recipe(
@@ -247,7 +256,8 @@ def _from_settings(task: Task, preset: str, settings: Settings) -> Recipe:
         plain_weight=defaults.plain_weight,
         init=by_name(settings.init) if settings.init else defaults.pretrained,
         warmup=defaults.warmup,
-        review=defaults.reviews if preset == "full" else 0,
+        review=int(preset == "full" and bool(defaults.review_weights)),
+        looped=looped,
         format=settings.format if task.in_words else own_format,
     )
 
@@ -258,8 +268,7 @@ def by_name(init: str) -> str:
     return shipped.get(files.checkpoint_path(init).resolve(), init)
 
 
-def _size(task: Task, settings: Settings, start: Stored | None) -> Config:
-    """What the settings leave open is as in the model to start from, or else the task's."""
+def _graph_size(task: Task, settings: Settings) -> tuple[int, int]:
     nodes = settings.nodes or task.nodes
     edges = settings.edges or (task.edges if nodes == task.nodes else None)
     edges = FAMILIES[task.main_family].edge_count(nodes, edges)
@@ -268,6 +277,12 @@ def _size(task: Task, settings: Settings, start: Stored | None) -> Config:
             f"edges is {edges}, which joins every pair of {nodes} nodes. There is only one such "
             "graph, so none could be held out of training. Choose fewer edges, or more nodes."
         )
+    return nodes, edges
+
+
+def _size(task: Task, settings: Settings, start: Stored | None) -> Config:
+    """What the settings leave open is as in the model to start from, or else the task's."""
+    nodes, edges = _graph_size(task, settings)
     if task.in_words:
         if fixed := sorted(settings.given().keys() & ARCHITECTURE):
             raise ValueError(
@@ -284,6 +299,29 @@ def _size(task: Task, settings: Settings, start: Stored | None) -> Config:
     return Config(task.name, layers, heads, width, nodes, edges, format=format)
 
 
+def _looped_size(task: Task, settings: Settings, start: Stored | None) -> Config:
+    """As `_size`. Its weights do not depend on the nodes and edges, nor on the number of layers."""
+    if task is not GRAPHS or settings.format not in (None, EDGE_LIST):
+        raise ValueError("init is a looped model, which is for 'graphs', in the paper's format.")
+    if settings.sinusoids is False:
+        raise ValueError("The looped model has no position embedding. Leave out sinusoids.")
+    usual, given = dict(LOOPED), settings.given()
+    if start:
+        plain, heads, loops = astuple(start.looped().design)
+        usual |= {"layers": loops + 2, "heads": heads, "width": plain}
+        if (settings.heads or heads, settings.width or plain) != (heads, plain):
+            raise ValueError(f"init has {heads} heads and a width of {plain}. Leave those out.")
+    if given.keys() & {"nodes", "edges", "family"}:  # then they are as for any other model
+        usual["nodes"], usual["edges"] = _graph_size(task, settings)
+    sizes = {name: getattr(settings, name) or value for name, value in usual.items()}
+    if not 2 <= sizes["layers"] <= MAX_LOOPS + 2:
+        raise ValueError(
+            f"layers is {settings.layers}. The looped model has a first block, a last block and up "
+            f"to {MAX_LOOPS} loops between them, so choose from 2 to {MAX_LOOPS + 2}."
+        )
+    return Config(task.name, **sizes)  # type: ignore[arg-type]
+
+
 def _grows(task: Task, settings: Settings, start: Stored | None) -> bool:
     if not DEFAULTS[task.name].first_reach:
         return not settings.init
@@ -291,7 +329,11 @@ def _grows(task: Task, settings: Settings, start: Stored | None) -> bool:
         return True
     # One family alone would never pass the exams on stars, and `start` may have passed them all.
     log = start.info["log"] if start else []
-    passed = log and log[-1].get("reach") == curriculum.longest(task.nodes, task.edges)
+    reach, longest = (
+        log[-1].get("reach", {}) if log else {},
+        curriculum.longest(task.nodes, task.edges),
+    )
+    passed = all(reach.get(name, 0) >= longest[name] for name in ("arms", "rivals"))
     return settings.family is None and not passed
 
 
@@ -299,7 +341,9 @@ def _with_family(recipe: Recipe, settings: Settings) -> Recipe:
     if settings.family is None:
         return recipe
     if isinstance(settings.family, str):
-        choose("family", settings.family, find_task(recipe.task).families)
+        choose(
+            "family", settings.family, [*find_task(recipe.task).families, *["maze"] * recipe.looped]
+        )
         return replace(recipe, families={settings.family: 1.0})
     own = find_family(settings.family)
     name = fingerprint(own, recipe.nodes, recipe.edges)

@@ -48,7 +48,7 @@ class Settings(Declared):
     layers: Annotated[Whole | None, _between(1, 64), OR_NONE] = None
     heads: Annotated[Whole | None, _between(1, 64), OR_NONE] = None
     width: Annotated[Whole | None, _between(2, 4096), OR_NONE] = None
-    nodes: Annotated[Whole | None, _between(6, 64), OR_NONE] = None
+    nodes: Annotated[Whole | None, _between(6, 128), OR_NONE] = None
     edges: Annotated[Whole | None, _between(5, 256), OR_NONE] = None
     family: Annotated[SkipValidation[Source | None], OR_NONE] = None  # the recipe checks it
     order: MaybeText = None

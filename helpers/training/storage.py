@@ -16,34 +16,34 @@ from helpers.training.settings import Settings
 STATE = ".state.safetensors"
 
 
-def as_begun(settings: Settings, checkpoint: Path, overwrite: bool) -> Settings:
-    """What a call leaves to `init` is as it was when the run at `checkpoint` began.
+def as_begun(settings: Settings, checkpoint: Path, overwrite: bool) -> tuple[Settings, bool | None]:
+    """What a call leaves to `init`, and whether the model is looped, as when the run began.
 
     Since then that file may have been deleted, and another release may read it in another way.
     """
     state = files.beside(checkpoint, STATE)
     path = checkpoint if checkpoint.is_file() and not overwrite else state
     if not (settings.init and path.is_file()):
-        return settings
+        return settings, None
     try:
         begun = checkpoints.read_stored(path).info["recipe"]
     except Damaged:  # the run refuses it, or passes over it
-        return settings
+        return settings, None
     if not (begun and begun.get("init")) or DEFAULTS[begun["task"]].pretrained:
-        return settings
+        return settings, None
     inherited = {name: begun[name] for name in ("layers", "heads", "width")}
     if begun.get("format"):
         inherited["format"] = Format(**begun["format"])
     if DEFAULTS[begun["task"]].first_reach:  # only a curriculum asks how far `init` has got
         inherited["grow"] = begun["grow"]
-    return settings.model_copy(update=inherited | settings.given())
+    return settings.model_copy(update=inherited | settings.given()), begun.get("looped", False)
 
 
 def init_digest(recipe: Recipe) -> str | None:
     """Of the weights that the run starts from, if that file is still there."""
     if not (start := read_init(recipe.task, recipe.init)):
         return None
-    return checkpoints.digest(start.weights if start.is_adapter else start.model().state_dict())
+    return checkpoints.digest(start.model().state_dict() if start.is_ordinary else start.weights)
 
 
 def differences(info: Info, recipe: Recipe) -> list[str]:

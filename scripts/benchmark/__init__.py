@@ -11,6 +11,7 @@ from helpers.analysis.pairs import change_edge, change_goal
 from helpers.training.acceleration import bf16_helps
 from scripts.benchmark.finder_speed import finder
 from scripts.benchmark.patching_speed import head_map, many_pairs, patching_map, query_edit
+from scripts.benchmark.solving_speed import solving
 from scripts.benchmark.timing import Figures
 from scripts.benchmark.training_speed import accuracy_against_time, training
 from scripts.benchmark.tuning_speed import tuning
@@ -43,6 +44,7 @@ def report(out: Path, minutes: float, scaling: bool) -> None:
 
     for n in (1000, 10_000) if scaling else ():  # first, since peak memory never falls
         show(f"a population of {n} pairs", many_pairs(n))
+    show("solving graphs of 128 nodes", solving())
     for change in ("other goal", "one edge changed"):
         show(f"a patching map, {change}", patching_map(change))
     for name in ("trees", "scc"):
@@ -54,9 +56,6 @@ def report(out: Path, minutes: float, scaling: bool) -> None:
     for task in ("trees", "scc"):
         show(f"training, {task}", training(task, bf16))
     show("training, graphs", training("graphs", bf16=False))
-    show("training, graphs, untied", training("graphs", bf16, init="graphs"))
-    if bf16:
-        show("training, graphs, untied, in fp32", training("graphs", False, init="graphs"))
     try:
         show("tuning GPT-2", tuning(bf16))
         if bf16:

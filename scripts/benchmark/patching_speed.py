@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import redirect_stderr
 from functools import partial
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from helpers.models import fast
 from helpers.models.batches import CHUNK
 from helpers.models.loading import load
 from helpers.models.planner import Planner
-from scripts.benchmark.timing import Figures, best_times
+from scripts.benchmark.timing import Figures, best_times, peak_gigabytes
 
 
 def _cold(work: Callable[[], object]) -> Callable[[], object]:
@@ -119,10 +118,7 @@ def patching_map(change: str) -> Figures:
 
 
 def many_pairs(n: int) -> Figures:
-    import resource  # not on Windows
-
     planner, began = load("trees"), time.perf_counter()
     found = pairs.population(planner, pairs.change_goal, "deep", n)
     patching.sweep(planner, found, patching.roles(found))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
-    return {"seconds": time.perf_counter() - began, "peak memory (GB)": peak / 1e9}
+    return {"seconds": time.perf_counter() - began, "peak memory (GB)": peak_gigabytes()}

@@ -12,10 +12,12 @@ from torch.nn.functional import cross_entropy
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from helpers import drawing
+from helpers.models.expansion import expanded_config
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer
 from helpers.running.train import train
 from helpers.tasks import curriculum
+from helpers.tasks.catalogue import find_task
 from helpers.tasks.problems import Problem
 from helpers.training.batches import step_batch
 from helpers.training.loop import make_learner
@@ -44,7 +46,10 @@ def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], N
 
     The graphs are those of our own batches. With it come its queries and its fork decisions.
     """
-    planner = Planner(Transformer.random(recipe.config, 0))
+    config = recipe.config
+    if recipe.looped:
+        config = expanded_config(recipe.design, recipe.task, recipe.nodes, recipe.edges)
+    planner = Planner(Transformer.random(config, 0))
     model, vocab = planner.model.train(), planner.vocab
     problems: list[Problem] = []
     batches = (step_batch(recipe, planner.encoder, step, reach) for step in count(recipe.steps))
@@ -54,7 +59,8 @@ def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], N
         for tokens, segments in zip(group.tokens, group.segments, strict=True):
             listed = (segments == EDGES) | (segments == 1)
             problems.append(planner.check("".join(vocab[token] for token in tokens[listed])))
-    batch = planner.encode(Random(0).sample(problems, 64))
+    # The looped model is so large, once expanded, that 64 sequences would not fit in memory.
+    batch = planner.encode(Random(0).sample(problems, 8 if recipe.looped else 64))
     optimiser = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.99), weight_decay=0.01)
 
     def step() -> None:
@@ -68,9 +74,9 @@ def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], N
     return step, len(batch), forks
 
 
-def training(task: str, bf16: bool, init: str | None = None) -> Figures:
+def training(task: str, bf16: bool) -> Figures:
     """Full-size steps of `quick`, sampling and optimiser included."""
-    recipe = make_recipe(task, init=init)
+    recipe = make_recipe(task, "quick", nodes=find_task(task).nodes)
     learner = make_learner(recipe, torch.device("cpu"), bf16)
     reach = curriculum.longest(recipe.nodes, recipe.edges)
     optimisers = make_optimisers(learner.matrices, learner.rest, recipe.weight_decay, bf16)
