@@ -145,8 +145,11 @@ def draw_accuracy(ax, table, title):
     ax.label_outer()
 
 
-# %% tags=["report"]
+# %%
 gpt2 = files.read_record(files.ROOT / "data" / "language.json")
+print("GPT-2's stored scores are of the adapter with the SHA-256", gpt2["sha256"])
+
+# %% tags=["report"]
 tables = {name: score.table for name, score in scores.items()}
 tables["GPT-2, tuned in English"] = pd.DataFrame(gpt2["lookahead"])
 fig, axes = drawing.figure(1, 4, (11, 3), sharey=True)

@@ -264,7 +264,7 @@ def test_the_other_lessons_join_the_arms_gradually():
 
     second = recipe.stages[0].steps
     assert share_of_arms(second - 1) == 1
-    assert 1 > share_of_arms(second + 50) > 0.7 > 0.3 > share_of_arms(recipe.steps - 1)
+    assert 1 > share_of_arms(second + 50) > 0.7 > 0.3 > share_of_arms(second + 1000)
 
 
 def test_training_never_asks_for_a_goal_past_forty_edges_or_more_loops_than_the_default():

@@ -126,18 +126,11 @@ class Recipe:
     def steps(self) -> int:
         return sum(stage.steps for stage in self.stages)
 
-    def _place(self, step: int) -> tuple[int, int]:
-        """The index of a step's stage, and the step at which that stage ends."""
-        end = 0
-        for index, stage in enumerate(self.stages):
-            end += stage.steps
-            if step < end:
-                return index, end
-        return len(self.stages) - 1, end
-
     def stage(self, step: int) -> Stage:
-        index, _ = self._place(step)
-        return self.stages[index]
+        for stage in self.stages:
+            if (step := step - stage.steps) < 0:
+                return stage
+        return self.stages[-1]
 
     def joined(self, step: int) -> float:
         """How far the other lessons have joined the arms, on which the loop first learns to double.
