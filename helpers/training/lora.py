@@ -94,7 +94,9 @@ class LanguageModel(Learner):
         edge_list = self.encoder.list_tokens(EXAMPLE.edges[:1] * self.recipe.edges)
         length = min(self.encoder.context, 5 * len(edge_list))
         tokens = Random(0).choices(range(len(self.encoder.vocab)), k=length)
-        queries = [Written(own, own, [1] * len(own), [], 1) for own in (tokens[-16:-8], tokens[-8:])]
+        queries = [
+            Written(own, own, [1] * len(own), [], 1) for own in (tokens[-16:-8], tokens[-8:])
+        ]
         group = stack(self.encoder, [Line(tokens[:-16], queries)], 0, length).to(self.device)
         expected = self._one_by_one(group)
         try:
