@@ -155,12 +155,9 @@ class LoopedPlanner(Planner):
         )
         # One label more than is used stands for all the others, which a model may also name.
         vocab = usual_vocab(EDGE_LIST, nodes + 1)
-        for (problem, number), logits in zip(
-            numbered, self._looped(graphs, nodes + 1), strict=True
-        ):
-            after = dict(
-                zip(number, map(vocab.__getitem__, best_tokens(logits).tolist()), strict=True)
-            )
+        chosen = best_tokens(self._looped(graphs, nodes + 1)).tolist()
+        for (problem, number), tokens in zip(numbered, chosen, strict=True):
+            after = {node: vocab[tokens[n]] for node, n in number.items()}
             steps, path = {f">{n}": node for node, n in number.items()}, [problem.start]
             while after[path[-1]] in steps and len(path) <= max(nodes, self.config.nodes):
                 path.append(steps[after[path[-1]]])

@@ -61,7 +61,7 @@ def picked(x: Float[Tensor, "row pos *rest"], at: Positions) -> Tensor:
     return x[torch.arange(len(x)).view(-1, *[1] * (at.ndim - 1)), at]
 
 
-def best_tokens(logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, " batch"]:
+def best_tokens(logits: Float[Tensor, "*batch vocab"]) -> Int[Tensor, " *batch"]:
     if logits.isnan().any():  # or the first token would pass for the model's answer
         raise ValueError(
             "The model's logits are NaN. Check its weights and hooks, or load it again."
