@@ -143,7 +143,7 @@ def _networks(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
 def _large(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
     most = min(nodes, edges // 2 + 1, 3 * reach["corridors"] + 8)
     size = rng.randint(max(2, most // 2), most)
-    name = rng.choice(("scc", "dag", "maze", "maze", *["stars"] * 2 * (size > 8)))
+    name = rng.choice(("dag", *["scc"] * 2, *["maze"] * 3, *["stars"] * 2 * (size > 8)))
     if name != "stars":
         family = FAMILIES[name]
         return partial(family.draw, nodes=size, edges=min(edges, family.edge_count(size)))

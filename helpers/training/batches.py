@@ -146,9 +146,10 @@ def lessons(rng: Random, recipe: Recipe, step: int) -> list[str]:
 
 def _loops(rng: Random, recipe: Recipe, step: int, name: str, farthest: int) -> int:
     """On arms, often barely enough for doubling, so that slower searches fail. Else, spares."""
-    doubling = farthest.bit_length()
-    if name in ARMS and rng.random() >= recipe.joined(step) / 2:
-        return max(1, doubling + rng.randint(-1, -1 if recipe.review_at(step) else 2))
+    doubling, joined = farthest.bit_length(), recipe.joined(step)
+    if name in ARMS and rng.random() >= joined / 2:
+        # The other lessons wear the doubling down, so the arms get stricter as those join.
+        return max(1, doubling + rng.randint(-1, 2 - round(2 * joined)))
     return recipe.design.loops if rng.random() < 0.2 else doubling + rng.randint(2, 6)
 
 

@@ -56,7 +56,7 @@ class Defaults:
 SMOKE: Schedule = [(8, 8, 1.0)], 0.5
 ORIGINAL: Schedule = [(234_000, 64, 1.0)], 0
 # The looped model's own sizes. Its `width` is the plain part of the stream.
-LOOPED = {"layers": 14, "heads": 6, "width": 32, "nodes": 128, "edges": 256}
+LOOPED = {"layers": 18, "heads": 6, "width": 32, "nodes": 128, "edges": 256}
 
 DEFAULTS = {
     "trees": Defaults(
@@ -90,22 +90,22 @@ DEFAULTS = {
         families={
             "two arms": 0.22,
             "stars": 0.04,
-            "rivals": 0.26,
+            "rivals": 0.25,
             "scc": 0.08,
             "dag": 0.03,
             "deep": 0.01,
             "twin": 0.01,
             "uniform": 0.01,
-            "corridors": 0.12,
-            "maze": 0.07,
+            "corridors": 0.10,
+            "maze": 0.05,
             "networks": 0.03,
-            "large": 0.12,
+            "large": 0.17,
         },
         orders=(0.6, 0.14, 0.14, 0.12),
         schedules={
             "smoke": SMOKE,
             "quick": ([(700, 4, 0.8), (100, 4, 0.6)], 0.125),
-            "full": ([(700, 4, 0.8), (4500, 8, 0.6), (800, 8, 0.15)], 0.55),
+            "full": ([(700, 4, 0.8), (5000, 8, 0.6)], 0.6),
             "original": ORIGINAL,
         },
         width=192,
@@ -117,7 +117,6 @@ DEFAULTS = {
         watched=("dag", "scc"),
         most_watched=32,
         first_reach={"arms": 3, "rivals": 2, "corridors": 4},
-        review_weights={"two arms": 1.5, "large": 2},
         group_tokens=640,
         room_per_edge=2,
     ),
