@@ -97,7 +97,7 @@ class Looped(nn.Module):
         return self.first(x, like.new_zeros(4, 1, 2))
 
     def forward(
-        self, graphs: Graphs, nodes: int, loops: int | None = None
+        self, graphs: Graphs, nodes: int, loops: int | None = None, sharpness: float = 1
     ) -> Float[Tensor, "batch question vocab"]:
         """The logits of each question's next token, in a vocabulary that names so many nodes."""
         edges, questions = graphs
@@ -121,7 +121,7 @@ class Looped(nn.Module):
         visible = (is_listed & earlier) | (places[:keys] == places[:, None])
         bias = plain.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
         for _ in range(self.design.loops if loops is None else loops):
-            x = self.loop(x.times(KEPT), bias)
+            x = self.loop(x.times(KEPT), bias, sharpness)
         of_kinds, (of_used,) = self.unembed(self.last(x, bias[:, keys:]).normalised())
 
         # A token's logit is that of its kind, and a step's has that of its label added.

@@ -22,6 +22,8 @@ from helpers.training.recipes import Recipe
 # Room for queries is counted in the paper's tokens, so that every format is asked the same ones.
 QUERY = 3  # and 1 for each step
 ARMS = ("two arms", "stars")
+# By lesson, the range of a factor on the loop's attention scores. See `Recipe.blurred`.
+BLUR = dict.fromkeys(ARMS, (0.35, 0.9)) | {"large": (0.7, 1), "corridors": (0.7, 1)}
 
 
 def step_batch(
@@ -178,4 +180,7 @@ def _lesson(
     if not recipe.looped:
         return group
     farthest = max(query.distance for line in lines for query in line.queries)
-    return group._replace(loops=min(recipe.design.loops, _loops(rng, recipe, step, name, farthest)))
+    loops, sharpness = min(recipe.design.loops, _loops(rng, recipe, step, name, farthest)), 1.0
+    if name in BLUR and (blurred := recipe.blurred(step)):
+        sharpness -= blurred * (1 - rng.uniform(*BLUR[name]))
+    return group._replace(loops=loops, sharpness=sharpness)

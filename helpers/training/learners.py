@@ -166,7 +166,7 @@ class LoopedModel(Learner):
         return read_rows(*rows, self.recipe.config.encoder)
 
     def logits(self, group: Packed) -> SlotLogits:
-        return self.net(self.graphs(group), self.recipe.nodes, group.loops)
+        return self.net(self.graphs(group), self.recipe.nodes, group.loops, group.sharpness)
 
     def save(self, path: Path, notes: Info, optimiser: Mapping[str, Tensor] | None) -> None:
         size = self.recipe.nodes, self.recipe.edges

@@ -56,14 +56,15 @@ class Packed(NamedTuple):
     skip: int  # no query begins before this column
     queries: int
     loops: int | None = None  # for a looped model, if not its usual number
+    sharpness: float = 1  # and what its loop's attention scores are multiplied by
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self[:-3]
+        return self[:-4]
 
     def to(self, device: torch.device) -> "Packed":
         moved: list[Any] = [tensor.to(device) for tensor in self.tensors]
-        return Packed._make([*moved, *self[-3:]])
+        return Packed._make([*moved, *self[-4:]])
 
     def visible(self) -> Visible:
         """A token sees the earlier tokens of the edge list, and of its own query."""
@@ -158,4 +159,4 @@ def stack(
         )
     slots = None if one_shape else weights.any((0, 2)).sum()
     arrays = *ids, columns[:, :slots], answers[:, :slots], weights[:, :slots]
-    return Packed._make([*map(torch.from_numpy, arrays), skip, count, None])
+    return Packed._make([*map(torch.from_numpy, arrays), skip, count, None, 1])

@@ -141,6 +141,14 @@ class Recipe:
             return 1
         return min(1, max(0, step - self.stages[0].steps) / JOINING)
 
+    def blurred(self, step: int) -> float:
+        """How far the loop's attention is blurred, which begins in the second half of a long run.
+
+        A long list spreads attention thin, and a search that is not used to that fades out.
+        """
+        begins = max(self.steps // 2, self.stages[0].steps + JOINING)
+        return min(1, max(0, step - begins) / JOINING)
+
     def stage_edges(self, stage: Stage) -> int:
         """As dense as the full-size graphs."""
         fewest, most = FAMILIES[find_task(self.task).main_family].edge_range(stage.nodes)
