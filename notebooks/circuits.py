@@ -150,6 +150,27 @@ if tree_circuit := circuit_of(tree_model, n):
     display(described(tree_circuit.figure().save(out, "circuit-trees"), caption))
 
 # %% [markdown] tags=["report"]
+# Random connections are a weak rival, since most of them lie where nothing happens. A *matched*
+# circuit keeps the layers and the reading tokens of ours, and draws only what is read. We also ask
+# whether each connection earns its place, by knocking it out of the circuit.
+
+# %% tags=["report"]
+if tree_circuit:
+    caption = (
+        "Left: the effect kept by the tree model's strongest connections, and by matched random "
+        "ones, as more are kept. Right: the effect lost when one connection is taken from the "
+        "circuit, with 95% intervals."
+    )
+    display(described(tree_circuit.evidence(), caption))
+    needed = (tree_circuit.knockouts["low"] > 0).sum()
+    curve = tree_circuit.curve.set_index(["size", "circuit"])["faithfulness"]
+    print(
+        f"At the circuit's size, matched circuits keep "
+        f"{curve[len(tree_circuit.messages), 'matched']:z.2f}. Knocking out a connection surely "
+        f"loses some of the effect for {needed} of the {len(tree_circuit.messages)}."
+    )
+
+# %% [markdown] tags=["report"]
 # ## The cycle model
 #
 # Its graphs have several routes to the goal, and each of its layers has several heads.

@@ -13,7 +13,7 @@ import helpers
 from helpers.analysis import circuits, patching
 from helpers.analysis.gates import Gated
 from helpers.analysis.pairs import NoGap, change_edge, change_goal, line_up, population
-from helpers.analysis.roles import ROLES, find_shifts, role_ids
+from helpers.analysis.roles import find_shifts, role_ids, roles_to
 from helpers.models.handbuilt import VARIANTS
 
 
@@ -42,7 +42,7 @@ def test_an_edge_on_its_neighbour_is_missed_without_shifts(tree_pairs):
     planner = helpers.handbuilt(edges_on="next source")
     pairs, true = tree_pairs[:40].scored_by(planner), pd.DataFrame(planner.info["circuit"])
     gated = Gated(planner, pairs)
-    assert pairs.effect(gated.recovered(circuits.as_gates(true, gated.shape))).value < 0.5
+    assert gated.effect(circuits.as_gates(true, gated)).value < 0.5
     assert circuits.effect_alone(planner, pairs, true).value > 0.98
 
 
@@ -61,9 +61,9 @@ def test_an_untrained_model_has_no_such_circuit(tree_pairs):
     with pytest.raises(NoGap, match="no effect to explain"):
         circuits.effect_alone(untrained, tree_pairs[:60], true)
     gated = Gated(untrained, tree_pairs[:60])
-    ranking = circuits.rank(gated.scores(4), gated.candidates())
+    ranking = circuits.rank(gated.scores(4), gated.candidates(), gated.names)
     assert set(named(ranking)[: len(true)]) & set(named(true)) == {(0, 0, "fork", "goal")}
-    assert gated.pairs.effect(gated.recovered(circuits.as_gates(true, gated.shape))).high < 0.9
+    assert gated.effect(circuits.as_gates(true, gated)).high < 0.9
 
 
 def test_scores_settle_by_default_on_a_few_pairs(trees):
@@ -72,11 +72,11 @@ def test_scores_settle_by_default_on_a_few_pairs(trees):
     assert (gated.scores() - exact).abs().max() < 0.02 < (gated.scores(4) - exact).abs().max()
 
 
-def slowly_gated(planner, pairs, gates, shifts):
+def slowly_gated(planner, pairs, gates, shifts, roles):
     """Build each head's output from its messages, one pair of roles at a time."""
     _, corrupted = planner.run_with_cache(pairs.corrupted)
     both = pairs.clean, pairs.corrupted
-    own, queries = {}, role_ids(both)
+    own, queries = {}, role_ids(both, roles)
 
     def keep(name, activation, hook):
         own[name] = activation
@@ -85,8 +85,8 @@ def slowly_gated(planner, pairs, gates, shifts):
         layer, z = hook.layer(), torch.zeros_like(z)
         pattern, v = f"blocks.{layer}.attn.hook_pattern", f"blocks.{layer}.attn.hook_v"
         for head in range(planner.config.heads):
-            keys = role_ids(both, shift=int(shifts[layer, head]))
-            for query, key in product(range(len(ROLES)), repeat=2):
+            keys = role_ids(both, roles, shift=int(shifts[layer, head]))
+            for query, key in product(range(len(roles)), repeat=2):
                 between = (queries == query)[:, :, None] & (keys == key)[:, None, :]
                 gate = gates[layer, head, query, key]
                 for run, share in ((own, gate), (corrupted, 1 - gate)):
@@ -111,7 +111,7 @@ def test_gated_runs_agree_with_plain_hooks(scc, change):
     gated = Gated(scc, pairs, shifts)
     gates = torch.rand(gated.shape, generator=generator) ** 0.3
     for ours, theirs in (
-        (gates, slowly_gated(scc, pairs, gates, shifts)),
+        (gates, slowly_gated(scc, pairs, gates, shifts, gated.names)),
         (torch.zeros(gated.shape), 0 * pairs.gap),
         (gated.candidates(), pairs.gap),  # so no other message can matter
     ):
@@ -130,13 +130,59 @@ def test_scores_add_up_and_do_not_depend_on_the_fast_path(trees, tree_pairs):
 def test_roles_are_those_of_patching_and_follow_both_goals(trees):
     edges = "0>1,1>2,2>3,1>4,4>5,5>6,6>7,0>8"
     pair = line_up(trees, [(f"{edges}|3:0", f"{edges}|7:0")])
-    both = pair.clean, pair.corrupted
-    roles = [ROLES[role] for role in role_ids(both)[0]]
+    both, names = (pair.clean, pair.corrupted), roles_to()
+    roles = [names[role] for role in role_ids(both, names)[0]]
     out, back = "edges out of fork", "edge {} back".format
     assert roles[:24:3] == [back(3), out, back(1), out, back(3), back(2), back(1), "rest"]
     assert roles[24:] == ["goal", "colon", "path", "fork"]
-    assert patching.roles(pair).keys() <= set(ROLES)
-    assert torch.equal(role_ids(both, shift=2)[0, 2:24], role_ids(both)[0, :22])
+    assert patching.roles(pair).keys() <= set(names)
+    assert torch.equal(role_ids(both, names, shift=2)[0, 2:24], role_ids(both, names)[0, :22])
+
+
+def test_roles_reach_as_far_as_the_search_does():
+    """Listed forward, the query's fourth loop reads the edge 8 back, which knows all the rest."""
+    planner = helpers.load("pruned", loops=4, nodes=25, edges=24)
+    arms = planner.sample("chains", 8, lengths=[12], order="forward")
+    pairs = population(planner, change_goal, arms)
+    circuit = helpers.find_circuit(planner, pairs, steps=8)
+    assert {(3, 0, "fork", "edge 4 back"), (4, 0, "fork", "edge 8 back")} <= set(
+        named(circuit.messages)
+    )
+    assert "edge 11 back" in set(circuit.ranking["key"])
+    shallow = population(planner, change_goal, planner.sample("chains", 2, lengths=[2]))
+    assert circuits.effect_alone(planner, shallow, circuit.messages).n == 2
+
+
+def test_the_curve_and_the_knockouts_are_what_patching_those_connections_gives(tree_pairs):
+    planner = helpers.handbuilt(colon=True)  # which has a spare copy of its search
+    circuit = helpers.find_circuit(planner, tree_pairs[:60], steps=4)
+    alone = partial(circuits.effect_alone, planner, tree_pairs[1:60:2])
+    curve = circuit.curve.set_index(["circuit", "size"])["faithfulness"]
+    kept = len(circuit.messages)
+    assert curve["top", 1] < 0.1 and curve["matched", kept] < 0.1 < 0.9 < curve["top", kept]
+    assert curve["top", 4] == pytest.approx(alone(circuit.ranking.head(4)).value, abs=1e-3)
+    for row, loss in circuit.knockouts["loss"].items():
+        left = alone(circuit.messages.drop(row)).value
+        assert loss == pytest.approx(circuit.faithfulness.value - left, abs=1e-3)
+    assert circuit.knockouts["loss"].max() > 0.5
+    assert len(circuit.evidence().axes) == 2
+
+
+def test_a_matched_circuit_has_as_many_connections_for_each_layer_and_reader():
+    generator = torch.Generator().manual_seed(0)
+    candidates = torch.rand(3, 4, 5, 5, generator=generator) < 0.6
+    circuit = candidates & (torch.rand(3, 4, 5, 5, generator=generator) < 0.3)
+    drawn = circuits.matched(circuit, candidates, 20)
+    assert (drawn.sum((2, 4)) == circuit.sum((1, 3))).all() and not (drawn & ~candidates).any()
+    assert len(drawn.unique(dim=0)) == 20
+
+
+def test_a_circuit_refuses_to_measure_a_model_that_has_changed(tree_pairs):
+    planner = helpers.handbuilt()
+    circuit = helpers.find_circuit(planner, tree_pairs[:20], steps=4)
+    planner.weights()["blocks.1.attn.o.weight"].zero_()
+    with pytest.raises(ValueError, match="has changed since"):
+        _ = circuit.curve
 
 
 def test_the_shipped_models_keep_edges_on_their_own_tokens(planner, family):

@@ -16,7 +16,7 @@ import pandas as pd
 from helpers.analysis.circuits import COLUMNS, find_circuit
 from helpers.analysis.interventions import intervene
 from helpers.analysis.pairs import change_goal, population
-from helpers.analysis.roles import EDGE_ROLES
+from helpers.analysis.roles import edge_roles
 from helpers.arguments import Size, checked
 from helpers.models.planner import Planner
 from helpers.stats import Estimate, estimate
@@ -66,7 +66,8 @@ def edge_scores(record: Record) -> pd.DataFrame:
     messages = pd.DataFrame(record["messages"], columns=[*COLUMNS, "score"])
     scores = messages.groupby(["layer", "key"])["score"].sum().unstack()
     layers = range(len(record.get("shifts", ())))
-    return scores.reindex(index=layers, columns=list(EDGE_ROLES)).astype(float).fillna(0)
+    roles = edge_roles(record["length"] - 1)  # the edge that is farthest back leaves the fork
+    return scores.reindex(index=layers, columns=list(roles)).astype(float).fillna(0)
 
 
 def steps_back(record: Record) -> dict[int, list[int]]:
@@ -80,7 +81,7 @@ def steps_back(record: Record) -> dict[int, list[int]]:
 
 def share_shifted(record: Record) -> float:
     """The share of the edges' scores in heads that find an edge after its own tokens."""
-    reads = [message for message in record["messages"] if message["key"] in EDGE_ROLES]
+    reads = [message for message in record["messages"] if message["key"].startswith("edge")]
     shifted = [read for read in reads if record["shifts"][read["layer"]][read["head"]]]
     part, whole = (sum(abs(read["score"]) for read in group) for group in (shifted, reads))
     return part / whole if whole else 0.0

@@ -1,19 +1,24 @@
 """Finding a circuit: the few attention connections that carry a change to the answer."""
 
+import re
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated
 
 import pandas as pd
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from helpers.analysis.gates import Connections, Gated, Scores
 from helpers.analysis.pairs import MaybeSize, NoGap, Pairs, change_goal, population
-from helpers.analysis.roles import ROLES, find_shifts
+from helpers.analysis.roles import find_shifts, search_depth
 from helpers.arguments import Number, checked, choose
 from helpers.models.planner import Planner
 from helpers.stats import Estimate, estimate
+from helpers.tasks.problems import MAX_NODES
 
 if TYPE_CHECKING:
     from helpers.drawing.canvas import Figure
@@ -34,6 +39,7 @@ class Circuit:
     ranking: pd.DataFrame  # like `messages`, but of all that could have mattered
     shifts: pd.DataFrame  # by layer and head: how many tokens late the head finds an edge
     solved: Estimate  # the share of all the pairs in which the model gets both steps right
+    _gate_fresh: Callable[[], Gated]  # for the measures that take many runs, and wait to be asked
 
     def __repr__(self) -> str:
         return (
@@ -42,6 +48,46 @@ class Circuit:
             f"{self.random}, and all the others {self.without}. The model gets both problems "
             f"right in {self.solved.value:.0%} of the pairs."
         )
+
+    @cached_property
+    def curve(self) -> pd.DataFrame:
+        """Faithfulness by `size`, for the `top` of the ranking and for as many `matched` at random.
+
+        A matched circuit has as many connections read by each role in each layer as the top ones.
+        """
+        gated, kept, rows = self._gated(), len(self.messages), []
+        doubled = (2**power for power in range((4 * kept).bit_length()))
+        candidates = as_gates(self.ranking, gated)
+        for size in sorted({min(size, len(self.ranking)) for size in (kept, *doubled)}):
+            top = as_gates(self.ranking.head(size), gated)
+            circuits = {"top": top, "matched": matched(top, candidates, len(gated.pairs))}
+            rows += [(size, name, *gated.effect(gates)) for name, gates in circuits.items()]
+        return pd.DataFrame(rows, columns=["size", "circuit", "faithfulness", "low", "high", "n"])
+
+    @cached_property
+    def knockouts(self) -> pd.DataFrame:
+        """`messages`, with the `loss` of faithfulness when each alone is taken from the circuit."""
+        gated = self._gated()
+        whole = gated.recovered(as_gates(self.messages, gated))
+        others = (as_gates(self.messages.drop(row), gated) for row in self.messages.index)
+        losses = [gated.pairs.effect(whole - gated.recovered(gates)) for gates in others]
+        return self.messages.join(pd.DataFrame(losses, columns=["loss", "low", "high", "n"]))
+
+    def _gated(self) -> Gated:
+        gated = self._gate_fresh()
+        now = gated.effect(as_gates(self.messages, gated))
+        if not abs(now.value - self.faithfulness.value) < 1e-4:
+            raise ValueError(
+                "The model or `messages` has changed since this circuit was found. Call "
+                "`find_circuit` again."
+            )
+        return gated
+
+    def evidence(self) -> "Figure":
+        """`curve` and `knockouts`, side by side."""
+        from helpers.drawing.diagram import evidence_figure
+
+        return evidence_figure(self)
 
     def figure(self) -> "Figure":
         from helpers.drawing.diagram import circuit_figure  # matplotlib takes a second
@@ -83,22 +129,25 @@ def find_circuit(
     choosing, fresh = _with_effect(pairs[::2]), _with_effect(pairs[1::2])
 
     shifts = find_shifts(planner, choosing.clean)
-    gated = Gated(planner, choosing, shifts)
+    depth = search_depth(pairs.clean, pairs.corrupted)  # both halves need the same roles
+    gated = Gated(planner, choosing, shifts, depth)
     candidates = gated.candidates()
-    ranking = rank(gated.scores(steps), candidates)
+    ranking = rank(gated.scores(steps), candidates, gated.names)
     messages = ranking.head(_fewest(gated, ranking, target))
 
-    gated = Gated(planner, fresh, shifts)
-    kept = as_gates(messages, gated.shape)
-    at_random = _random_gates(candidates, len(messages), len(fresh))
+    gate_fresh = partial(Gated, planner, fresh, shifts, depth)
+    gated = gate_fresh()
+    kept = as_gates(messages, gated)
+    at_random = _draw(candidates, len(messages), len(fresh), torch.Generator().manual_seed(0))
     return Circuit(
         messages=messages.copy(),
-        faithfulness=gated.pairs.effect(gated.recovered(kept)),
-        random=gated.pairs.effect(gated.recovered(at_random)),
-        without=gated.pairs.effect(gated.recovered(~kept)),
+        faithfulness=gated.effect(kept),
+        random=gated.effect(at_random),
+        without=gated.effect(~kept),
         ranking=ranking,
         shifts=pd.DataFrame(shifts.numpy()).rename_axis(index="layer", columns="head"),
         solved=estimate(pairs.flipped(pairs.logits[:, 0])),
+        _gate_fresh=gate_fresh,
     )
 
 
@@ -113,31 +162,45 @@ def effect_alone(planner: Planner, pairs: Pairs, messages: pd.DataFrame) -> Esti
     >>> round(effect_alone(planner, pairs, pd.DataFrame(planner.info["circuit"])).value, 2)
     1.0
     """
+    if not isinstance(messages, pd.DataFrame) or not set(COLUMNS) <= set(messages.columns):
+        raise ValueError(f"Give the messages as a DataFrame with the columns {COLUMNS}.")
     pairs = _with_effect(_scored(planner, pairs))
-    gated = Gated(planner, pairs, find_shifts(planner, pairs.clean))
-    return gated.pairs.effect(gated.recovered(as_gates(messages, gated.shape)))
+    # The circuit may come from deeper problems than these.
+    named = re.findall(r"edge (\d{1,3}) back", str([*messages["query"], *messages["key"]]))
+    depth = min(MAX_NODES, max(map(int, named), default=0))
+    gated = Gated(planner, pairs, find_shifts(planner, pairs.clean), depth)
+    return gated.effect(as_gates(messages, gated))
 
 
-def rank(scores: Scores, candidates: Connections) -> pd.DataFrame:
+def rank(scores: Scores, candidates: Connections, roles: tuple[str, ...]) -> pd.DataFrame:
     """A table of connections by the size of their scores, so that those that oppose count too."""
     table = pd.DataFrame(candidates.nonzero().numpy(), columns=COLUMNS)
     for column in ("query", "key"):
-        table[column] = [ROLES[role] for role in table[column]]
+        table[column] = [roles[role] for role in table[column]]
     table["score"] = scores[candidates].double().numpy()
     return table.sort_values("score", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
-def as_gates(messages: pd.DataFrame, shape: tuple[int, int, int, int]) -> Connections:
+def as_gates(messages: pd.DataFrame, gated: Gated) -> Connections:
     """True for the connections in a table."""
-    if not isinstance(messages, pd.DataFrame) or not set(COLUMNS) <= set(messages.columns):
-        raise ValueError(f"Give the messages as a DataFrame with the columns {COLUMNS}.")
-    gates = torch.zeros(shape, dtype=torch.bool)
+    gates, roles = torch.zeros(gated.shape, dtype=torch.bool), gated.names
     for layer, head, query, key in messages[COLUMNS].itertuples(index=False):
-        choose("layer", layer, range(shape[0]))
-        choose("head", head, range(shape[1]))
-        choose("query", query, ROLES)
-        choose("key", key, ROLES)
-        gates[int(layer), int(head), ROLES.index(query), ROLES.index(key)] = True
+        choose("layer", layer, range(gated.shape[0]))
+        choose("head", head, range(gated.shape[1]))
+        choose("query", query, roles)
+        choose("key", key, roles)
+        gates[int(layer), int(head), roles.index(query), roles.index(key)] = True
+    return gates
+
+
+def matched(circuit: Connections, candidates: Connections, rows: int) -> Connections:
+    """For each row, the circuit with its heads and keys drawn afresh from among the candidates."""
+    generator = torch.Generator().manual_seed(0)
+    gates = torch.zeros(rows, *circuit.shape, dtype=torch.bool)
+    counts = circuit.sum((1, 3))
+    for layer, query in counts.nonzero().tolist():
+        allowed = candidates[layer, :, query]
+        gates[:, layer, :, query] = _draw(allowed, int(counts[layer, query]), rows, generator)
     return gates
 
 
@@ -165,8 +228,7 @@ def _fewest(gated: Gated, ranking: pd.DataFrame, target: float) -> int:
     """How many of the top connections it takes for the whole interval to reach the target."""
 
     def suffice(count: int) -> bool:
-        gates = as_gates(ranking.head(count), gated.shape)
-        return gated.pairs.effect(gated.recovered(gates)).low >= target
+        return gated.effect(as_gates(ranking.head(count), gated)).low >= target
 
     # The effect mostly rises with the count. Doubling first avoids the dips among large counts.
     enough = 1
@@ -176,9 +238,9 @@ def _fewest(gated: Gated, ranking: pd.DataFrame, target: float) -> int:
     return bisect_left(range(enough), True, lo=enough // 2, key=suffice)
 
 
-def _random_gates(candidates: Connections, count: int, rows: int) -> Connections:
-    """For each row, a circuit of its own."""
-    chances = candidates.flatten().float().expand(rows, -1)
-    drawn = chances.multinomial(count, generator=torch.Generator().manual_seed(0))
+def _draw(allowed: Tensor, count: int, rows: int, generator: torch.Generator) -> Tensor:
+    """For each row, a mask of its own that is true at `count` of the allowed places."""
+    chances = allowed.flatten().float().expand(rows, -1)
+    drawn = chances.multinomial(count, generator=generator)
     gates = torch.zeros(chances.shape, dtype=torch.bool).scatter(1, drawn, True)
-    return gates.view(rows, *candidates.shape)
+    return gates.view(rows, *allowed.shape)

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from helpers.analysis.engine import Engine, first_difference
 from helpers.analysis.pairs import Pairs
-from helpers.analysis.roles import ROLES, Shifts, role_ids
+from helpers.analysis.roles import Shifts, role_ids, roles_to, search_depth
 from helpers.analysis.sites import Edit, Site
 from helpers.limits import require_memory
 from helpers.models import hook_checks
 from helpers.models.planner import Planner
 from helpers.models.reference import LOGITS, Chunk, Seen
+from helpers.stats import Estimate
 
 GOLDEN = (5**0.5 - 1) / 2  # the fractional parts of its multiples spread evenly, however few
 FEWEST_STEPS, MOST_STEPS = 4, 2048  # of the integral, for each pair
@@ -37,18 +38,22 @@ class Gated:
     >>> planner = helpers.load("handbuilt")
     >>> pair = line_up(planner, [("0>1,0>2|1:0", "0>1,0>2|2:0")])
     >>> gated = Gated(planner, pair)
-    >>> round(pair.effect(gated.recovered(torch.ones(gated.shape))).value, 2)
+    >>> round(gated.effect(torch.ones(gated.shape)).value, 2)
     1.0
     """
 
     @torch.no_grad()
-    def __init__(self, planner: Planner, pairs: Pairs, shifts: Shifts | None = None) -> None:
+    def __init__(
+        self, planner: Planner, pairs: Pairs, shifts: Shifts | None = None, depth: int = 0
+    ) -> None:
+        """Roles go back as far as the pairs' search does, or to `depth` if that is farther."""
         config, batch = planner.config, pairs.clean
         self.pairs = pairs.scored_by(planner).fixed()
-        self.shape = config.layers, config.heads, len(ROLES), len(ROLES)
+        self.names = roles_to(max(depth, search_depth(batch, pairs.corrupted)))
+        self.shape = config.layers, config.heads, len(self.names), len(self.names)
         self.shifts = torch.zeros(self.shape[:2], dtype=torch.long) if shifts is None else shifts
         self.roles = {
-            shift: role_ids([batch, pairs.corrupted], ROLES, shift)
+            shift: role_ids([batch, pairs.corrupted], self.names, shift)
             for shift in {0, *self.shifts.unique().tolist()}
         }
 
@@ -71,16 +76,16 @@ class Gated:
 
     def candidates(self) -> Connections:
         """Those that, in some pair, can both differ between the runs and reach the fork."""
-        batch = self.pairs.clean
+        batch, count = self.pairs.clean, len(self.names)
         can_differ = batch.real & (batch.index >= self.first[:, None])
-        queries = F.one_hot(self.roles[0], len(ROLES)) * can_differ[..., None]
+        queries = F.one_hot(self.roles[0], count) * can_differ[..., None]
         occurs = {}
         for shift, roles in self.roles.items():
-            keys_so_far = (F.one_hot(roles, len(ROLES)) * batch.real[..., None]).cumsum(1)
+            keys_so_far = (F.one_hot(roles, count) * batch.real[..., None]).cumsum(1)
             occurs[shift] = torch.einsum("bpq,bpk->qk", queries.float(), keys_so_far.float()) > 0
         found = torch.stack([occurs[shift] for shift in self.shifts.flatten().tolist()])
         found = found.view(self.shape)
-        found[-1, :, torch.arange(len(ROLES)) != ROLES.index("fork")] = False
+        found[-1, :, torch.arange(count) != self.names.index("fork")] = False
         return found
 
     @torch.no_grad()
@@ -91,6 +96,10 @@ class Gated:
         for chunk, corrupted in zip(self.chunks, self.corrupted, strict=True):
             differences[chunk.rows] = self._difference(chunk, corrupted, gates[chunk.rows])
         return differences - self.pairs.floor
+
+    def effect(self, gates: Gates | Connections) -> Estimate:
+        """The share of the effect that these gates keep: 0 is the corrupted run, 1 the clean."""
+        return self.pairs.effect(self.recovered(gates))
 
     def scores(self, steps: int | None = None) -> Scores:
         """Integrated gradients: each connection's share of the effect, as all gates rise together.
@@ -135,7 +144,7 @@ class Gated:
 
     def _difference(self, chunk: Chunk, corrupted: Seen, gates: Gates) -> Float[Tensor, " row"]:
         members = {
-            shift: F.one_hot(roles[chunk.rows, : chunk.window.stop], len(ROLES)).float()
+            shift: F.one_hot(roles[chunk.rows, : chunk.window.stop], len(self.names)).float()
             for shift, roles in self.roles.items()
         }
         queries, edits = members[0][:, None, chunk.window], []

@@ -16,16 +16,29 @@ from helpers.models.batches import Batch, Ids, Mask
 from helpers.models.planner import Planner
 from helpers.models.reference import picked
 
+LEAST_DEPTH = 6  # edges back that have roles of their own, however near the goal is
+FARTHEST = 2  # an edge may be kept on the tokens of one listed up to so many places later
+CLEARLY = 0.05  # more attention than the edge's own tokens get, to count as kept elsewhere
+Shifts = Int[Tensor, "layer head"]
+
 
 def edges_back(depth: int) -> list[str]:
     return [f"edge {k} back" for k in range(1, depth + 1)]
 
 
-EDGE_ROLES = ("edges out of fork", *edges_back(6))  # those farther back are among the rest
-ROLES = ("fork", "path", "colon", "goal", *EDGE_ROLES, "rest")
-FARTHEST = 2  # an edge may be kept on the tokens of one listed up to so many places later
-CLEARLY = 0.05  # more attention than the edge's own tokens get, to count as kept elsewhere
-Shifts = Int[Tensor, "layer head"]
+def edge_roles(depth: int = 0) -> tuple[str, ...]:
+    return "edges out of fork", *edges_back(max(depth, LEAST_DEPTH))
+
+
+def roles_to(depth: int = 0) -> tuple[str, ...]:
+    """Every role, for a search that goes so many edges back. Farther edges are among the rest."""
+    return "fork", "path", "colon", "goal", *edge_roles(depth), "rest"
+
+
+def search_depth(*batches: Batch) -> int:
+    """The most edges from a fork to its goal, in rows that end at their fork."""
+    rows = (row for batch in batches for row in zip(batch.problems, batch.paths, strict=True))
+    return max(problem.distance.get(path[-1], 0) for problem, path in rows)
 
 
 def role_mask(batch: Batch, role: str) -> Mask:
@@ -47,13 +60,13 @@ def later(masks: Bool[Tensor, "*role batch pos"], shift: int) -> Bool[Tensor, "*
     return F.pad(masks, (shift, 0))[..., : masks.shape[-1]]
 
 
-def role_ids(batches: Sequence[Batch], roles: Sequence[str] = ROLES, shift: int = 0) -> Ids:
+def role_ids(batches: Sequence[Batch], roles: Sequence[str], shift: int = 0) -> Ids:
     """For each token, the first of the roles that fits it in any of some lined-up batches.
 
     With `shift`, each edge's role goes to the tokens that come so many positions after its own.
 
     >>> batch = helpers.load("trees").encode_prompts("0>1,1>3,0>2|3:0")
-    >>> [ROLES[role] for role in role_ids([batch])[0, [0, 3, -3, -1]]]
+    >>> [roles_to()[role] for role in role_ids([batch], roles_to())[0, [0, 3, -3, -1]]]
     ['edges out of fork', 'edge 1 back', 'goal', 'fork']
     """
     masks = {role: torch.stack([role_mask(b, role) for b in batches]).any(0) for role in roles}
@@ -70,7 +83,7 @@ def find_shifts(planner: Planner, batch: Batch) -> Shifts:
     It is the shift at which the colon and the fork give most attention to one role, and 0 unless
     that is clearly more than the role's own tokens get.
     """
-    edges = torch.stack([role_mask(batch, role) for role in EDGE_ROLES])
+    edges = torch.stack([role_mask(batch, role) for role in edge_roles()])
     per_edge = int((batch.edge_index == 0).sum(1).max())
     shifted = torch.stack([later(edges, shift) for shift in range(FARTHEST * per_edge + 1)])
     # Only the list counts, or a head that reads the goal would seem to read the last edge.

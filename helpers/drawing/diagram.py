@@ -7,7 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
-from helpers.drawing.canvas import BLUE, GREEN, GREY, ORANGE, PINK, Figure, title
+from helpers.drawing.canvas import BLUE, GREEN, GREY, ORANGE, PINK, Figure, figure, title
+from helpers.drawing.charts import curves
+from helpers.stats import Estimate
 
 if TYPE_CHECKING:
     from helpers.analysis.circuits import Circuit
@@ -20,13 +22,39 @@ MOST = 60  # connections drawn; more could not be read
 
 def circuit_figure(circuit: "Circuit") -> Figure:
     """What `helpers.find_circuit` shows: the connections kept, over the checks on fresh pairs."""
-    height = 1.2 + 0.7 * len(circuit.shifts)
-    fig = Figure((10, height + 1.3), layout="constrained")
+    height = 1.2 + min(0.7 * len(circuit.shifts), 9)
+    fig = Figure((max(10, 2.5 + 0.6 * len(_roles(circuit))), height + 1.3), layout="constrained")
     above, below = fig.subplots(2, height_ratios=[height, 0.8])
     _arrows(above, circuit)
     _key(above, circuit)
     _checks(below, circuit)
     return fig
+
+
+def evidence_figure(circuit: "Circuit") -> Figure:
+    """Faithfulness against size, and the loss from knocking out each connection that was kept."""
+    fig, (left, right) = figure(1, 2)
+    names = {"top": "the top of the ranking", "matched": "random, in the same layers and readers"}
+    series: dict[str, dict[int, Estimate]] = {name: {} for name in names.values()}
+    for size, kind, *effect in circuit.curve.itertuples(index=False):
+        series[names[kind]][size] = Estimate(*effect)
+    left.axvline(len(circuit.messages), color=GREY, ls=":", label="the circuit's size")
+    curves(left, series, xlabel="connections kept", ylabel="faithfulness", xscale="log")
+    left.xaxis.set_major_formatter("{x:.0f}")
+
+    lost = circuit.knockouts
+    right.axhline(0, color=GREY, lw=0.6)
+    right.vlines(lost.index + 1, lost["low"], lost["high"], BLUE)
+    right.plot(lost.index + 1, lost["loss"], "o", color=BLUE, ms=3)
+    right.set(xlabel="connection, strongest score first", ylabel="faithfulness lost without it")
+    right.set_yscale("symlog", linthresh=0.01)
+    right.yaxis.set_major_formatter("{x:g}")
+    return fig
+
+
+def _roles(circuit: "Circuit") -> list[str]:
+    drawn = circuit.messages.head(MOST)
+    return sorted({*drawn["query"], *drawn["key"]}, key=_place)
 
 
 def _place(role: str) -> int:
@@ -43,8 +71,7 @@ def _width(score: float) -> float:
 def _arrows(ax: Axes, circuit: "Circuit") -> None:
     """Heads of one layer that join the same two roles share an arrow."""
     messages, (layers, heads) = circuit.messages.head(MOST), circuit.shifts.shape
-    roles = sorted({*messages["query"], *messages["key"]}, key=_place)
-    labelled = Counter[tuple[int, float]]()
+    roles, labelled = _roles(circuit), Counter[tuple[int, float]]()
     for (layer, query, key), shared in messages.groupby(["layer", "query", "key"], sort=False):
         score, colour = shared["score"].sum(), READERS.get(query, OTHER_READER)
         tail, tip = (roles.index(key), layer - 0.5), (roles.index(query), layer + 0.5)

@@ -34,7 +34,7 @@ def finder(name: str) -> Figures:
 
     # The strongest are timed, since their exact effects are also worth comparing with the scores.
     sample = circuit.ranking.head(SAMPLE)
-    all_but_one = [~as_gates(sample.loc[[row]], gated.shape) for row in sample.index]
+    all_but_one = [~as_gates(sample.loc[[row]], gated) for row in sample.index]
     began = time.perf_counter()
     recovered = [gated.recovered(gates) for gates in all_but_one]
     exact = (time.perf_counter() - began) * len(circuit.ranking) / len(sample)
