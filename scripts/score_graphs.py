@@ -5,11 +5,8 @@
 The file is ProsQA's validation set (Hao et al., 2024), from facebookresearch/coconut.
 """
 
-import json
-import re
 import sys
 from functools import partial
-from pathlib import Path
 
 import pandas as pd
 
@@ -17,17 +14,11 @@ import helpers
 from helpers import files
 from helpers.analysis.lookahead import reach_by_loops
 from helpers.models.looped_planner import LoopedPlanner
+from helpers.tasks import prosqa
 from helpers.tasks.forks import star
 
-FACT = r"(\w+) is an? (\w+)\."
 N = 200  # graphs a cell
 RIVALS = ("rival routes", "rival routes, closed")
-
-
-def as_problem(question: dict[str, str]) -> helpers.Problem:
-    """The question's rules as edges, and its true conclusion as the start and the goal."""
-    ((start, goal),) = re.findall(FACT, question["answer"])
-    return helpers.Problem(re.findall(FACT, question["question"]), start, goal)
 
 
 def count_right(planner: LoopedPlanner, problems: list[helpers.Problem]) -> dict[str, int]:
@@ -52,12 +43,11 @@ def large_graphs(planner: LoopedPlanner) -> dict[str, dict[str, int]]:
     return {name: count_right(planner, problems) for name, problems in sets.items()}
 
 
-def main(prosqa: str) -> None:
+def main(questions: str) -> None:
     planner = helpers.load("graphs")
     assert isinstance(planner, LoopedPlanner)
-    questions = json.loads(Path(prosqa).read_bytes())
     scores = {
-        "prosqa": count_right(planner, [as_problem(question) for question in questions]),
+        "prosqa": count_right(planner, [question.problem for question in prosqa.read(questions)]),
         "lookahead": lookaheads(planner).to_dict("records"),
         "large": large_graphs(planner),
         "loops": reach_by_loops(planner, N // 4).to_dict("records"),

@@ -62,3 +62,9 @@ def test_the_graphs_models_page():
     page = run("docs/graphs-model.md")
     assert page["hasty"].config.layers == 4
     assert len(page["larger"].encode(helpers.Problem(page["club"], 16, 26))) == 1
+
+
+def test_the_page_on_prosqa_shows_the_question_that_it_draws():
+    question = run("docs/prosqa.md")["question"]
+    text = (files.ROOT / "docs" / "prosqa.md").read_text(encoding="utf-8")
+    assert f'"{question.answer}"' in text and str(question.problem.path).replace("'", '"') in text

@@ -19,7 +19,10 @@ UNSEEN_WORDING = "Any {source} must be a {target}."
 
 @cache
 def nouns(kind: str) -> list[str]:
-    """The `trained` nouns, or the `unseen` ones: a fifth of the list, drawn at random."""
+    """The `trained` nouns, or the `unseen` ones: a fifth of our list, drawn at random.
+
+    `prosqa` and `people` are the nouns and the names of ProsQA (Hao et al., 2024).
+    """
     return list(json.loads((files.ROOT / "data" / "nouns.json").read_bytes())[kind])
 
 
