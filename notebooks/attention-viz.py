@@ -31,13 +31,10 @@ from helpers.running import parameters
 parameters.check(globals())
 
 # %% tags=["figures"]
-import io
-from pathlib import Path
 
 import networkx as nx
 import pandas as pd
 from IPython.display import HTML
-from PIL import Image
 
 import helpers
 from helpers import drawing, files
@@ -221,11 +218,7 @@ def layer_figure(layer):
     return fig
 
 
-figures = [layer_figure(layer) for layer in range(tree_model.config.layers)]
-first, *later = (Image.open(io.BytesIO(fig.encode())).convert("RGB") for fig in figures)
-gif = io.BytesIO()
-first.save(gif, "gif", save_all=True, append_images=later, duration=1400, loop=0)
-files.write(Path(out, "figures", "backtracking.gif"), gif.getvalue())
+drawing.animate([*map(layer_figure, range(tree_model.config.layers))], out, "backtracking")
 layer_figure(1)
 
 # %%

@@ -16,8 +16,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # # How far can a transformer search?
 #
 # At one edge a layer, six layers could go back only a few edges from the goal. Here we measure how
-# far each model gets, and find how the farthest does it. The [glossary](../docs/glossary.md)
-# defines the terms.
+# far each model gets. The [glossary](../docs/glossary.md) defines the terms.
 
 # %% tags=["parameters"]
 trees = "trees"  # a shipped model's name, or a checkpoint's path
@@ -38,9 +37,7 @@ from IPython.display import Markdown, display
 import helpers
 from helpers import drawing, files
 from helpers.analysis.lookahead import LADDER, reach_by_loops
-from helpers.analysis.tracing import ENDS, OTHER_EDGES, QUERY, trace_search, two_arms
 from helpers.drawing.lookahead import accuracy_points
-from helpers.models import handbuilt_controls
 from helpers.models.looped_planner import LoopedPlanner
 from helpers.running.findings import described, finding
 from helpers.tasks.queries import FARTHEST
@@ -163,82 +160,9 @@ described(
 )
 
 # %% [markdown]
-# ## How it gets there
-#
-# We take two arms as long as a model's reach, and **cross** them at one edge: it swaps sources with
-# its twin in the other arm, so that the other first step becomes right. We then patch some tokens
-# from the uncrossed run, after one layer. If that brings back the old step, those tokens **know**
-# the edge. We patch the **query** (the goal, the colon and the fork), and apart from it the tokens
-# of the other edges.
-#
-# - **Direction.** The search starts from an end if the query knows the edge at that end more than
-#   half a layer before the last edge that it learns.
-# - **Steps or merging.** A search by *steps* gains one edge a layer, and needs no edge to know of
-#   another. A model *merges* paths if some layer gains more than 1.5 edges at one end, and patching
-#   the other edges has an effect above 0.25 after some layer. It steps if neither is so.
-#
-# Each bound must hold over the whole 95% interval. The criteria were fixed on the first three
-# models below, whose weights are written by hand. Both signs of merging are the largest over the
-# layers, which makes their intervals a little generous. On very long arms the first is bound to
-# show, since six layers must cover them somehow.
-
-
-# %%
-def traced(planner, length, count, order="shuffled"):
-    return trace_search(planner, two_arms(planner, length, max(2, count), order))
-
-
-traces = {
-    "written to step backward": traced(helpers.handbuilt(), 4, n // 50),
-    "written to step forward": traced(handbuilt_controls.forward(), 4, n // 50),
-    "written to merge": traced(handbuilt_controls.doubling(), 7, n // 50, order="forward"),
-}
-for name, length in reach.loc["2 arms"].items():
-    if length >= 2:  # a guess has no search to trace
-        traces[name] = traced(models[name], int(length), n // 80)
-
-# %%
-rows = {
-    name: {
-        "lookahead": len(trace.edges) + 1,
-        "graphs": len(trace.gap),
-        **{f"layers by which the {end} leads": str(trace.lead(end)) for end in ENDS},
-        "searches": trace.direction(),
-        "most edges gained in a layer": str(trace.largest_gain()),
-        "effect of other edges": str(trace.effect_on_other_edges()),
-        "grows by": trace.growth(),
-    }
-    for name, trace in traces.items()
-}
-pd.DataFrame(rows).T
-
-# %% [markdown] tags=["report"]
-# To see how it gets there, we change one edge of the path so that the other step becomes right. We
-# then patch tokens from the unchanged run. Where that brings back the old step, they **know** the
-# edge. If edges come to know of other edges before the query (the goal and the start) does, the
-# model is **merging paths**: the edges join up into stretches, which the query can read at once.
-
-# %% tags=["report"]
-if trace := traces.get("the graphs model"):
-    maps = {
-        "the query's tokens": trace.effects(QUERY),
-        "the other edges' tokens": trace.effects(OTHER_EDGES),
-    }
-    caption = (
-        "Which tokens of the graphs model know each edge of the path (across), after each of six "
-        f"layers (down), on {len(trace.gap)} graphs."
-    )
-    display(described(drawing.heatmaps(maps, "effect of patching"), caption))
-
-# %% [markdown]
 # ## The answer
 
 # %% tags=["report"]
-HOW = {
-    "merging": "and **its edges first join up into stretches of path**, which it reads whole",
-    "steps": "**one edge at a time**",
-    "unclear": "neither plainly an edge at a time nor plainly by joining edges up",
-}
 if is_shipped:
     arms = pd.DataFrame(stored["lookahead"]).query("graphs == '2 arms'")
     longest = arms.loc[arms["distance"].idxmax()]
@@ -251,8 +175,6 @@ if is_shipped:
 else:
     arms = reach.loc["2 arms", "the graphs model"]
     text = f"In six layers, this graphs model is 90% right up to **{arms:.0f} edges** ahead. "
-if trace:
-    text += f"It searches {trace.direction()}, {HOW[trace.growth()]}. "
 if is_looped:
     text += (
         "It is a constrained transformer: all node labels share its weights, and each token may "
@@ -271,3 +193,6 @@ if is_shipped:
         "`python scripts/score_graphs.py prosqa_valid.json`."
     )
     display(Markdown(note))
+
+# %% [markdown]
+# Next, [program](program.ipynb) writes down what the loop computes.

@@ -207,4 +207,4 @@ finding(
 )
 
 # %% [markdown]
-# Next, [depth](depth.ipynb) asks how far ahead it searches, and how.
+# Next, [depth](depth.ipynb) asks how far ahead it searches.

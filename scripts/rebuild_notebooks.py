@@ -23,6 +23,7 @@ from helpers.running import notebooks, reproduction
 KEPT = (
     ("attention-viz", "figures/backtracking.gif", "docs/backtracking.gif"),
     ("depth", "figures/lookahead.png", "docs/lookahead.png"),
+    ("program", "figures/frontier.gif", "docs/frontier.gif"),
     ("language", "language.json", "data/language.json"),
 )
 CALIBRATED = {

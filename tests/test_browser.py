@@ -20,7 +20,7 @@ import helpers
 from helpers import files
 from helpers.analysis.interventions import activations
 from helpers.drawing.picture import SCRIPT, STYLE, scene, standalone
-from helpers.drawing.views import View
+from helpers.drawing.views import PATH, View
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=60_000)
@@ -132,7 +132,7 @@ def show(page, view):
         page.set_content(f"<!doctype html><style>{STYLE}</style><body>")
         page.add_script_tag(content=SCRIPT + start, type="module")
         page.wait_for_function("window.picture")
-    page.evaluate("scene => picture.show(scene, [0, 0, 0])", scene(view))
+    page.evaluate("given => picture.show(...given)", [scene(view), [0, 0, 0, view.token]])
 
 
 def relabelled(problem, name):
@@ -216,6 +216,37 @@ def test_a_large_graph_is_legible_and_zooms(page, model, family, name):
     assert min(page.locator(".pc-node text").evaluate_all(sizes)) > 1.9 * smallest
     expect(page.locator(".pc-node.pc-here")).to_be_in_viewport()
     assert page.evaluate("document.documentElement.scrollWidth") == 1000
+
+
+@pytest.mark.parametrize("family, options", [("chains", {"lengths": [20]}), ("maze", {})])
+def test_a_search_plays_from_the_goal_and_an_edge_shows_what_it_knows(page, family, options):
+    planner = helpers.load("graphs", loops=6, nodes=41 if family == "chains" else 128)
+    (problem,) = planner.sample(family, 1, **options)
+    view = View(planner, problem, token=PATH)
+    (sets, reach), query = view.walk.knowledge[0], len(problem.edges)
+    show(page, view)
+    caption = page.locator(".pc-graph .pc-caption")
+
+    def expect_painted(loop, token):
+        expect(caption).to_contain_text(re.compile(f"loop {loop}, .* knows {reach[loop, token]} e"))
+        names = [str(n) for n, has in zip(problem.children, sets[loop, token], strict=True) if has]
+        assert sorted(page.locator(".pc-node.pc-known").all_text_contents()) == sorted(names)
+
+    expect(page.locator(".pc-node.pc-known")).to_have_text([str(problem.goal)])
+    page.get_by_role("button", name="Play").click()
+    expect(page.get_by_role("slider", name="Layer")).to_have_value("7")
+    expect_painted(6, query)
+    assert reach[6, query] > 7  # farther than an edge a layer
+    page.get_by_role("slider", name="Layer").fill("4")
+    page.screenshot(path=SHOTS / f"page-knows-{family}.png", full_page=True)
+
+    edge = int(reach[4, :query].argmax())
+    page.locator(".pc-link").nth(edge).dispatch_event("mouseenter")
+    expect_painted(4, edge)
+    page.locator(".pc-link").nth(edge).dispatch_event("mouseleave")
+    expect_painted(4, query)
+    page.get_by_label("Paint").select_option(label="attention")
+    expect(caption).to_contain_text("What layer 4, head 0 reads")
 
 
 def drive(page, folder, version):

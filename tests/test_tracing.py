@@ -1,4 +1,4 @@
-"""The tests of a search's direction and growth, on models whose answer is known."""
+"""The tests of a search's direction, on models whose answer is known."""
 
 from random import Random
 
@@ -8,25 +8,24 @@ import torch
 
 import helpers
 from helpers.analysis.pairs import line_up
-from helpers.analysis.tracing import ENDS, QUERY, Trace, trace_search, two_arms
+from helpers.analysis.tracing import QUERY, Trace, trace_search, two_arms
 from helpers.models import handbuilt_controls
 from helpers.tasks.changes import cross
 
 
 @pytest.mark.parametrize(
-    ("build", "length", "order", "direction", "growth", "arrivals"),
+    ("build", "direction", "arrivals"),
     [
-        (helpers.handbuilt, 4, "shuffled", "backward", "steps", [1, 2, 3]),
-        (handbuilt_controls.forward, 4, "shuffled", "forward", "steps", [4, 3, 2]),
-        (handbuilt_controls.doubling, 7, "forward", "backward", "merging", [1, 2, 2, 3, 3, 3]),
+        (helpers.handbuilt, "backward", [1, 2, 3]),
+        (handbuilt_controls.forward, "forward", [4, 3, 2]),
     ],
 )
-def test_each_known_search_is_recognised(build, length, order, direction, growth, arrivals):
+def test_each_known_search_is_recognised(build, direction, arrivals):
     planner = build()
-    problems = two_arms(planner, length, 50, order)
+    problems = two_arms(planner, 4, 50)
     assert [path[1] for path in planner.solve(problems)] == [p.path[1] for p in problems]
     trace = trace_search(planner, problems[:16])
-    assert (trace.direction(), trace.growth()) == (direction, growth)
+    assert trace.direction() == direction and trace.effect_on_other_edges().high < 0.05
     assert [layer.value for layer in trace.arrivals().values()] == pytest.approx(arrivals, abs=0.2)
 
 
@@ -65,16 +64,8 @@ def test_crossing_two_edges_moves_the_goal_to_the_other_arm(trees, hops):
 def test_learning_the_middle_last_is_a_search_from_both_ends():
     known = torch.arange(6) >= torch.tensor([1, 3, 4, 2])[:, None]
     trace = Trace({QUERY: known.float().expand(8, -1, -1)}, torch.ones(8, 4))
-    assert trace.direction() == "both ways" and list(trace.last_to_arrive()) == [3]
-    assert [trace.edges_known()[end][5].value for end in ENDS] == [3, 1]
+    assert trace.direction() == "both ways"
     assert [delay.value for delay in trace.delays().values()] == [2, 1, -2]
-
-
-def test_a_wide_interval_does_not_move_edges_to_the_other_end():
-    arrivals = torch.tensor([[1, 3, 4, 0], [1, 3, 4, 5]]).repeat(2, 1)
-    trace = Trace({QUERY: (torch.arange(6) >= arrivals[..., None]).float()}, torch.ones(4, 4))
-    assert trace.direction() == "backward"
-    assert trace.edges_known()["start"][0].value == 0.5
 
 
 def test_other_graphs_are_refused(trees):

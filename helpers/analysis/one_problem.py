@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, takewhile
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from helpers.analysis.interventions import Edit, Site, activations, switch_off
+from helpers.analysis.knowledge import Known, known
 from helpers.analysis.pairs import line_up
 from helpers.analysis.patching import Patch, patch
 from helpers.models.batches import Batch
+from helpers.models.looped_planner import LoopedPlanner
 from helpers.models.planner import Planner
 from helpers.tasks.changes import fork
 from helpers.tasks.problems import Edge, Node, Path, Problem, distances
@@ -33,6 +35,7 @@ class Walk:
     steps: Int[Tensor, " step"]  # for each node of it, the token at which the next is chosen
     chances: list[float]  # the probability of what the model chose there
     attention: Float[Tensor, "layer head step key"]
+    knowledge: tuple[Known, Known] | None  # a looped model's sets of nodes, and the program's
 
     @cached_property
     def group_nodes(self) -> list[Node | None]:
@@ -46,7 +49,10 @@ class Walk:
         step = torch.bucketize(batch.index, self.steps)
         groups = torch.where(batch.path[0], goal + 1 + step, len(self.group_nodes) - 1)
         groups = torch.where(batch.part("goal")[0], goal, groups)
-        return torch.where(batch.edge_index[0] >= 0, batch.edge_index[0], groups)
+        in_edge = batch.edge_index[0] >= 0
+        if self.knowledge:  # a looped model keeps no edge on a separator, and its heads rest on `|`
+            in_edge &= ~batch.part("separator")[0]
+        return torch.where(in_edge, batch.edge_index[0], groups)
 
     @cached_property
     def shares(self) -> Float[Tensor, "layer head step group"]:
@@ -57,6 +63,10 @@ class Walk:
         """The group of the edge or node that a head reads most, or -1 if none gets 1%."""
         share, group = self.shares[..., :-1].max(-1)
         return torch.where(share >= 0.01, group, -1)
+
+
+def has_sets(planner: Planner) -> TypeGuard[LoopedPlanner]:
+    return isinstance(planner, LoopedPlanner) and not planner.is_foreign
 
 
 def walk(planner: Planner, problem: Problem, off: Sequence[Part] = ()) -> Walk:
@@ -82,7 +92,8 @@ def walk(planner: Planner, problem: Problem, off: Sequence[Part] = ()) -> Walk:
     chosen.append(encoder.ending[0] if stopped else int(logits[-1].argmax()))
     chances = logits.softmax(-1)[range(len(steps)), chosen].tolist()
     attention = activations(planner, batch, "pattern", at=steps[None], edits=edits)[0]
-    return Walk(path, batch, steps, chances, attention)
+    knowledge = known(planner, batch, edits) if has_sets(planner) else None
+    return Walk(path, batch, steps, chances, attention, knowledge)
 
 
 class Comparison(NamedTuple):

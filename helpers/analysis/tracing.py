@@ -2,7 +2,7 @@
 
 The graphs are two equal arms from the start. To *cross* them at an edge is to swap its source with
 its twin's: two tokens change, and the other first step becomes right. Tokens *know* the edge if
-patching them from the uncrossed run brings back the old step. notebooks/depth.py gives the tests.
+patching them from the uncrossed run brings back the old step. notebooks/language.py has the test.
 """
 
 from collections.abc import Sequence
@@ -27,9 +27,7 @@ from helpers.tasks.problems import Problem, distances
 QUERY, OTHER_EDGES = "query", "other edges"  # the tokens that are patched
 ENDS = ("goal", "start")
 DIRECTIONS = {("goal",): "backward", ("start",): "forward", ENDS: "both ways", (): "neither way"}
-JUMP = 1.5  # edges gained at one end in one layer: half way between one step and two
-SHARED = 0.25  # the effect on other edges' tokens that counts as edges informing each other
-TOGETHER = 0.5  # an edge that arrives within so many layers of the last counts as coming last
+TOGETHER = 0.5  # an edge that arrives within so many layers of the last has no lead
 
 
 @dataclass(frozen=True)
@@ -72,12 +70,6 @@ class Trace:
         """By how many layers each edge follows the next one toward the goal."""
         return dict(zip(self.edges[1:], map(estimate, self._waits().diff().T), strict=True))
 
-    def last_to_arrive(self) -> range:
-        """The stretch of edges that the query learns last, where the two ends meet."""
-        waits = self._waits().mean(0).nan_to_num()
-        late = (waits >= waits.max() - TOGETHER).nonzero()
-        return self.edges[int(late.min()) : int(late.max()) + 1]
-
     def lead(self, end: str) -> Estimate:
         """By how many layers the edge nearest an end arrives before the last edge to arrive."""
         waits = self._waits()
@@ -87,43 +79,10 @@ class Trace:
         """A search starts from each end whose edge clearly leads."""
         return DIRECTIONS[tuple(end for end in ENDS if self.lead(end).low > TOGETHER)]
 
-    def _count(self, known: Float[Tensor, "graph edge layer"]) -> dict[str, dict[int, Estimate]]:
-        """Effects summed into a number of edges, by layer, on each side of where the ends meet."""
-        late = self.last_to_arrive()
-        at_goal, at_start = self.edges[0] in late, self.edges[-1] in late
-        middle = late[(len(late) - 1) // 2]
-        sides = {"goal": slice(middle), "start": slice(middle, None)}
-        if at_goal != at_start or len(self.edges) == 1:  # one end comes last: all is the other's
-            sides = {"goal" if at_start else "start": slice(None)}
-        return {
-            end: {
-                layer: estimate(known[:, side, layer].sum(1), per=self.gap[:, side].mean(1))
-                for layer in self.layers
-            }
-            for end, side in sides.items()
-        }
-
-    def edges_known(self) -> dict[str, dict[int, Estimate]]:
-        """From each end, how many edges the query knows after each layer."""
-        return self._count(self.recovered[QUERY])
-
-    def largest_gain(self) -> Estimate:
-        """The most edges that one layer adds at one end."""
-        known = self.recovered[QUERY]
-        gains = self._count(known.diff(prepend=torch.zeros_like(known[..., :1])))
-        return max(gain for by_layer in gains.values() for gain in by_layer.values())
-
     def effect_on_other_edges(self) -> Estimate:
         """The largest effect, after any layer, of patching the edges that were not crossed."""
         by_layer = self.recovered[OTHER_EDGES].sum(1).T
         return max(estimate(recovered, per=self.gap.sum(1)) for recovered in by_layer)
-
-    def growth(self) -> str:
-        """The search grows by "steps" or by "merging"; it is "unclear" if the two signs differ."""
-        gain, shared = self.largest_gain(), self.effect_on_other_edges()
-        if gain.low > JUMP and shared.low > SHARED:
-            return "merging"
-        return "steps" if gain.high < JUMP and shared.high < SHARED else "unclear"
 
 
 def two_arms(planner: Planner, length: int, n: int, order: str = "shuffled") -> list[Problem]:
@@ -150,8 +109,8 @@ def trace_search(
 
     >>> planner = helpers.load("handbuilt")
     >>> trace = trace_search(planner, two_arms(planner, length=4, n=8))
-    >>> [round(edges.value) for edges in trace.edges_known()["goal"].values()]
-    [0, 1, 2, 3, 3, 3]
+    >>> [round(layer.value) for layer in trace.arrivals().values()]
+    [1, 2, 3]
     """
     n, length = len(problems), len(problems[0].path) - 1
     if length < 2 or {(len(p.path) - 1, len(p.edges)) for p in problems} != {(length, 2 * length)}:

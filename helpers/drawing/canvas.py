@@ -1,6 +1,7 @@
 """Figures and colours that all our pictures share."""
 
 import io
+from collections.abc import Sequence
 from pathlib import Path as FilePath
 from typing import Any, overload
 
@@ -100,6 +101,14 @@ def panels(count: int, columns: int, size: Size, **options: Any) -> tuple[Figure
     for ax in axes.flat[count:]:
         ax.set_axis_off()
     return fig, list(axes.flat)
+
+
+def animate(frames: Sequence[Figure], folder: str | FilePath, name: str) -> None:
+    """Write `figures/NAME.gif` under `folder`."""
+    first, *later = (Image.open(io.BytesIO(fig.encode())).convert("RGB") for fig in frames)
+    gif = io.BytesIO()
+    first.save(gif, "gif", save_all=True, append_images=later, duration=1400, loop=0)
+    files.write(FilePath(folder, "figures", f"{name}.gif"), gif.getvalue())
 
 
 def shared_key(fig: Figure, title: str | None = None) -> None:

@@ -12,12 +12,12 @@ from typing import Any
 import ipywidgets as w
 
 from helpers import files
-from helpers.analysis.one_problem import can_compare, moves
+from helpers.analysis.one_problem import can_compare, has_sets, moves
 from helpers.arguments import checked
 from helpers.drawing.canvas import RED
 from helpers.drawing.labels import shorten
 from helpers.drawing.picture import LivePicture
-from helpers.drawing.views import View
+from helpers.drawing.views import PATH, View
 from helpers.models.loading import load
 from helpers.models.planner import Planner, Posed
 from helpers.models.text_encoder import TextEncoder
@@ -32,7 +32,7 @@ NOTHING = ""  # the value of a list in which nothing is chosen; no label is blan
 NO_COMPARISON = {"other goal": NOTHING, "rewire": NOTHING, "to leave": NOTHING}
 HINT = (
     "<b>Try:</b> raise the layer and watch the purple move; click a node to make it the goal, or "
-    "untick a head to switch it off. Point at anything for its share."
+    "untick a head to switch it off. Point at anything to learn more."
 )
 LISTS = {  # each list's name in `controls`, its words on screen, and its width in pixels
     "model": ("Model", 180),
@@ -198,7 +198,7 @@ class Explorer(w.VBox):
         return "Now choose the node that it is to leave." if value and name == "rewire" else None
 
     def _sample(self, planner: Planner, family: str | None = None) -> Problem:
-        return planner.sample(family or planner.task.families[0], 1, seed=next(self._seeds))[0]
+        return planner.sample(family or _families(planner)[0], 1, seed=next(self._seeds))[0]
 
     def _pose(self, planner: Planner, given: Problem, order: str | None = None) -> None:
         """Show a problem, with its edges in `order`: by default, the one last chosen."""
@@ -206,9 +206,10 @@ class Explorer(w.VBox):
         if order != AS_GIVEN:
             edges = arrange(Random(0), given.edges, order, given.start)
             problem = Problem(edges, given.start, given.goal)
-        view = View(planner, problem)
-        if self.picture.scene and planner is self.view.planner:
-            view = replace(view, layer=self.view.layer, head=self.view.head, off=self.view.off)
+        view = View(planner, problem, token=PATH if has_sets(planner) else None)
+        if self.picture.scene and planner is (old := self.view).planner:
+            token = None if old.token is None else PATH  # the edges may be others
+            view = replace(view, layer=old.layer, head=old.head, off=old.off, token=token)
 
         # What it can be compared with, each by the text that a list shows for it.
         names, flipping = node_names(problem.children), set(other_goals(problem))
@@ -249,7 +250,7 @@ class Explorer(w.VBox):
 
     def _sync(self) -> None:
         """Make the controls say what is drawn. A faulty prompt is kept, to be corrected."""
-        problem, families = self.view.problem, self.view.planner.task.families
+        problem, families = self.view.problem, _families(self.view.planner)
         names = node_names(problem.children)
         options = {
             "model": (OWN_MODEL, *(f"shipped {name}" for name in files.SHIPPED)),
@@ -272,6 +273,11 @@ class Explorer(w.VBox):
         values["prompt"] = self._typed[-1] if self._fault else prompts.write(problem)
         for name, value in (values | {"earlier": NOTHING}).items():
             self.controls[name].value = value
+
+
+def _families(planner: Planner) -> tuple[str, ...]:
+    """A looped model's search is best seen where it has far to go."""
+    return ("chains", "maze") * has_sets(planner) + planner.task.families
 
 
 def _parse(text: str, planner: Planner, shown: Problem) -> Problem:

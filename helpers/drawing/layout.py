@@ -105,6 +105,12 @@ def _candidates(boxes: dict[Node, Box], edges: list[Edge]) -> Iterator[Layout]:
     graph = nx.DiGraph(edges)
     if not nx.is_directed_acyclic_graph(graph):
         yield _graphviz("neato", boxes, edges)
+        maze = graph.to_undirected(reciprocal=True)
+        if nx.is_connected(maze) and len(edges) < 2.2 * len(maze):  # on springs, a maze sprawls
+            *_, end = nx.bfs_tree(maze, next(iter(maze)))
+            ranked = _graphviz("dot", boxes, list(nx.bfs_edges(maze, end)))
+            folded = max((_folded(ranked, rows) for rows in (2, 3, 4)), key=lambda f: f.scale)
+            yield _graphviz("nop", folded.boxes, edges)
         return
     ranked = _graphviz("dot", boxes, edges)
     yield ranked

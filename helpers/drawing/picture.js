@@ -15,7 +15,9 @@ const MARKS = {
   wrong: "model's wrong step",
 };
 
-const HINT = "raise the layer and watch the purple move; point at an edge or a token for its share.";
+const HINT = "raise the layer and watch the purple move; point at an edge or a token to learn more.";
+const PATH = -1; // as the token whose knowledge is shown: the one at the position on the path
+const FRAME = 900; // milliseconds a layer, when playing
 const LEGIBLE = 0.92; // the graph is drawn no smaller than this, until the reader zooms out
 
 const range = (count) => [...Array(count).keys()];
@@ -91,6 +93,8 @@ export class Picture {
     if (!sameGraph) this.zoom = 1;
     this.scene = scene;
     this.attention = unpack(scene.attention);
+    this.sets = scene.knowledge?.map(({ sets }) => atob(sets));
+    this.stop();
     this.readout = html("div", { class: "pc-readout", role: "status" });
     this.marks = { nodes: [], edges: [], tokens: [], cells: [], switches: [], changes: [] };
     // What a click can lengthen comes after what is clicked, so nothing moves under the pointer.
@@ -106,7 +110,7 @@ export class Picture {
     );
     this.draw(place);
     if (sameGraph) [this.pane, this.grid].forEach((part, index) => part.scrollTo(...scrolled[index]));
-    else this.centre();
+    else this.frame();
     if (focused) this.root.querySelector(`[data-key="${focused}"]`)?.focus({ preventScroll: true });
   }
 
@@ -156,12 +160,49 @@ export class Picture {
     const zoom = html("input", { type: "range", min: 0.3, max: 3, step: 0.1, "aria-label": "Zoom" });
     zoom.value = this.zoom;
     zoom.dataset.key = "zoom";
-    zoom.oninput = () => {
-      this.zoom = zoom.valueAsNumber;
-      this.pane.style.setProperty("--zoom", this.zoom);
-      this.centre();
-    };
-    return html("div", { class: "pc-sliders" }, rows, html("label", {}, "Zoom", zoom));
+    zoom.oninput = () => this.zoomTo(zoom.valueAsNumber);
+    this.zoomSlider = zoom;
+    const zooming = html("label", {}, "Zoom", zoom);
+    return html("div", { class: "pc-sliders" }, rows, zooming, this.scene.knowledge && this.modes());
+  }
+
+  // For a model whose tokens hold sets of nodes.
+  modes() {
+    const option = (value, text) => html("option", { value }, text);
+    const choose = () => this.move(this.place.with(3, this.mode.value === "knows" ? PATH : null));
+    const list = { "aria-label": "Paint", "data-key": "mode", onchange: choose };
+    this.mode = html("select", list, option("knows", "what a token knows"), option("reads", "attention"));
+    const onclick = () => (this.timer ? this.stop() : this.play());
+    this.player = html("button", { class: "pc-play", "data-key": "play", onclick }, "Play");
+    return [html("label", {}, "Paint", this.mode), this.player];
+  }
+
+  play() {
+    const last = this.scene.layers - 1;
+    if (this.place[0] === last) this.move(this.place.with(0, 0));
+    this.player.textContent = "Pause";
+    this.timer = setInterval(() => {
+      this.move(this.place.with(0, this.place[0] + 1));
+      if (this.place[0] === last) this.stop();
+    }, FRAME);
+  }
+
+  stop() {
+    this.timer = clearInterval(this.timer);
+    if (this.player) this.player.textContent = "Play";
+  }
+
+  zoomTo(zoom) {
+    this.zoomSlider.value = this.zoom = zoom;
+    this.pane.style.setProperty("--zoom", zoom);
+    this.centre();
+  }
+
+  // A search is best watched whole, so a graph with sets painted on it shrinks to fit its pane.
+  frame() {
+    const { clientWidth, clientHeight, scrollWidth, scrollHeight } = this.pane;
+    const fits = Math.floor((10 * this.zoom) * Math.min(clientWidth / scrollWidth, clientHeight / scrollHeight));
+    this.zoomTo(this.knowing && fits ? Math.max(0.3, fits / 10) : this.zoom);
   }
 
   // Of a graph that is larger than its pane, show where the model stands.
@@ -181,7 +222,7 @@ export class Picture {
     rove(this.marks.nodes.map((mark) => mark.element));
     this.caption = html("div", { class: "pc-caption" });
     const picture = svg("svg", { viewBox: frame.join(" "), role: "group" }, glows, drawn);
-    picture.setAttribute("aria-label", "The graph, with attention painted on it");
+    picture.setAttribute("aria-label", "The graph");
     this.pane = html("div", { class: "pc-pane" }, picture);
     this.pane.style.setProperty("--zoom", this.zoom);
     const style = `--width: ${LEGIBLE * frame[2]}px; --height: ${LEGIBLE * frame[3]}px`;
@@ -200,11 +241,13 @@ export class Picture {
       svg("polygon", { points: arrow.join(" ") }),
     );
     const listed = index < this.scene.graph.listed;
-    const describe = () =>
-      listed
-        ? `Edge ${name} gets ${percent(this.shares[index])} of the attention.`
-        : `${name} is not an edge of this graph: ${MARKS[kind]}.`;
+    const describe = () => {
+      if (!listed) return `${name} is not an edge of this graph: ${MARKS[kind]}.`;
+      if (this.knowing) return `Click to ${this.place[3] === index ? "go back to the path" : "keep this edge"}.`;
+      return `Edge ${name} gets ${percent(this.shares[index])} of the attention.`;
+    };
     const groups = listed ? [index] : [];
+    if (listed) element.onclick = () => this.keep(index);
     this.marks.edges.push({ element, glow, groups });
     return this.pointable(element, groups, describe);
   }
@@ -221,6 +264,8 @@ export class Picture {
     });
     const names = { "aria-label": `node ${name}`, "data-key": `node-${index}` };
     const kind = { class: `pc-node pc-${role}`, role: this.live ? "button" : "img" };
+    const around = { x: box.x - 3, y: box.y - 3, width: width + 6, height: height + 6, rx: corner + 2 };
+    const frame = glows.appendChild(svg("rect", { class: "pc-frame", ...around }));
     const element = svg("g", { ...kind, ...names }, svg("rect", box), texts);
     if (this.live) {
       const choose = (event) => this.ask([event.shiftKey ? "start" : "goal", key]);
@@ -236,7 +281,7 @@ export class Picture {
       `Node ${name}` +
       (groups.length ? ` gets ${percent(this.total(groups))} as the goal or on the path.` : ".") +
       (this.live ? " Click to make it the goal, or Shift-click for the start." : "");
-    this.marks.nodes.push({ element, glow, groups });
+    this.marks.nodes.push({ element, glow, frame, groups });
     return this.pointable(element, groups, describe);
   }
 
@@ -301,7 +346,10 @@ export class Picture {
       .filter(([kind]) => used.has(kind))
       .map(([kind, name]) => html("span", {}, html("i", { class: `pc-swatch pc-${kind}` }), name));
     const attention = scale("attention", "0", "100%", [purple(0), purple(1)]);
-    return html("div", { class: "pc-key" }, attention, marks);
+    const sets = Object.entries({ known: "in the model's set", expected: "in the program's" }).map(
+      ([kind, name]) => html("span", { class: "pc-sets" }, html("i", { class: `pc-swatch pc-${kind}` }), name),
+    );
+    return html("div", { class: "pc-key" }, sets, attention, marks);
   }
 
   tokens() {
@@ -316,6 +364,8 @@ export class Picture {
           : `Token “${label}” gets ${percent(this.row[index])} of the attention, and ` +
             `${groups[group].name} gets ${percent(this.shares[group])} in all.`;
       this.marks.tokens.push({ element, groups: [group] });
+      const keep = () => this.keep(group < this.scene.graph.listed ? group : PATH);
+      fill(element, { onclick: keep, onkeydown: ({ key }) => key === "Enter" && keep() }, []);
       if (group !== tokenGroups[index - 1]) runs.push(html("span", { class: "pc-run" }));
       runs.at(-1).append(this.pointable(element, [group], describe));
       runs.at(-1).dataset.region = this.region(group);
@@ -398,6 +448,10 @@ export class Picture {
   draw(place) {
     const { layers, heads, steps, graph, groups, mostRead, fewHeads } = this.scene;
     this.place = [layers, heads, steps.length].map((size, axis) => clamp(place[axis], size));
+    this.place.push(this.sets ? (place[3] ?? null) : null);
+    this.knowing = this.place[3] !== null;
+    this.root.classList.toggle("pc-knowing", this.knowing);
+    if (this.sets) this.mode.value = this.knowing ? "knows" : "reads";
     const [layer, head, position] = this.place;
     const step = steps[position];
     const here = graph.nodes[step.node].name;
@@ -411,7 +465,7 @@ export class Picture {
     const off = this.isOff(layer, head) ? " It is switched off." : "";
     this.caption.textContent = `What layer ${layer}, head ${head} reads at node ${here}.${off}`;
     for (const mark of [...this.marks.edges, ...this.marks.nodes]) {
-      const share = this.total(mark.groups);
+      const share = this.knowing ? 0 : this.total(mark.groups);
       mark.glow.style.stroke = purple(share > 0.01 ? 0.12 + 0.7 * share : 0);
       mark.glow.style.strokeWidth = 6 + 12 * share;
     }
@@ -438,6 +492,32 @@ export class Picture {
       element.style.backgroundColor = signed(this.change(token));
     });
     this.point(null);
+  }
+
+  keep(token) {
+    if (this.knowing) this.move(this.place.with(3, this.place[3] === token ? PATH : token));
+  }
+
+  // The nodes in one token's set, and in the program's. The last block keeps no set of its own.
+  paintKnowledge(token) {
+    const { graph, steps, knowledge, layers } = this.scene;
+    const loop = Math.min(this.place[0], layers - 2);
+    const row = token === PATH ? graph.listed + this.place[2] : token;
+    const first = (loop * (graph.listed + steps.length) + row) * graph.nodes.length;
+    const has = (bits, at) => Boolean(bits.charCodeAt(at >> 3) & (128 >> (at & 7)));
+    this.marks.nodes.forEach(({ element, frame }, node) => {
+      element.classList.toggle("pc-known", has(this.sets[0], first + node));
+      frame.classList.toggle("pc-expected", has(this.sets[1], first + node));
+    });
+    const [ours, theirs] = knowledge.map(({ reach }) => reach[loop][row]);
+    const here = graph.nodes[steps[this.place[2]].node].name;
+    const who = token === PATH ? `node ${here}` : `edge ${graph.edges[token].name}`;
+    const back = `${ours} edge${ours === 1 ? "" : "s"} back from ${token === PATH ? "the goal" : "it"}`;
+    this.caption.replaceChildren(
+      `After ${loop ? `loop ${loop}` : "the first block"}, ${who} knows `,
+      html("b", {}, back),
+      ` (the program: ${theirs}).`,
+    );
   }
 
   read(layer, head) {
@@ -486,6 +566,11 @@ export class Picture {
 
   point(groups, text = "") {
     const { edges, nodes, tokens } = this.marks;
+    if (this.knowing) {
+      const token = groups?.find((group) => group >= 0 && group < this.scene.graph.listed) ?? this.place[3];
+      this.paintKnowledge(token);
+      if (token !== PATH) groups = [token];
+    }
     for (const mark of [...edges, ...nodes, ...tokens]) {
       mark.element.classList.toggle("pc-lit", mark.groups.some((group) => groups?.includes(group)));
     }
@@ -529,7 +614,7 @@ function render({ model, el }) {
   model.on("change:busy", () => picture.setBusy(model.get("busy")));
   document.addEventListener("focusin", keepKeys);
   show();
-  requestAnimationFrame(() => picture.centre()); // once it is on the page, and has a size
+  requestAnimationFrame(() => picture.frame()); // once it is on the page, and has a size
 }
 
 export default { render };

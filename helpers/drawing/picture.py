@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import anywidget
+import numpy as np
 import traitlets
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from helpers.drawing.graphs import edge_kinds
 from helpers.drawing.labels import shown_names
 from helpers.drawing.layout import CORNER, FONT_SIZE, LINE_HEIGHT, lay_out
 from helpers.drawing.tokens import token_label
-from helpers.drawing.views import BRIEF, FEW_HEADS, View, model_name
+from helpers.drawing.views import BRIEF, FEW_HEADS, PATH, View, model_name
 from helpers.models.planner import Planner, Posed
 from helpers.tasks.prompts import node_names
 
@@ -27,7 +28,7 @@ FRAGMENT = """<style>{style}</style>
 <script type="module">
 {script}
 for (const element of document.querySelectorAll('[data-picture="{name}"]')) {{
-  new Picture(element).show({scene}, [0, 0, 0]);
+  new Picture(element).show({scene}, {place});
 }}
 </script>
 """
@@ -38,7 +39,7 @@ class LivePicture(anywidget.AnyWidget):
 
     _esm, _css = SCRIPT, STYLE
     scene: Any = traitlets.Dict().tag(sync=True)
-    place: Any = traitlets.List([0, 0, 0]).tag(sync=True)  # the layer, the head and the position
+    place: Any = traitlets.List([0, 0, 0, None]).tag(sync=True)  # as `View.at` takes it
     busy = traitlets.Bool().tag(sync=True)
 
     def show(self, view: View) -> None:
@@ -46,7 +47,7 @@ class LivePicture(anywidget.AnyWidget):
         drawn = scene(view)
         self._view = view
         with self.hold_sync():
-            self.place = [view.layer, view.head, view.step]
+            self.place = [view.layer, view.head, view.step, view.token]
             self.scene = drawn
 
     @property
@@ -61,10 +62,12 @@ def standalone(planner: Planner, problem: Posed) -> str:
 
     >>> page = standalone(helpers.load("trees"), "0>3,3>5,0>2|5:0")
     """
-    data = json.dumps(scene(View(planner, planner.check(problem))), separators=(",", ":"))
+    view = View(planner, planner.check(problem))
+    place = json.dumps([0, 0, 0, PATH if view.walk.knowledge else None])
+    data = json.dumps(scene(view), separators=(",", ":"))
     data = data.replace("<", r"\u003c")  # so that no label can end the script
     name = hashlib.sha256(data.encode()).hexdigest()[:12]
-    return FRAGMENT.format(style=STYLE, script=SCRIPT, name=name, scene=data)
+    return FRAGMENT.format(style=STYLE, script=SCRIPT, name=name, scene=data, place=place)
 
 
 def scene(view: View) -> Scene:
@@ -95,6 +98,7 @@ def scene(view: View) -> Scene:
         ],
         "attention": _bytes(walk.attention),
         "mostRead": walk.most_read.tolist(),
+        "knowledge": _knowledge(view) if walk.knowledge else None,
         "comparison": _comparison(view) if view.other else None,
     }
 
@@ -121,6 +125,16 @@ def _graph(view: View) -> Scene:
     return {"nodes": nodes, "edges": edges, "listed": listed, "frame": layout.frame, **sizes}
 
 
+def _knowledge(view: View) -> list[Scene]:
+    """The model's sets and the program's, with a bit for each layer, token and node."""
+    place = {node: index for index, node in enumerate(view.problem.children)}
+    order = [place[node] for node in node_names(view.problem.children)]
+    return [
+        {"sets": _base64(np.packbits(sets[..., order].numpy())), "reach": reach.tolist()}
+        for sets, reach in view.walk.knowledge or ()
+    ]
+
+
 def _comparison(view: View) -> Scene:
     patch, both, difference, paths = view.compared
     return {
@@ -138,5 +152,8 @@ def _comparison(view: View) -> Scene:
 
 def _bytes(shares: Tensor) -> str:
     """A byte for each share from 0 to 1. Its square root is kept, so that small ones add up."""
-    levels = (255 * shares.clamp(0, 1).sqrt()).round().byte()
-    return base64.b64encode(levels.numpy().tobytes()).decode()
+    return _base64((255 * shares.clamp(0, 1).sqrt()).round().byte().numpy())
+
+
+def _base64(array: np.ndarray) -> str:
+    return base64.b64encode(array.tobytes()).decode()

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from matplotlib.axes import Axes
 from helpers import files
 from helpers.analysis import one_problem
 from helpers.analysis.one_problem import Comparison, Part, Walk
+from helpers.arguments import choose
 from helpers.drawing import charts, graphs, labels, tokens
 from helpers.drawing.canvas import ORANGE, Figure
 from helpers.drawing.labels import FONTS, plain, shown_names
@@ -21,6 +23,7 @@ from helpers.tasks.problems import Node, Path, Problem
 
 BRIEF = 13  # the most characters of a node's label in a cell of the grid of heads
 FEW_HEADS = 6  # with more, a cell has no room for text
+PATH = -1  # as a view's `token`: the one at its position on the path
 
 
 def model_name(planner: Planner) -> str:
@@ -45,7 +48,7 @@ def _verdict(problem: Problem, path: Path) -> str:
 
 @dataclass(frozen=True)
 class View:
-    """One head's attention, from one node of a model's own path.
+    """One head's attention from a node of a model's own path, or else what one token knows.
 
     >>> print(View(helpers.load("trees"), Problem([(0, 1), (0, 2)], start=0, goal=2)).summary())
     Model's path (right): 0 → 2 (100%) → stop (100%)
@@ -59,6 +62,7 @@ class View:
     position: int = 0  # along the model's path
     off: tuple[Part, ...] = ()
     other: Problem | None = None  # the corrupted problem to compare with
+    token: int | None = None  # whose knowledge is shown: an edge, by its place in the list, or PATH
 
     @cached_property
     def walk(self) -> Walk:
@@ -71,10 +75,10 @@ class View:
             raise ValueError("There is nothing to compare with. Give the view an `other` problem.")
         return one_problem.compare(self.planner, self.problem, self.other)
 
-    def at(self, layer: int, head: int, position: int) -> "View":
+    def at(self, layer: int, head: int, position: int, token: int | None = None) -> "View":
         """Another place in the same run of the model."""
         moved = replace(self)
-        vars(moved).update(vars(self), layer=layer, head=head, position=position)
+        vars(moved).update(vars(self), layer=layer, head=head, position=position, token=token)
         return moved
 
     @property
@@ -121,7 +125,29 @@ class View:
     # In pictures.
 
     def paint(self, ax: Axes) -> None:
-        """Attention on the graph: edges with their separators, and query tokens on their nodes."""
+        (self._paint_attention if self.token is None else self._paint_knowledge)(ax)
+
+    def _paint_knowledge(self, ax: Axes) -> None:
+        """The model's set of nodes and the program's. The last block keeps no set of its own."""
+        if not self.walk.knowledge:
+            raise ValueError("Only a looped model, such as 'graphs', has sets. Leave out `token`.")
+        problem, loop = self.problem, min(self.layer, self.planner.config.layers - 2)
+        choose("token", self.token, range(PATH, len(problem.edges)))
+        row = len(problem.edges) + self.step if self.token == PATH else self.token
+        (ours, reach), (theirs, their_reach) = (
+            (list(compress(problem.children, sets[loop, row])), int(reaches[loop, row]))
+            for sets, reaches in self.walk.knowledge
+        )
+        here = _spell(problem, self.walk.path)[self.step]
+        who = (
+            f"node {here}" if self.token == PATH else f"edge {self.group_names()[self.token or 0]}"
+        )
+        when = f"loop {loop}" if loop else "the first block"
+        name = f"what {who} knows after {when}: reach {reach} (the program's {their_reach})"
+        graphs.graph(ax, problem, name, path=self.walk.path, known=ours, expected=theirs)
+
+    def _paint_attention(self, ax: Axes) -> None:
+        """Edges get it with their separators, and query tokens on their nodes."""
         shares = self.walk.shares[self.layer, self.head, self.step].tolist()
         heat = dict(zip(self.problem.edges, shares, strict=False))  # the edges come first
         rings = dict.fromkeys(self.walk.group_nodes, 0.0)

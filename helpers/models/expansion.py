@@ -58,6 +58,17 @@ def _mean_free_basis(width: int, columns: int) -> Matrix:
     return (torch.eye(width) - 2 * normal.outer(normal))[:, :columns].float()
 
 
+def _basis(design: Design, config: Config) -> Matrix:
+    """Where each of our numbers lies in the expanded stream, whose last dimensions are flags."""
+    flags = 2 * (_bits(config.nodes, config.edges) + 2)
+    size = design.plain + design.stream.channels * config.nodes
+    return F.pad(_mean_free_basis(config.width - flags, size), (0, 0, 0, flags))
+
+
+def channel_axes(design: Design, config: Config) -> Float[Tensor, "width channel label"]:
+    return _basis(design, config)[:, design.plain :].unflatten(1, (-1, config.nodes))
+
+
 def _untied(linear: TiedLinear, labels: int) -> Affine:
     """For vectors that list the plain part and then each channel."""
     matrix = torch.block_diag(linear.plain, torch.kron(linear.mix, torch.eye(labels).float()))
@@ -129,8 +140,7 @@ def expanded(net: Looped, config: Config) -> Transformer:
     # A flag is held twice, with opposite signs, so that it has no mean either.
     pairs = torch.kron(torch.eye(flagged.shape[1]), torch.tensor([1.0, -1.0])).float()
     flags = F.pad(pairs, (config.width - pairs.shape[1], 0))
-    size = net.design.plain + net.design.stream.channels * nodes
-    basis = F.pad(_mean_free_basis(config.width - pairs.shape[1], size), (0, 0, 0, pairs.shape[1]))
+    basis = _basis(net.design, config)
     stretch = (config.width / NORM_WIDTH) ** 0.5  # so that the stream's mean square is the same
 
     kinds = looped.kinds(nodes)

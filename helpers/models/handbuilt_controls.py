@@ -1,39 +1,12 @@
-"""Hand-built models that search in other ways than the paper's: controls for a trace."""
+"""A hand-built model that searches forward: a control for the test of a search's direction."""
 
 import torch
 
 from helpers.models import wiring
 from helpers.models.planner import Planner
-from helpers.models.transformer import Block
-from helpers.models.wiring import COPIED, EMPTY, FOUND, ONE, STEP, TARGET, Design, Slot
+from helpers.models.wiring import COPIED, FOUND, ONE, STEP, TARGET, Design, Slot
 
 PLAIN = Design(copy=0, back=(1, 2, 3), pick=5, edges_on="target", colon=False)
-
-
-@torch.no_grad()
-def doubling() -> Planner:
-    """It knows 1, 3 and 7 of the goal's ancestors after layers 1, 2 and 3.
-
-    In the plain hand-built model the edges' tokens search back too, and nothing reads what they
-    find. Here each step also copies that. An edge sees only those listed before it, so the model
-    needs them in `forward` order.
-
-    >>> doubling().solve("0>1,0>8,1>2,2>3,3>4,4>5,5>6|6:0")
-    [[0, 1, 2, 3, 4, 5, 6]]
-    """
-    net = wiring.write_weights(PLAIN)
-    # Layer 3 looks up the node in FOUND[1], so layer 2 puts the farther of its two there.
-    _copy_more(net.active[2], source_into=FOUND[2], gathered=FOUND[:1], gathered_into=FOUND[1])
-    _copy_more(net.active[3], source_into=FOUND[2], gathered=FOUND, gathered_into=FOUND[2])
-    return Planner(net)
-
-
-def _copy_more(block: Block, source_into: Slot, gathered: list[Slot], gathered_into: Slot) -> None:
-    """Make a head that copies an edge's source also copy the ancestors that the edge has found."""
-    weights, nodes = dict(block.attn.named_parameters()), len(source_into)
-    # Subtracting the empty slot undoes LayerNorm's centring, as in `wiring`.
-    weights["v.weight"][nodes : 2 * nodes] = (torch.stack(gathered) - EMPTY).sum(0)
-    weights["o.weight"][:, : 2 * nodes] = torch.cat([source_into, gathered_into]).T
 
 
 @torch.no_grad()

@@ -7,12 +7,14 @@ from functools import cached_property
 from pathlib import Path as FilePath
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from helpers.limits import require_memory
 from helpers.models import checkpoints
 from helpers.models.checkpoints import Info
 from helpers.models.encoders import Encoder, NumberEncoder, usual_vocab
-from helpers.models.expansion import expanded, expanded_config
+from helpers.models.expansion import channel_axes, expanded, expanded_config
 from helpers.models.formats import EDGE_LIST
 from helpers.models.looped import MAX_LOOPS, Graphs, Looped
 from helpers.models.planner import Planner, Posed, has_global_hook
@@ -88,6 +90,10 @@ class LoopedPlanner(Planner):
             net = expanded(self._looped, self.config).eval()
         self._as_expanded = checksum(net.parameters())
         return net
+
+    def channel_axes(self) -> Float[Tensor, "width channel label"]:
+        """The direction in `model`'s residual stream of each channel's number for each label."""
+        return channel_axes(self._looped.design, self.config)
 
     @property
     def _is_expanded(self) -> bool:

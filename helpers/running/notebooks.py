@@ -30,6 +30,8 @@ EVERY = (
     "recurrence",
     "train-graphs",
     "depth",
+    "program",
+    "shortcuts",
     "train-language",
     "language",
 )

@@ -12,7 +12,7 @@ from helpers import files
 from helpers.running import notebooks, report
 
 WITH_FIGURES = ("patching", "attention-viz", "train-trees")  # they have cells tagged `figures`
-SLOWEST = ("claims", "circuits", "depth", "far-goals", "rival-routes", "scrubbing", "mechanism")
+SLOWEST = ("claims", "program", "circuits", "far-goals", "rival-routes", "scrubbing", "mechanism")
 LEFT_OUT = ("train-graphs", *notebooks.ONLINE)
 # The paper's figures come first. The slowest follow, so that no core is idle for long at the end.
 IN_TURN = tuple(

@@ -1,0 +1,140 @@
+"""Cut the graphs model down to one head and three channels, for the `program` notebook.
+
+    python scripts/prune_graphs.py results/pruned.safetensors
+
+The heads and channels that are to go fade out, while the rest trains on, by next-token loss on arms
+and stars. No step knows of the program.
+"""
+
+import sys
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from random import Random
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from helpers import files
+from helpers.models import checkpoints
+from helpers.models.looped import Looped
+from helpers.models.tied import HEAD_PLAIN, TiedBlock
+from helpers.tasks.catalogue import GRAPHS
+from helpers.tasks.queries import FARTHEST
+from helpers.training.batches import step_batch
+from helpers.training.learners import LoopedModel
+from helpers.training.optimisers import make_optimisers
+from helpers.training.packing import Packed
+from helpers.training.recipes import make_recipe
+
+FADING, STEPS, RATE, LOOPS = 400, 1800, 4e-3, 10
+SHORTEST = 6  # the arms grow from this length, over the first 70% of the steps
+ARMS = {"two arms": 0.5, "stars": 0.5}
+
+
+def learner_of(net: Looped) -> LoopedModel:
+    size = {"heads": net.design.heads, "width": net.design.plain}
+    recipe = make_recipe("graphs", order="shuffled", grow=False, **size)
+    learner = LoopedModel(replace(recipe, families=ARMS), None, torch.device("cpu"), bf16=False)
+    learner.net.load_state_dict(net.state_dict())
+    return learner
+
+
+def batch(learner: LoopedModel, step: int) -> list[Packed]:
+    """With a few loops more than doubling needs, since one head can search only one way."""
+    length = round(SHORTEST * (FARTHEST / SHORTEST) ** min(1, step / (0.7 * STEPS)))
+    groups, rng = step_batch(learner.recipe, learner.encoder, step, {"arms": length}), Random(step)
+    return [group._replace(loops=length.bit_length() + rng.randint(1, 4)) for group in groups]
+
+
+def train(learner: LoopedModel, steps: range, after: Callable[[int], None] | None = None) -> None:
+    optimisers, losses = make_optimisers(learner.matrices, learner.rest, 0.02, bf16=False), []
+    for step in steps:
+        losses.append(learner.backprop(batch(learner, step)))
+        rate = RATE * min(1, (step - steps.start + 1) / 20, (STEPS - step) / (0.4 * STEPS))
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = rate
+            optimiser.step()
+        if after:
+            after(step)
+        if (step + 1) % 100 == 0:
+            print(
+                f"step {step + 1}/{STEPS} loss {torch.stack(losses[-100:]).mean():.3f}", flush=True
+            )
+
+
+# Reordering and rotating put first what is to be kept. Neither changes what the model computes.
+
+
+def reorder(axis: int, order: Tensor, *weights: Tensor | None) -> None:
+    for weight in weights:
+        assert weight is not None
+        weight.copy_(weight.index_select(axis, order))
+
+
+def best_first(learner: LoopedModel, block: TiedBlock) -> None:
+    """Heads by the loss without their channel, and the MLP's channels by their weights' size."""
+    groups, losses = batch(learner, STEPS // 2), []
+    for column in block.o.mix.unbind(1):
+        kept = column.clone()
+        column.zero_()
+        losses.append(sum(group.loss(learner.logits(group)) for group in groups))
+        column.copy_(kept)
+    heads = torch.tensor(losses).argsort(descending=True)
+    plain = (HEAD_PLAIN * heads[:, None] + torch.arange(HEAD_PLAIN)).flatten()
+    for linear in (block.q, block.k, block.v):
+        reorder(0, plain, linear.plain, linear.bias)
+        reorder(0, heads, linear.mix)
+    reorder(1, plain, block.o.plain)
+    reorder(1, heads, block.o.mix, block.o.pool)
+    hidden = (block.down.mix.norm(dim=0) * block.up.mix.norm(dim=1)).argsort(descending=True)
+    reorder(0, hidden, block.up.mix, block.threshold.weight, block.threshold.bias)
+    reorder(1, hidden, block.down.mix, block.down.pool)
+
+
+def rotate(net: Looped) -> None:
+    """The first channels become those that the loop's first head reads."""
+    read = [linear.mix[0] for linear in (net.loop.q, net.loop.k, net.loop.v)]
+    rotation = torch.linalg.svd(F.normalize(torch.stack(read), dim=1)).Vh
+    readers: list[Tensor] = [net.embed_label, net.unembed.mix]
+    for block in (net.first, net.loop, net.last):
+        assert block.up.pool is not None
+        readers += [block.q.mix, block.k.mix, block.v.mix, block.up.mix, block.up.pool]
+        readers += [block.o.mix.T, block.down.mix.T]
+    for weight in readers:
+        weight.copy_(weight @ rotation.T)
+
+
+def pruned(net: Looped) -> Looped:
+    large, small = learner_of(net), Looped(replace(net.design, heads=1, loops=LOOPS))
+    with torch.no_grad():
+        for block in (large.net.first, large.net.loop, large.net.last):
+            best_first(large, block)
+        rotate(large.net)
+    kept = {name: tuple(map(slice, weight.shape)) for name, weight in small.named_parameters()}
+    before = deepcopy(large.net.state_dict())
+
+    def fade(step: int) -> None:
+        for name, weight in large.net.state_dict().items():
+            learnt = weight[kept[name]].clone()
+            weight.copy_(before[name] * (1 - (step + 1) / FADING))[kept[name]] = learnt
+
+    train(large, range(FADING), fade)
+    small.load_state_dict({name: w[kept[name]] for name, w in large.net.state_dict().items()})
+    train(learner := learner_of(small), range(FADING, STEPS))
+    small.load_state_dict(learner.net.state_dict())
+    return small
+
+
+def main(target: str) -> None:
+    files.protect_shipped(path := files.expand(target))
+    source = checkpoints.read_stored(files.checkpoint_path("graphs"))
+    notes = {"step": STEPS, "init_digest": checkpoints.digest(source.weights)}
+    checkpoints.save_looped(path, pruned(source.looped()), GRAPHS.nodes, GRAPHS.edges, notes)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(sys.argv[1])

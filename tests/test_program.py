@@ -1,0 +1,170 @@
+"""The program, what is read from a looped model's channels, and the tests that compare the two."""
+
+from random import Random
+
+import jupytext
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+from program_tests import checks
+from program_tests.handbuilt import handbuilt
+from scipy.stats import mannwhitneyu
+
+import helpers
+from helpers import files
+from helpers.analysis import knowledge
+from helpers.drawing.views import PATH, View
+from helpers.models import checkpoints
+from helpers.models.looped import Design, Looped, read_rows
+from scripts import prune_graphs
+
+LOOPS, LENGTH = 5, 10
+CELLS = jupytext.read(files.ROOT / "notebooks" / "program.py").cells
+(SOURCE,) = (cell.source for cell in CELLS if "program" in cell.metadata.get("tags", ()))
+
+
+@pytest.fixture(scope="module")
+def program():
+    exec(f"from collections import namedtuple\n{SOURCE}", names := {"Run": checks.Run})
+    return names["program"]
+
+
+@pytest.fixture(scope="module")
+def wrong(program):
+    """It goes back one edge a loop."""
+
+    def loop(tokens):
+        def sources(place, behind):
+            return {edge.first for edge in tokens[:place] if edge.own in behind}
+
+        return [t._replace(behind=t.behind | sources(k, t.behind)) for k, t in enumerate(tokens)]
+
+    return lambda problem, loops: program(problem, loops, loop)
+
+
+@pytest.fixture(scope="module")
+def by_hand():
+    return handbuilt(LOOPS, 2 * LENGTH + 1, 2 * LENGTH)
+
+
+@pytest.fixture(scope="module")
+def pruned():
+    return helpers.load("pruned", loops=LOOPS, nodes=2 * LENGTH + 1)
+
+
+def test_the_program_is_short_and_calls_no_solver():
+    assert len(SOURCE.splitlines()) <= 60
+    assert not any(word in SOURCE for word in ("import", "nx.", ".path", ".distance"))
+
+
+@pytest.mark.parametrize("family", ["chains", "dag", "scc"])
+def test_the_explorers_sets_are_the_notebooks_and_hold_only_ancestors(pruned, program, family):
+    for problem in pruned.sample(family, 3, nodes=12):
+        sets = knowledge.doubling(pruned.encode_prompts([problem]), 4)
+        assert sets.equal(checks.as_tensor(program, [problem], 4))
+        firsts = [*(source for source, _ in problem.edges), problem.goal]
+        for first, behind in zip(firsts, program(problem, 4).sets[-1], strict=True):
+            assert behind <= nx.ancestors(problem.graph, first) | {first}
+
+
+def test_the_querys_set_doubles_in_a_forward_list_and_not_in_a_backward_one(program):
+    edges = [(k, k + 1) for k in range(20)]
+    for order, sizes in ((edges, [1, 2, 4, 8, 16]), (edges[::-1], [1, 2, 3, 4, 5])):
+        run = program(helpers.Problem(order, 0, 20), 4)
+        assert [len(sets[-1]) for sets in run.sets] == sizes
+
+
+def test_the_channels_read_from_the_expanded_model_are_the_tied_models(pruned):
+    batch, seen = pruned.encode_prompts(checks.arms(pruned, LENGTH, 1, "test")), []
+    tied = checkpoints.read_stored(pruned.path).looped()
+    tied.loop.register_forward_hook(lambda _, __, x: seen.append(x.normalised().labels[:, 0]))
+    read = read_rows(batch.tokens, batch.position_ids, batch.index[None, -1:], batch.encoder)
+    tied(read, pruned.config.nodes, LOOPS)
+    expected = torch.stack(seen).permute(0, 2, 3, 1)  # by loop, token, label and channel
+    expected = torch.cat([expected[:, :-2], expected[:, -1:]], 1)  # the `|` holds no set
+    (found,) = knowledge.channels(pruned, batch)
+    # The tied model keeps its labels in an order of its own.
+    torch.testing.assert_close(found[1:].sort(2)[0], expected.sort(2)[0], atol=2e-2, rtol=0)
+
+
+def test_what_a_hand_built_model_knows_is_read_exactly(by_hand):
+    for problem in checks.arms(by_hand, LENGTH, 3, "test"):
+        model, expected = knowledge.known(by_hand, by_hand.encode_prompts([problem]))
+        assert model.sets.equal(expected.sets)
+        nodes, query = np.array(list(problem.children)), len(problem.edges)
+        for known, reach in zip(model.sets[:, query], model.reach[:, query], strict=True):
+            within = problem.graph.subgraph(nodes[known.numpy()].tolist())
+            assert reach == max(nx.shortest_path_length(within, target=problem.goal).values())
+
+
+def lowest(scores):
+    return min(score.value for by_loop in scores.values() for score in by_loop.values())
+
+
+@pytest.mark.parametrize("model", ["by_hand", "pruned"])
+def test_states_and_swap_pass_for_the_program_and_fail_for_a_wrong_one(
+    request, model, program, wrong
+):
+    planner = request.getfixturevalue(model)
+    problems = checks.arms(planner, LENGTH, checks.FITTING + 24, "test")
+    batch = planner.encode_prompts(problems)
+    found = knowledge.channels(planner, batch)
+    for account, passes in ((program, True), (wrong, False)):
+        f1 = checks.states(batch, found, checks.as_tensor(account, problems, LOOPS))
+        kept = checks.swap(planner, account, batch[: checks.FITTING], batch[checks.FITTING :])
+        assert (lowest(f1) >= checks.F1, lowest(kept) >= 0.9) == (passes, passes)
+
+
+def test_the_program_foretells_mistakes_and_a_wrong_one_does_not(by_hand, program, wrong):
+    problems = checks.arms(by_hand, checks.half_solved(by_hand, 16), 80, "test")
+    right = checks.both_right(by_hand, problems)
+    scores, others = (checks.confidence(account, problems, LOOPS) for account in (program, wrong))
+    expected = mannwhitneyu(scores[right], scores[~right]).statistic / right.sum() / (~right).sum()
+    assert checks.auc(scores, right).value == pytest.approx(expected)
+    assert expected >= checks.AUC > checks.auc(others, right).value
+
+
+@pytest.mark.parametrize(("score", "solved"), [(1, False), (4, True)])
+def test_the_programs_orders_decide_whether_the_model_succeeds(pruned, program, score, solved):
+    problems, rng = checks.arms(pruned, 18, 10, "test"), Random(0)
+    ordered = [checks.ordered_for(score, program, p, LOOPS, rng) for p in problems]
+    assert [set(p.edges) for p in ordered] == [set(p.edges) for p in problems]
+    assert (checks.both_right(pruned, ordered) == solved).mean() >= 0.7
+
+
+def test_a_view_of_a_token_names_its_reach_and_needs_a_looped_model(pruned, trees):
+    problem = helpers.Problem([*((k, k + 1) for k in range(9)), (0, 10)], start=0, goal=9)
+    title = View(pruned, problem, layer=2, token=PATH).figure().axes[0].get_title()
+    assert "after loop 2: reach 3 (the program's 3)" in " ".join(title.split())
+    with pytest.raises(ValueError, match="Only a looped model"):
+        View(trees, problem, token=PATH).figure()
+    with pytest.raises(ValueError, match="token"):
+        View(pruned, problem, token=10).figure()
+
+
+def test_the_pruned_model_comes_from_the_shipped_one(pruned):
+    source = checkpoints.read_stored(files.checkpoint_path("graphs"))
+    assert pruned.info["init_digest"] == checkpoints.digest(source.weights)
+
+
+@torch.no_grad()
+def test_putting_the_best_heads_and_channels_first_changes_no_logit():
+    learner = prune_graphs.learner_of(Looped.random(Design(8, 3, 2), 0))
+    group = prune_graphs.batch(learner, 0)[0]
+    before, weights = learner.logits(group), learner.net.loop.q.mix.clone()
+    for block in (learner.net.first, learner.net.loop, learner.net.last):
+        prune_graphs.best_first(learner, block)
+    prune_graphs.rotate(learner.net)
+    assert not learner.net.loop.q.mix.allclose(weights)
+    torch.testing.assert_close(learner.logits(group), before, atol=1e-3, rtol=0)
+
+
+def test_pruning_gives_one_head_that_has_trained_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(prune_graphs, "FADING", 1)
+    monkeypatch.setattr(prune_graphs, "STEPS", 2)
+    monkeypatch.setattr(prune_graphs, "FARTHEST", prune_graphs.SHORTEST)
+    prune_graphs.main(tmp_path / "pruned")
+    planner = helpers.load(tmp_path / "pruned", nodes=8)
+    assert planner.config.heads == 1 and planner.channel_axes().shape[1] == 3
+    assert planner.run(planner.encode(planner.sample("chains", 2))).isfinite().all()
