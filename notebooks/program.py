@@ -56,13 +56,14 @@ count = max(4, n // 10)
 
 # %% [markdown] tags=["report"]
 # The graphs model has six heads a block, and several searches run in it at once. So we explain the
-# **pruned model**: the graphs model cut to one head a block and three channels, and trained on,
-# with arms and stars. (A *channel* is a part of a token's state that has one number for each node.)
-# Its training knew nothing of the program.
+# **pruned model**: the graphs model cut to one head a block and three channels, and then retrained
+# on *arms*: equal chains from the start, one of which ends at the goal. (A *channel* is a part of a
+# token's state that has one number for each node.) It learnt from the next-token loss alone, but
+# with so few loops that it had to search about as fast as the program below does.
 
 # %%
 small, full = helpers.load(pruned, nodes=41), helpers.load(graphs, nodes=41)
-far = {"graphs": "2 arms", "orders": "shuffled", "distances": 40}
+far = {"graphs": "2 arms", "distances": 40}
 scores = {
     "pruned": helpers.lookahead(small, count, **far),
     "graphs": helpers.lookahead(full, count, **far),
@@ -74,6 +75,7 @@ pd.concat({name: score.table for name, score in scores.items()}).droplevel(1).ro
 #
 # Each edge has one token that matters, and so has the *query*: the node that the path has reached.
 # A token keeps its two nodes, and a set of nodes that it knows to lie **behind** the first of them.
+# In `0>1,1>2,2>3`, the edge `2>3` begins with the set {2}, and ends with {0, 1, 2}.
 
 # %% tags=["program"]
 Token = namedtuple("Token", "first own behind")
@@ -131,8 +133,8 @@ run = program(chain, loops=3)
 #
 # ## Watch it
 #
-# A weighted sum of a node's three numbers tells whether it is in the model's set. The graph is the
-# first that was drawn.
+# A weighted sum of a node's three numbers tells whether it is in the model's set. The weights were
+# fitted to the program's sets on eight other graphs. This graph is the first that was drawn.
 
 # %%
 (example,) = arms(small, 20, 1, "example")
@@ -249,9 +251,11 @@ described(
 #
 # Is that *all* that the channels hold? After one loop we overwrite every channel of every token,
 # with one fixed pattern for a token's first node, one for its own, one for the rest of its set, and
-# zero for other nodes. Then we do so with the sets of an edited graph, whose arms are crossed so
-# that the other step is right. To pass, the model must keep 95% of its right answers after every
-# loop, and in the second case give the edited graph's.
+# zero for other nodes. (Its 32 plain numbers, which name no node, stay.) Then we do so with the
+# sets of an edited graph, whose arms are crossed so that the other step is right. To pass, the
+# model must keep 95% of its right answers after every loop, and in the second case give the edited
+# graph's. After an early loop the model can search again from the edges alone, so the table's last
+# row shows where the sets matter.
 
 
 # %%
@@ -263,15 +267,18 @@ def swap(planner, program):
 
 
 kept = {name: swap(*case) for name, case in cases.items()}
-pd.DataFrame(kept["pruned, program"]).map("{:.0%}".format).rename_axis("after loop").T
+emptied = swap(models["pruned"], partial(program, loop=lambda tokens: tokens))["same graph"]
+table = kept["pruned, program"] | {"control: no sets": emptied}
+pd.DataFrame(table).map("{:.0%}".format).rename_axis("after loop").T
 
 # %% [markdown]
 # ### Mistakes
 #
 # With five loops the search often falls short. We take the length of arms at which a model gets
 # *both* goals of a graph right about half the time, since a guess gets one. The program scores a
-# graph by how it does on the two goals: 2 for a step that it finds, 1 for a lucky guess. To pass,
-# that score must tell the solved graphs from the others at an AUC of 0.8 or more.
+# graph from 0 to 4: for each goal, 2 if it finds the step, and 1 for a lucky guess. To pass, that
+# score must tell the solved graphs from the others at an AUC of 0.8 or more. The wrong program
+# only ever guesses on such arms, so a harder control is the program on another order of the edges.
 
 
 # %%
@@ -292,6 +299,7 @@ aucs = {name: mistakes(*case) for name, case in cases.items()}
 for name, planner in models.items():
     problems, right = solved[planner]
     print(f"{name}: arms of {len(problems[0].path) - 1}, both goals right {estimate(right):.0%}")
+print("AUC on another order:", mistakes(models["pruned"], checks.reordered(program)))
 
 
 # %% [markdown]
@@ -316,7 +324,7 @@ print(
     "States: the lowest F1 of any loop. Swap: the lowest share of right answers kept, when the "
     "program's sets replace the model's. Mistakes: the AUC of its forecast of the model's errors."
 )
-results.map(lambda result: f"{'passes' if result[0] else 'fails'}: {result[1]}")
+results.map(lambda result: f"{'passes' if result[0] else 'does not pass'}: {result[1]}")
 
 # %% [markdown]
 # ## Using it: an easy order and a hard one
@@ -352,8 +360,8 @@ pd.DataFrame(reordered).T.map("{:.0%}".format)
 #
 # When both children lead to the goal, both end up in the set, and the program cannot tell which is
 # nearer. The pruned model was not trained on such graphs, so here we go back to the graphs model.
-# Could it take the child that joins the set *first*? That would often be wrong, since the speed of
-# doubling depends on the order of the edges.
+# Could the program be mended by taking the child that joins the set *first*? The speed of doubling
+# depends on the order of the edges, so that should often be wrong.
 
 # %%
 LENGTH, READ_AT = 8, 4
@@ -380,10 +388,10 @@ arrives = estimate([*map(first_to_arrive, rivals["open"])])
 print(f"First to arrive: {arrives:.0%} right. The model: {accuracy(racer, rivals['open']):.0%}.")
 
 # %% [markdown]
-# It does not. Its sets are not all or nothing: a node's numbers also say **how far** it is from the
-# goal. We fit a weight for each channel to that distance on 16 other graphs, after loop 4, which we
-# chose on such graphs as the clearest. *Closed* routes have an edge from the goal back to the
-# start, so they hold two cycles.
+# Another account is that the model's sets are not all or nothing, and that a node's numbers also
+# say **how far** it is from the goal. We fit a weight for each channel to that distance on 16 other
+# graphs, after loop 4, which we chose on such graphs as the clearest. *Closed* routes have an edge
+# from the goal back to the start, so they hold two cycles.
 
 # %%
 ruler = routes.fit_distance(racer, racer.sample(DRAWS["open"], checks.FITTING, seed="fit"), READ_AT)
@@ -398,6 +406,7 @@ read_off = {name: routes.read_distance(racer, ps, READ_AT, ruler) for name, ps i
 # %%
 dead_ends = arms(racer, LENGTH, count, "test")
 weakened = {
+    "neither": accuracy(racer, rivals["open"]),
     "the shorter route": routes.right_when_weakened(racer, rivals["open"], READ_AT, own=True),
     "the longer route": routes.right_when_weakened(racer, rivals["open"], READ_AT, own=False),
     "the goal's arm,\nagainst a dead end": routes.right_when_weakened(
@@ -427,43 +436,50 @@ described(
 # The model keeps no list of the nodes that it has visited, since no step can read an earlier one.
 # Nor does it need one. A set takes a node only once, so a search that comes round a cycle adds
 # nothing. And a path that always steps to a nearer node cannot return. What could go wrong is that
-# a node met again, the long way round, is marked as farther than it is. We check that it is not:
-# on closed routes, and on random graphs that are full of cycles, the child that reads as nearest
-# should be on a shortest path.
+# a node met again, the long way round, is marked as farther than it is. So we take graphs whose
+# cycles are short enough for the search to have gone round them by loop 4: closed routes of 3 and 4
+# edges, and small random graphs. The child that reads as nearest should be on a shortest path.
 
 # %%
-tangled = racer.sample("scc", count, seed="test", nodes=16, edges=18)
-read_off["strongly connected"] = routes.read_distance(racer, tangled, READ_AT, ruler)
-posed = rivals | {"strongly connected": tangled}
-nearest = {name: routes.nearest_is_right(posed[name], table) for name, table in read_off.items()}
+posed = {
+    "closed routes": racer.sample(partial(forks.rivals, length=3, closed=True), count, seed="test"),
+    "random graphs": racer.sample("scc", 2 * count, seed="test", nodes=10, lengths=[3, 4, 5]),
+}
+nearest = {
+    name: routes.nearest_is_right(ps, routes.read_distance(racer, ps, READ_AT, ruler))
+    for name, ps in posed.items()
+}
 returns = {
     name: estimate([len(set(path)) < len(path) for path in racer.solve(problems)])
     for name, problems in posed.items()
 }
 table = {"forks where the nearest child is right": nearest, "paths that return to a node": returns}
-pd.DataFrame(table).map("{:.0%}".format)
+pd.DataFrame(table).map(lambda share: f"{share:.0%} of {share.n}")
 
 # %% [markdown]
 # ## The answer
 
 # %% tags=["report"]
-ours = results.loc["pruned, program"]
-passed = sum(result[0] for result in ours)
+passes = results.map(lambda result: result[0])
+ours = {test: result[1].value for test, result in results.loc["pruned, program"].items()}
+is_explained = passes.loc["pruned, program"].all() and not passes.loc["pruned, wrong program"].any()
+verdict = "is pointer doubling" if is_explained else "is not shown to be pointer doubling"
 finding(
-    f"**The search can be written down: it is pointer doubling.** Each edge keeps a set of the "
-    "nodes behind it, and each loop joins those sets end to end. For the graphs model pruned to "
-    f"one head, a short program passes {passed} of 3 tests. It matches the model's state after "
-    f"every loop (an F1 of {ours['states'][1].value:.2f} or more), can stand in for that state "
-    f"({ours['swap'][1].value:.0%} or more of the answers kept), and foretells the model's "
-    f"mistakes (an AUC of {ours['mistakes'][1].value:.2f}).",
+    f"**The search {verdict}**, in which each edge keeps a set of the nodes behind it, and each "
+    "loop joins those sets end to end. For the graphs model pruned to one head and retrained, that "
+    f"short program passes {passes.loc['pruned, program'].sum()} of 3 tests. Its match with the "
+    f"model's state is an F1 of at least {ours['states']:.2f} after every loop. Put in place of "
+    f"that state, it keeps at least {ours['swap']:.0%} of the right answers. It foretells the "
+    f"model's mistakes at an AUC of {ours['mistakes']:.2f}.",
     headline=True,
 )
 
 # %% tags=["report"]
-theirs = [test for test, result in results.loc["graphs, program"].items() if result[0]]
+theirs = [test for test, passed in passes.loc["graphs, program"].items() if passed]
 Markdown(
     f"**What is left.** Of those tests, the unpruned model passes {listed(theirs)}. The program "
-    "has no distances, which that model uses between rival routes: weakening the shorter route "
-    f"leaves {weakened['the shorter route'].value:.0%} of its choices right. We can read those "
-    "distances and change them, but have not written down how the heads work them out."
+    "also has no distances, so it cannot choose between rival routes. The unpruned model gets "
+    f"{weakened['neither'].value:.0%} of those right, and once the shorter route's nodes are "
+    f"weakened, {weakened['the shorter route'].value:.0%}. We have not written down how its heads "
+    "work out those strengths."
 )

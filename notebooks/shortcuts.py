@@ -13,17 +13,17 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
 # %% [markdown]
-# # Can a logic benchmark be passed without searching?
+# # Can a logic benchmark be passed without finding the proof?
 
 # %% [markdown] tags=["report"]
 # ProsQA (Hao et al., 2024) is a benchmark for search in language models. A question gives some 36
 # rules, such as "Tom is a terpus" and "Every terpus is a brimpus", and asks "Is Tom a lempus or
 # scrompus?" It is meant to need a chain of three to six rules from the person. We try **shortcuts**
-# that never follow that chain, and build questions on which they fail.
+# that do not need that chain, and build questions on which they fail.
 
 # %% tags=["parameters"]
 prosqa = None  # the path of a ProsQA file; None skips it
-n = 1000  # each generated set has half as many questions
+n = 1000  # each generated set has 30% as many questions
 out = "results"
 
 # %%
@@ -35,6 +35,7 @@ parameters.check(globals())
 import re
 from functools import partial
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 
@@ -55,8 +56,9 @@ from helpers.tasks.prosqa import read, sample
 # only in which of them the person reaches.
 
 # %%
+count = 3 * n // 10
 sets = {"ProsQA": read(prosqa)} if prosqa else {}
-sets |= {"plain": sample(n // 2), "twins": sample(n // 2, twins=True)}
+sets |= {"plain": sample(count), "twins": sample(count, twins=True)}
 example = sets["twins"][0]
 print(example.text, example.answer, sep="\n")
 
@@ -87,13 +89,14 @@ pd.DataFrame(means).round(1).rename_axis("on average")
 # ## The shortcuts
 #
 # Each gives a score to both candidates, and picks the higher. A tie counts as half right. So 50% is
-# a guess, and a figure far *below* that would be a shortcut too.
+# a guess, and a figure far *below* that would be a shortcut too. Those that look for other people
+# do search, a little way back from each candidate. Two rules are fewer than any proof has.
 
 
 # %%
-def degree(question, noun):
-    """Fewer rules into it."""
-    return -sum(target == noun for _, target in question.rules)
+def word_count(question, noun):
+    """This is also its degree, since it is named once in each rule into it."""
+    return -re.findall(r"\w+", question.text).count(noun)
 
 
 def from_other_people(question, noun, within=None):
@@ -105,8 +108,9 @@ def from_other_people(question, noun, within=None):
     return nearest if within is None else int(nearest > within)
 
 
-def word_count(question, noun):
-    return -re.findall(r"\w+", question.text).count(noun)
+def ignoring_direction(question, noun):
+    away = nx.shortest_path_length(nx.Graph(question.rules), question.person)
+    return -away.get(noun, len(question.rules))
 
 
 def place_in_the_rules(question, noun):
@@ -114,11 +118,11 @@ def place_in_the_rules(question, noun):
 
 
 SHORTCUTS = {
-    "fewer rules into it": degree,
+    "named in fewer rules": word_count,
     "not within 2 rules of another person": partial(from_other_people, within=2),
     "not within 3 rules of another person": partial(from_other_people, within=3),
     "farther from other people": from_other_people,
-    "named less often": word_count,
+    "nearer the person, ignoring direction": ignoring_direction,
     "named later in the rules": place_in_the_rules,
     "offered first": lambda question, noun: -question.candidates.index(noun),
 }
@@ -147,10 +151,10 @@ for index, (name, by_rule) in enumerate(scores.items()):
     ax.errorbar(values, places, xerr=[values - lows, highs - values], fmt="os^"[index], label=label)
 ax.axvline(0.5, color="grey", ls=":", label="a guess")
 ax.set_yticks(range(len(SHORTCUTS)), SHORTCUTS)
-ax.set(xlabel="answers right", ylabel="pick the candidate that is", xlim=(0.3, 1))
+ax.set(xlabel="answers right", ylabel="pick the candidate that is", xlim=(0, 1))
 ax.invert_yaxis()
 ax.xaxis.set_major_formatter("{x:.0%}")
-ax.legend(loc="lower right")
+ax.legend(loc="upper left")
 described(fig, "How often each shortcut is right on each set of questions, with 95% intervals.")
 
 # %% [markdown]
@@ -158,11 +162,12 @@ described(fig, "How often each shortcut is right on each set of questions, with 
 
 # %% tags=["report"]
 first = next(iter(sets))
-best = max(scores[first], key=lambda rule: scores[first][rule].value)
+two, three = (scores[first][f"not within {k} rules of another person"].value for k in (2, 3))
 at_chance = sum(score.low <= 0.5 <= score.high for score in scores["twins"].values())
 where = "ProsQA" if prosqa else "questions drawn as ProsQA's are"
 finding(
-    f"On {where}, picking the candidate that is {best} is right "
-    f"**{scores[first][best].value:.0%}** of the time, with no search from the person. On our twin "
-    f"questions, {at_chance} of the {len(SHORTCUTS)} shortcuts score 50% within their intervals."
+    f"On {where}, rejecting the candidate that lies within two rules of another person is right "
+    f"**{two:.1%}** of the time, and within three, **{three:.1%}**. On our twin questions, which "
+    f"are built to defeat such shortcuts, {at_chance} of the {len(SHORTCUTS)} that we tried score "
+    "50% within their intervals."
 )

@@ -3,7 +3,7 @@
     python scripts/prune_graphs.py results/pruned.safetensors
 
 The heads and channels that are to go fade out, while the rest trains on, by next-token loss on arms
-and stars. No step knows of the program.
+and stars. No loss is on the program, but the few loops that it gets call for a search as fast.
 """
 
 import sys

@@ -113,7 +113,7 @@ def test_states_and_swap_pass_for_the_program_and_fail_for_a_wrong_one(
     for account, passes in ((program, True), (wrong, False)):
         f1 = checks.states(batch, found, checks.as_tensor(account, problems, LOOPS))
         kept = checks.swap(planner, account, batch[: checks.FITTING], batch[checks.FITTING :])
-        assert (lowest(f1) >= checks.F1, lowest(kept) >= 0.9) == (passes, passes)
+        assert (lowest(f1) >= checks.F1, lowest(kept) >= checks.KEPT) == (passes, passes)
 
 
 def test_the_program_foretells_mistakes_and_a_wrong_one_does_not(by_hand, program, wrong):
@@ -137,6 +137,8 @@ def test_a_view_of_a_token_names_its_reach_and_needs_a_looped_model(pruned, tree
     problem = helpers.Problem([*((k, k + 1) for k in range(9)), (0, 10)], start=0, goal=9)
     title = View(pruned, problem, layer=2, token=PATH).figure().axes[0].get_title()
     assert "after loop 2: reach 3 (the program's 3)" in " ".join(title.split())
+    near_the_goal = View(pruned, problem).walk.knowledge[1].reach[:4, len(problem.edges) + 8]
+    assert near_the_goal.tolist() == [0, 0, 3, 7]  # a token's own node cannot be read
     with pytest.raises(ValueError, match="Only a looped model"):
         View(trees, problem, token=PATH).figure()
     with pytest.raises(ValueError, match="token"):

@@ -43,11 +43,13 @@ def test_twin_candidates_look_alike_and_plain_ones_do_not(twins):
     assert not any(map(looks_alike_from_both_candidates, prosqa.sample(12)))
 
 
-def test_twin_candidates_are_equally_far_from_the_nearest_other_person(twins):
+def test_twin_candidates_are_equally_far_from_others_and_from_the_person_either_way(twins):
     for question in twins:
         graph = nx.DiGraph(question.rules)
         others = {node for node in graph if node.istitle()} - {question.person}
         away = nx.multi_source_dijkstra_path_length(graph, others)
+        assert away[question.problem.goal] == away[wrong(question)]
+        away = nx.shortest_path_length(graph.to_undirected(), question.person)
         assert away[question.problem.goal] == away[wrong(question)]
 
 
@@ -68,9 +70,9 @@ def test_any_chain_of_stated_rules_is_a_proof():
         assert not question.is_proof(chain)
 
 
-def test_spaces_and_line_breaks_change_nothing():
+def test_spaces_line_breaks_and_a_second_article_change_nothing():
     typed = " " + TEXT.replace(". ", ".\r\n").replace("a hen", "a\xa0 hen") + "\n"
-    assert Question.parse(typed) == Question.parse(TEXT)
+    assert Question.parse(typed.replace("or pet", "or a pet")) == Question.parse(TEXT)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,8 @@ def test_spaces_and_line_breaks_change_nothing():
         ("Every cat is", "All cats are", "not worded"),
         ("hen or pet?", "hen?", "not worded"),
         ("hen or pet", "cat or pet", "both"),
-        ("Is Tom", "Is Sam", "neither"),
+        ("Tom a hen or pet", "Max a cat or pet", "neither"),
+        ("hen or", "hens or", "'hens', which is in no rule"),
     ],
 )
 def test_a_faulty_question_is_refused(old, new, message):

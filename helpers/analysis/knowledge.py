@@ -153,11 +153,12 @@ def known(
 def _reach(
     problem: Problem, sets: Tensor, first: Tensor, own: Tensor
 ) -> Int[Tensor, "layer token"]:
-    """A search back from each token's first node, which keeps within its set."""
+    """A search back from each token's first node, within its set and through its own node."""
     edges = len(problem.edges)
     parents = own[:edges].float().T @ first[:edges].float()
-    frontier, left = first.expand_as(sets), sets & ~first
-    reach = torch.zeros(sets.shape[:2], dtype=torch.long)
+    frontier, left = first.expand_as(sets), (sets | own) & ~first
+    reach, steps = torch.zeros(sets.shape[:2], dtype=torch.long), 0
     while (frontier := (frontier.float() @ parents > 0) & left).any():
-        left, reach = left & ~frontier, reach + frontier.any(-1)
+        left, steps = left & ~frontier, steps + 1
+        reach[(frontier & sets).any(-1)] = steps
     return reach

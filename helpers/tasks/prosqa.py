@@ -19,13 +19,16 @@ from helpers.tasks.sampling import Seed, check_count
 from helpers.tasks.words import nouns
 
 RULE = re.compile(r"(?:Every )?(\w+) is an? (\w+)\.")
-WHOLE = re.compile(rf"(?:{RULE.pattern} )+Is (?P<who>\w+) an? (?P<one>\w+) or (?P<other>\w+)\?")
+WHOLE = re.compile(
+    rf"(?:{RULE.pattern} )+Is (?P<who>\w+) an? (?P<one>\w+) or (?:an? )?(?P<other>\w+)\?"
+)
 # These follow the statistics of ProsQA's validation set.
 NODES, NODES_SPREAD, FEWEST_NODES, MOST_NODES = 23, 2.5, 17, 28
 PROOF_STEPS = {3: 0.41, 4: 0.44, 5: 0.12, 6: 0.03}
 PARENTS = {0: 0.025, 1: 0.43, 2: 0.31, 3: 0.16, 4: 0.055, 5: 0.02}  # a node with none is a person
 # As in its paper, a new node keeps apart from the first person's nodes, the second's, or neither.
 KEPT_APART = {0: 0.35, 1: 0.35, None: 0.3}
+WEAVES = 20  # that are tried on one graph, for a twin question
 
 Graph = tuple[list[Edge], Node, Node, Node]  # the rules, the person, and the right and wrong noun
 
@@ -58,7 +61,10 @@ class Question:
     @cached_property
     def problem(self) -> Problem:
         """The search from the person to the right candidate."""
-        reached = distances({self.person: []} | children_of(self.rules), self.person)
+        children = children_of(self.rules)
+        if unknown := [word for word in (self.person, *self.candidates) if word not in children]:
+            raise ValueError(f"The question asks about {unknown[0]!r}, which is in no rule.")
+        reached = distances(children, self.person)
         right = [noun for noun in self.candidates if noun in reached]
         if len(right) != 1:
             raise ValueError(
@@ -90,10 +96,15 @@ def _sentence(rule: Edge) -> str:
 
 def read(file: files.Location) -> list[Question]:
     """From ProsQA's JSON. Only the text of each question is used."""
-    match json.loads(files.expand(file).read_bytes()):
-        case [*rows] if all(isinstance(row, dict) and "question" in row for row in rows):
-            return [Question.parse(str(row["question"])) for row in rows]
-    raise ValueError(f'{file} is no ProsQA file, which is a list of objects with a "question".')
+    rows, questions = json.loads(files.expand(file).read_bytes()), []
+    if not isinstance(rows, list) or not all(isinstance(r, dict) and "question" in r for r in rows):
+        raise ValueError(f'{file} is no ProsQA file, which is a list of objects with a "question".')
+    for number, row in enumerate(rows, 1):
+        try:
+            questions.append(Question.parse(str(row["question"])))
+        except ValueError as error:
+            raise ValueError(f"{file}, question {number}: {error}") from None
+    return questions
 
 
 def write(file: files.Location, questions: Sequence[Question]) -> None:
@@ -164,7 +175,7 @@ def _twins(rng: Random, nodes: int, steps: int) -> Graph | None:
     An edge either stays within each copy or crosses both ways, so exchanging the copies leaves the
     graph as it was. Only the edges from the person to the leaf may not cross.
     """
-    edges = _grown(rng, round(nodes / 2))
+    edges = _grown(rng, max(round(nodes / 2), 8 + steps))  # a long proof is rare in a small graph
     if not (leaves := [leaf for leaf, far in _leaves(edges, 0).items() if far == steps]):
         return None
     leaf, parents = rng.choice(leaves), parents_of(edges)
@@ -172,9 +183,14 @@ def _twins(rng: Random, nodes: int, steps: int) -> Graph | None:
     # The person's twin reaches only the wrong noun, so someone else must be as near to both.
     if not any(node != 0 and not parents[node] and behind[node] <= steps for node in behind):
         return None
-    crosses = {(a, b): not (a in ahead and b in behind) and rng.random() < 0.5 for a, b in edges}
-    woven = [((a, side), (b, side ^ crosses[a, b])) for a, b in edges for side in (0, 1)]
-    return woven, (0, 0), (leaf, 0), (leaf, 1)
+    for _ in range(WEAVES):
+        cross = {(a, b): not (a in ahead and b in behind) and rng.random() < 0.5 for a, b in edges}
+        woven = [((a, side), (b, side ^ cross[a, b])) for a, b in edges for side in (0, 1)]
+        # Nor may a search that ignores the rules' direction come to one candidate sooner.
+        away = distances(children_of([*woven, *((b, a) for a, b in woven)]), (0, 0))
+        if away[leaf, 0] == away.get((leaf, 1)):
+            return woven, (0, 0), (leaf, 0), (leaf, 1)
+    return None
 
 
 def _in_words(rng: Random, graph: Graph) -> Question:

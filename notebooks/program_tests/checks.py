@@ -226,10 +226,10 @@ def half_solved(planner: LoopedPlanner, n: int) -> int:
     """The length of arms on which the model gets both goals most nearly half of the time."""
     shares: dict[int, float] = {}
     for length in range(planner.loops + 1, 64):
-        shares[length] = both_right(planner, arms(planner, length, n, "fit")).mean()
+        shares[length] = both_right(planner, arms(planner, length, max(n, FITTING), "fit")).mean()
         if shares[length] < 0.35:
             break
-    return min(shares, key=lambda length: abs(shares[length] - 0.5))
+    return min(reversed(shares), key=lambda length: abs(shares[length] - 0.5))
 
 
 def auc(scores: np.ndarray, right: np.ndarray) -> Estimate:
