@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
+from itertools import pairwise
 from random import Random
 
 import torch
@@ -28,9 +29,20 @@ from helpers.training.optimisers import make_optimisers
 from helpers.training.packing import Packed
 from helpers.training.recipes import make_recipe
 
-FADING, STEPS, RATE, LOOPS = 400, 1800, 4e-3, 10
-SHORTEST = 6  # the arms grow from this length, over the first 70% of the steps
+FADING, STEPS, RATE, LOOPS = 200, 2200, 4e-3, 12
+CUTS = {2: 0, 1: 350}  # the step from which it fades to so many heads; one cut would be too abrupt
+SHORTEST, GROWING = 8, range(800, 1700)  # the arms stay short until the last cut has healed
 ARMS = {"two arms": 0.5, "stars": 0.5}
+SPARE = (
+    -1,
+    0,
+    0,
+    1,
+    1,
+    2,
+    4,
+    6,
+)  # loops beyond what doubling needs, in the best order of the edges
 
 
 def learner_of(net: Looped) -> LoopedModel:
@@ -42,10 +54,11 @@ def learner_of(net: Looped) -> LoopedModel:
 
 
 def batch(learner: LoopedModel, step: int) -> list[Packed]:
-    """With a few loops more than doubling needs, since one head can search only one way."""
-    length = round(SHORTEST * (FARTHEST / SHORTEST) ** min(1, step / (0.7 * STEPS)))
+    """Often with too few loops. With more, one head takes turns at several jobs, and is slow."""
+    grown = min(1, max(0, step - GROWING.start) / len(GROWING))
+    length = round(SHORTEST * (FARTHEST / SHORTEST) ** grown)
     groups, rng = step_batch(learner.recipe, learner.encoder, step, {"arms": length}), Random(step)
-    return [group._replace(loops=length.bit_length() + rng.randint(1, 4)) for group in groups]
+    return [group._replace(loops=length.bit_length() + rng.choice(SPARE)) for group in groups]
 
 
 def train(learner: LoopedModel, steps: range, after: Callable[[int], None] | None = None) -> None:
@@ -93,10 +106,10 @@ def best_first(learner: LoopedModel, block: TiedBlock) -> None:
     reorder(1, hidden, block.down.mix, block.down.pool)
 
 
-def rotate(net: Looped) -> None:
-    """The first channels become those that the loop's first head reads."""
-    read = [linear.mix[0] for linear in (net.loop.q, net.loop.k, net.loop.v)]
-    rotation = torch.linalg.svd(F.normalize(torch.stack(read), dim=1)).Vh
+def rotate(net: Looped, heads: int) -> None:
+    """The first channels become those that the loop's first heads read."""
+    read = [linear.mix[:heads] for linear in (net.loop.q, net.loop.k, net.loop.v)]
+    rotation = torch.linalg.svd(F.normalize(torch.cat(read), dim=1)).Vh
     readers: list[Tensor] = [net.embed_label, net.unembed.mix]
     for block in (net.first, net.loop, net.last):
         assert block.up.pool is not None
@@ -106,25 +119,33 @@ def rotate(net: Looped) -> None:
         weight.copy_(weight @ rotation.T)
 
 
-def pruned(net: Looped) -> Looped:
-    large, small = learner_of(net), Looped(replace(net.design, heads=1, loops=LOOPS))
+def cut(net: Looped, heads: int, steps: range) -> Looped:
+    large, small = learner_of(net), Looped(replace(net.design, heads=heads, loops=LOOPS))
     with torch.no_grad():
         for block in (large.net.first, large.net.loop, large.net.last):
             best_first(large, block)
-        rotate(large.net)
+        rotate(large.net, heads)
     kept = {name: tuple(map(slice, weight.shape)) for name, weight in small.named_parameters()}
     before = deepcopy(large.net.state_dict())
 
     def fade(step: int) -> None:
         for name, weight in large.net.state_dict().items():
             learnt = weight[kept[name]].clone()
-            weight.copy_(before[name] * (1 - (step + 1) / FADING))[kept[name]] = learnt
+            weight.copy_(before[name] * (1 - (step - steps.start + 1) / FADING))[kept[name]] = (
+                learnt
+            )
 
-    train(large, range(FADING), fade)
+    train(large, steps[:FADING], fade)
     small.load_state_dict({name: w[kept[name]] for name, w in large.net.state_dict().items()})
-    train(learner := learner_of(small), range(FADING, STEPS))
+    train(learner := learner_of(small), steps[FADING:])
     small.load_state_dict(learner.net.state_dict())
     return small
+
+
+def pruned(net: Looped) -> Looped:
+    for heads, (first, end) in zip(CUTS, pairwise([*CUTS.values(), STEPS]), strict=True):
+        net = cut(net, heads, range(first, end))
+    return net
 
 
 def main(target: str) -> None:

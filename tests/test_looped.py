@@ -270,7 +270,7 @@ def test_the_other_lessons_join_the_arms_gradually():
 def test_training_never_asks_for_a_goal_past_forty_edges_or_more_loops_than_the_default():
     recipe, farthest = make_recipe("graphs", "full"), 0
     encoder, reach = recipe.config.encoder, curriculum.longest(recipe.nodes, recipe.edges)
-    for group in (g for step in range(12) for g in step_batch(recipe, encoder, 4000 + step, reach)):
+    for group in (g for step in range(12) for g in step_batch(recipe, encoder, 5694 + step, reach)):
         assert group.loops <= recipe.design.loops
         rows = read_rows(group.tokens, group.position_ids, group.columns, encoder)
         for edges, questions, weights in zip(*rows, group.weights, strict=True):

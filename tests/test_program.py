@@ -157,14 +157,15 @@ def test_putting_the_best_heads_and_channels_first_changes_no_logit():
     before, weights = learner.logits(group), learner.net.loop.q.mix.clone()
     for block in (learner.net.first, learner.net.loop, learner.net.last):
         prune_graphs.best_first(learner, block)
-    prune_graphs.rotate(learner.net)
+    prune_graphs.rotate(learner.net, 2)
     assert not learner.net.loop.q.mix.allclose(weights)
     torch.testing.assert_close(learner.logits(group), before, atol=1e-3, rtol=0)
 
 
 def test_pruning_gives_one_head_that_has_trained_on(tmp_path, monkeypatch):
     monkeypatch.setattr(prune_graphs, "FADING", 1)
-    monkeypatch.setattr(prune_graphs, "STEPS", 2)
+    monkeypatch.setattr(prune_graphs, "STEPS", 4)
+    monkeypatch.setattr(prune_graphs, "CUTS", {2: 0, 1: 2})
     monkeypatch.setattr(prune_graphs, "FARTHEST", prune_graphs.SHORTEST)
     prune_graphs.main(tmp_path / "pruned")
     planner = helpers.load(tmp_path / "pruned", nodes=8)

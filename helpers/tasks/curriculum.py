@@ -152,6 +152,11 @@ def _large(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
     return partial(forks.star, arms=arms, length=length, extras=size - 1 - arms * length)
 
 
+def _crowded(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    length = rng.randint((reach["arms"] + 1) // 2, reach["arms"])
+    return partial(forks.crowded, length=length, extras=min(nodes - 1, edges) - 2 * length)
+
+
 LESSONS: dict[str, Callable[[Random, Reach, int, int], Draw]] = {
     "two arms": _two_arms,
     "chains": _two_arms,  # the family that they are scored on
@@ -162,6 +167,7 @@ LESSONS: dict[str, Callable[[Random, Reach, int, int], Draw]] = {
     "maze": _mazes,
     "networks": _networks,
     "large": _large,
+    "crowded": _crowded,
     **{name: partial(_from_family, name) for name in ("uniform", "deep", "twin", "scc")},
 }
 

@@ -24,6 +24,7 @@ QUERY = 3  # and 1 for each step
 ARMS = ("two arms", "stars")
 # By lesson, the range of a factor on the loop's attention scores. See `Recipe.blurred`.
 BLUR = dict.fromkeys(ARMS, (0.35, 0.9)) | {"large": (0.7, 1), "corridors": (0.7, 1)}
+REVIEWED = (*BLUR, "crowded")  # in the review, these get every loop, and are sharpened too
 
 
 def step_batch(
@@ -136,8 +137,8 @@ def _one_shape(rng: Random, recipe: Recipe, encoder: Encoder, step: int) -> Pack
 def lessons(rng: Random, recipe: Recipe, step: int) -> list[str]:
     """Evenly spaced draws give each lesson nearly its share of a step, which steadies the loss."""
     defaults, shares, groups = recipe.defaults, recipe.families, recipe.stage(step).batch
-    if recipe.review_at(step) and (weights := defaults.review_weights):
-        shares = {name: share * weights.get(name, 1) for name, share in shares.items()}
+    if recipe.review_at(step) and shares == defaults.families:
+        shares = shares | (defaults.review_shares or {})
     joined = recipe.joined(step)
     shares = {n: share * (1 if n in ARMS else joined) for n, share in shares.items()}
     shares = {n: share for n, share in shares.items() if share} or recipe.families
@@ -181,6 +182,9 @@ def _lesson(
         return group
     farthest = max(query.distance for line in lines for query in line.queries)
     loops, sharpness = min(recipe.design.loops, _loops(rng, recipe, step, name, farthest)), 1.0
-    if name in BLUR and (blurred := recipe.blurred(step)):
+    if recipe.review_at(step) and name in REVIEWED:
+        sharpness = 2 ** rng.uniform(-1.2, 0.8)
+        loops = loops if name in ARMS and rng.random() < 0.5 else recipe.design.loops
+    elif name in BLUR and (blurred := recipe.blurred(step)):
         sharpness -= blurred * (1 - rng.uniform(*BLUR[name]))
     return group._replace(loops=loops, sharpness=sharpness)

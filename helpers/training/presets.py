@@ -46,7 +46,7 @@ class Defaults:
     most_watched: int = 1024
     # A curriculum's graphs grow as the model gets further, and are run in groups of like graphs.
     first_reach: dict[str, int] = field(default_factory=dict)
-    review_weights: dict[str, float] | None = None  # change the lessons of `full`'s last stage
+    review_shares: dict[str, float] | None = None  # change `families` in `full`'s last stage
     group_tokens: int = 1024
     round_to: int = 16  # of a group's length: in bf16, each new shape costs a compilation
     room_per_edge: int = 1  # for queries, counted as `Recipe.room` is
@@ -105,7 +105,7 @@ DEFAULTS = {
         schedules={
             "smoke": SMOKE,
             "quick": ([(700, 4, 0.8), (100, 4, 0.6)], 0.125),
-            "full": ([(700, 4, 0.8), (5000, 8, 0.6)], 0.6),
+            "full": ([(700, 4, 0.8), (5000, 8, 0.6), (700, 6, 0.3)], 0.6),
             "original": ORIGINAL,
         },
         width=192,
@@ -117,6 +117,7 @@ DEFAULTS = {
         watched=("dag", "scc"),
         most_watched=32,
         first_reach={"arms": 3, "rivals": 2, "corridors": 4},
+        review_shares={"crowded": 0.45},
         group_tokens=640,
         room_per_edge=2,
     ),
@@ -136,7 +137,7 @@ DEFAULTS = {
         watched=("chains",),
         most_watched=32,
         first_reach={"arms": 2},  # before tuning it follows one rule, and no more
-        review_weights={"two arms": 0.5, "stars": 0.6, "deep": 2.3, "scc": 1.5},
+        review_shares={"two arms": 0.35, "stars": 0.096, "deep": 0.115, "scc": 0.06},
         group_tokens=480,
         round_to=4,
         room_per_edge=2,

@@ -146,7 +146,7 @@ class Recipe:
 
         A long list spreads attention thin, and a search that is not used to that fades out.
         """
-        begins = max(self.steps // 2, self.stages[0].steps + JOINING)
+        begins = max(self.main_steps // 2, self.stages[0].steps + JOINING)
         return min(1, max(0, step - begins) / JOINING)
 
     def stage_edges(self, stage: Stage) -> int:
@@ -257,7 +257,7 @@ def _from_settings(task: Task, preset: str, settings: Settings, looped: bool | N
         plain_weight=defaults.plain_weight,
         init=by_name(settings.init) if settings.init else defaults.pretrained,
         warmup=defaults.warmup,
-        review=int(preset == "full" and bool(defaults.review_weights)),
+        review=int(preset == "full" and bool(defaults.review_shares)),
         looped=looped,
         format=settings.format if task.in_words else own_format,
     )
