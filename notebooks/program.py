@@ -439,16 +439,18 @@ described(
 # a node met again, the long way round, is marked as farther than it is. So we take graphs whose
 # cycles are short enough for the search to have gone round them by loop 4: closed routes of 3 and 4
 # edges, and small random graphs. The child that reads as nearest should be on a shortest path.
+# Each kind needs its own fit: the one for long routes reads short ones badly.
 
 # %%
-posed = {
-    "closed routes": racer.sample(partial(forks.rivals, length=3, closed=True), count, seed="test"),
-    "random graphs": racer.sample("scc", 2 * count, seed="test", nodes=10, lengths=[3, 4, 5]),
+CYCLES = {
+    "closed routes": partial(racer.sample, partial(forks.rivals, length=3, closed=True)),
+    "random graphs": partial(racer.sample, "scc", nodes=10, lengths=[3, 4, 5]),
 }
-nearest = {
-    name: routes.nearest_is_right(ps, routes.read_distance(racer, ps, READ_AT, ruler))
-    for name, ps in posed.items()
-}
+posed, nearest = {name: draw(2 * count, seed="test") for name, draw in CYCLES.items()}, {}
+for name, draw in CYCLES.items():
+    ruler = routes.fit_distance(racer, draw(checks.FITTING, seed="fit"), READ_AT)
+    read_distances = routes.read_distance(racer, posed[name], READ_AT, ruler)
+    nearest[name] = routes.nearest_is_right(posed[name], read_distances)
 returns = {
     name: estimate([len(set(path)) < len(path) for path in racer.solve(problems)])
     for name, problems in posed.items()

@@ -33,6 +33,7 @@ FADING, STEPS, RATE, LOOPS = 200, 2200, 4e-3, 12
 CUTS = {2: 0, 1: 350}  # the step from which it fades to so many heads; one cut would be too abrupt
 SHORTEST, GROWING = 8, range(800, 1700)  # the arms stay short until the last cut has healed
 ARMS = {"two arms": 0.5, "stars": 0.5}
+ORDERS = {"shuffled": 0.8, "forward": 0.2}  # one head cannot double in a list that runs backward
 SPARE = (
     -1,
     0,
@@ -47,8 +48,9 @@ SPARE = (
 
 def learner_of(net: Looped) -> LoopedModel:
     size = {"heads": net.design.heads, "width": net.design.plain}
-    recipe = make_recipe("graphs", order="shuffled", grow=False, **size)
-    learner = LoopedModel(replace(recipe, families=ARMS), None, torch.device("cpu"), bf16=False)
+    recipe = make_recipe("graphs", grow=False, **size)
+    recipe = replace(recipe, families=ARMS, orders=ORDERS)
+    learner = LoopedModel(recipe, None, torch.device("cpu"), bf16=False)
     learner.net.load_state_dict(net.state_dict())
     return learner
 
@@ -57,7 +59,9 @@ def batch(learner: LoopedModel, step: int) -> list[Packed]:
     """Often with too few loops. With more, one head takes turns at several jobs, and is slow."""
     grown = min(1, max(0, step - GROWING.start) / len(GROWING))
     length = round(SHORTEST * (FARTHEST / SHORTEST) ** grown)
-    groups, rng = step_batch(learner.recipe, learner.encoder, step, {"arms": length}), Random(step)
+    if (rng := Random(step)).random() < 0.5:  # on short arms, one wasted loop is enough to fail
+        length = round(length ** rng.uniform(0.5, 1))
+    groups = step_batch(learner.recipe, learner.encoder, step, {"arms": length})
     return [group._replace(loops=length.bit_length() + rng.choice(SPARE)) for group in groups]
 
 
