@@ -106,7 +106,7 @@ def last_block(tokens, loop):
     for child in children:
         if child in query.behind:
             return child, False
-    return children[-1], True  # a guess
+    return children[0], True  # a guess
 
 
 def program(problem, loops, loop=loop):
@@ -119,8 +119,9 @@ def program(problem, loops, loop=loop):
 
 # %% [markdown]
 # This is *pointer doubling*: a set of four nodes joins on another of four, and then has eight. The
-# program has two constants: the last block joins once more, and it guesses the child listed last.
-# They were chosen on other graphs than those of the tests. Here is the query's set on a chain:
+# program has two constants: the last block joins once more, and it guesses the child listed first.
+# They were chosen on other graphs than those of the tests, and so was this pruned model, among
+# [several](../docs/program.md#limits). Here is the query's set on a chain:
 
 # %%
 chain = helpers.Problem([*((k, k + 1) for k in range(9)), (0, 10)], start=0, goal=9)
@@ -129,7 +130,8 @@ run = program(chain, loops=3)
 
 # %% [markdown]
 # A token cannot see the edges listed after it. So in a shuffled list the sets grow more slowly, by
-# amounts that depend on the order. That gives the program something to be right or wrong about.
+# amounts that depend on the order, and in a `backward` list by one edge a loop. That is why the
+# pruned model fails on those, above. It gives the program something to be right or wrong about.
 #
 # ## Watch it
 #
