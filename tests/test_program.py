@@ -9,6 +9,7 @@ import pytest
 import torch
 from program_tests import checks
 from program_tests.handbuilt import handbuilt
+from scipy.optimize import minimize
 from scipy.stats import mannwhitneyu
 
 import helpers
@@ -96,6 +97,20 @@ def test_what_a_hand_built_model_knows_is_read_exactly(by_hand):
         for known, reach in zip(model.sets[:, query], model.reach[:, query], strict=True):
             within = problem.graph.subgraph(nodes[known.numpy()].tolist())
             assert reach == max(nx.shortest_path_length(within, target=problem.goal).values())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_fit_finds_scipys_optimum_for_a_rare_class_with_far_outliers(seed):
+    x = np.random.default_rng(seed).standard_t(1.5, (2000, 3)) ** 3
+    y = x[:, 0] + x[:, 1] > np.quantile(x[:, 0] + x[:, 1], 0.97)
+    padded = np.c_[x, np.ones(len(x))]
+
+    def loss(weights):
+        penalty = 0.05 * (padded**2).mean(0) @ weights**2
+        return np.logaddexp(0, padded @ weights * (1 - 2 * y)).sum() + penalty
+
+    ours = knowledge._logistic(torch.tensor(x), torch.tensor(y)).numpy()
+    assert loss(ours) <= 1.001 * minimize(loss, np.zeros(4)).fun
 
 
 def lowest(scores):

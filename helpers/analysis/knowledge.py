@@ -107,11 +107,15 @@ def _logistic(x: Float[Tensor, "n channel"], y: Bool[Tensor, " n"]) -> Float[Ten
     """By Newton's method. A slight penalty keeps the weights finite if the classes are apart."""
     x = F.pad(x, (0, 1), value=1).double()
     penalty = torch.diag(0.1 * x.square().mean(0) + 1e-9)
-    weights = x.new_zeros(x.shape[1])
-    for _ in range(15):
+    weights, shares = x.new_zeros(x.shape[1]), x.new_tensor([1, 1 / 2, 1 / 8, 1 / 64, 0])
+    for _ in range(20):
         p = (x @ weights).sigmoid()
         curvature = (x.T * p * (1 - p)) @ x + penalty
-        weights += torch.linalg.solve(curvature, x.T @ (y.double() - p) - penalty @ weights)
+        step = torch.linalg.solve(curvature, x.T @ (y.double() - p) - penalty @ weights)
+        # A whole step can overshoot and never come back, so we take the best share of it.
+        tried = weights + shares[:, None] * step
+        losses = F.softplus(tried @ x.T * (1 - 2 * y.double())).sum(1)
+        weights = tried[(losses + (tried @ penalty * tried).sum(1) / 2).argmin()]
     return weights.float()
 
 
