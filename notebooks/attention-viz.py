@@ -31,7 +31,6 @@ from helpers.running import parameters
 parameters.check(globals())
 
 # %% tags=["figures"]
-
 import networkx as nx
 import pandas as pd
 from IPython.display import HTML

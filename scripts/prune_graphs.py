@@ -47,8 +47,7 @@ SPARE = (
 
 
 def learner_of(net: Looped) -> LoopedModel:
-    size = {"heads": net.design.heads, "width": net.design.plain}
-    recipe = make_recipe("graphs", grow=False, **size)
+    recipe = make_recipe("graphs", heads=net.design.heads, width=net.design.plain, grow=False)
     recipe = replace(recipe, families=ARMS, orders=ORDERS)
     learner = LoopedModel(recipe, None, torch.device("cpu"), bf16=False)
     learner.net.load_state_dict(net.state_dict())

@@ -268,7 +268,7 @@ def test_a_new_explorer_sees_edited_weights(own):
     own.model.state_dict()["blocks.3.attn.o.weight"].zero_()
     after = helpers.explore(own, files.example("tree")).picture.scene
     assert after["attention"] != before["attention"]
-    assert (before["model"], after["model"]) == ("trees", "trees, changed since it was loaded")
+    assert (before["model"], after["model"]) == ("trees", "trees, not as in its file")
 
 
 def test_the_standalone_picture_is_small(trees):

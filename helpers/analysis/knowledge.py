@@ -131,7 +131,7 @@ def usual_reading(planner: LoopedPlanner) -> Reading:
 
 
 class Known(NamedTuple):
-    """One problem's sets, and how many edges back each goes without a gap."""
+    """One problem's sets, and how many edges back each goes."""
 
     sets: Bool[Tensor, "layer token node"]
     reach: Int[Tensor, "layer token"]
@@ -157,12 +157,18 @@ def known(
 def _reach(
     problem: Problem, sets: Tensor, first: Tensor, own: Tensor
 ) -> Int[Tensor, "layer token"]:
-    """A search back from each token's first node, within its set and through its own node."""
+    """At how many distances behind a token's first node its set holds a node.
+
+    So one node that is misread changes it by one at most. The token's own node cannot be read, and
+    counts if a farther one is held.
+    """
     edges = len(problem.edges)
     parents = own[:edges].float().T @ first[:edges].float()
-    frontier, left = first.expand_as(sets), (sets | own) & ~first
-    reach, steps = torch.zeros(sets.shape[:2], dtype=torch.long), 0
+    frontier, left, held = first, ~first, [torch.zeros(sets.shape[:2], dtype=torch.bool)]
+    is_own = held.copy()
     while (frontier := (frontier.float() @ parents > 0) & left).any():
-        left, steps = left & ~frontier, steps + 1
-        reach[(frontier & sets).any(-1)] = steps
-    return reach
+        left = left & ~frontier
+        held.append((frontier & sets).any(-1))
+        is_own.append((frontier & own).any(-1).expand_as(held[0]))
+    is_passed = torch.stack(held).flip(0).cumsum(0).flip(0) > 0
+    return (torch.stack(held) | torch.stack(is_own) & is_passed).sum(0)

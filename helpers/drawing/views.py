@@ -34,7 +34,7 @@ def model_name(planner: Planner) -> str:
     is_adapter = planner.path.name == files.ADAPTER  # which is known by its folder's name
     name = planner.path.parent.name if is_adapter else planner.path.name.removesuffix(files.SUFFIX)
     changed = planner.path.is_file() and not planner.is_as_stored
-    return f"{name}, changed since it was loaded" if changed else name
+    return f"{name}, not as in its file" if changed else name
 
 
 def _spell(problem: Problem, path: Iterable[Node]) -> list[str]:

@@ -54,7 +54,7 @@ class Question:
                 f'The question that ends "{text[-60:]}" is not worded as ProsQA\'s are, as in '
                 '"Tom is a cat. Every cat is a pet. Max is a hen. Is Tom a hen or pet?"'
             )
-        question = cls(tuple(RULE.findall(found[0])), found["who"], found.group("one", "other"))
+        question = cls(tuple(RULE.findall(found[0])), found["who"], (found["one"], found["other"]))
         question.problem  # noqa: B018  # refuses a question that has no single answer
         return question
 

@@ -38,12 +38,12 @@ class Run(NamedTuple):
 Program = Callable[[Problem, int], Run]  # it takes a number of loops too
 
 
-def arms(planner: LoopedPlanner, length: int, n: int, seed: str, **more: str) -> list[Problem]:
+def arms(planner: LoopedPlanner, length: int, n: int, seed: str) -> list[Problem]:
     draw, nodes = (
         partial(forks.star, arms=2, length=length),
         max(planner.config.nodes, 2 * length + 1),
     )
-    return planner.sample(draw, n, seed=seed, nodes=nodes, **more)
+    return planner.sample(draw, n, seed=seed, nodes=nodes)
 
 
 def as_tensor(program: Program, problems: Sequence[Problem], loops: int) -> Sets:
@@ -192,7 +192,7 @@ def both_goals(problems: Sequence[Problem]) -> list[Problem]:
 def both_right(planner: LoopedPlanner, problems: Sequence[Problem]) -> np.ndarray:
     posed = both_goals(problems)
     right = [path[1:2] == p.path[1:2] for p, path in zip(posed, planner.solve(posed), strict=True)]
-    return np.reshape(right, (-1, 2)).all(1)
+    return np.array(right[::2]) & np.array(right[1::2])
 
 
 def confidence(program: Program, problems: Sequence[Problem], loops: int) -> np.ndarray:
