@@ -127,7 +127,11 @@ SHORTCUTS = {
     "offered first": lambda question, noun: -question.candidates.index(noun),
 }
 
+# %% [markdown]
+# Now we score every shortcut on every set.
 
+
+# %%
 def credit(shortcut, question):
     (wrong,) = set(question.candidates) - {question.problem.goal}
     return (1 + np.sign(shortcut(question, question.problem.goal) - shortcut(question, wrong))) / 2

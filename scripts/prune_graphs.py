@@ -34,16 +34,7 @@ CUTS = {2: 0, 1: 350}  # the step from which it fades to so many heads; one cut 
 SHORTEST, GROWING = 8, range(800, 1700)  # the arms stay short until the last cut has healed
 ARMS = {"two arms": 0.5, "stars": 0.5}
 ORDERS = {"shuffled": 0.8, "forward": 0.2}  # one head cannot double in a list that runs backward
-SPARE = (
-    -1,
-    0,
-    0,
-    1,
-    1,
-    2,
-    4,
-    6,
-)  # loops beyond what doubling needs, in the best order of the edges
+SPARE = (-1, 0, 0, 1, 1, 2, 4, 6)  # loops beyond what doubling needs in the best edge order
 
 
 def learner_of(net: Looped) -> LoopedModel:

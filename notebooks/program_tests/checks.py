@@ -16,7 +16,7 @@ from helpers.analysis.knowledge import Channels, Reading, Sets
 from helpers.models.batches import Batch
 from helpers.models.looped_planner import LoopedPlanner
 from helpers.models.reference import Chunk
-from helpers.stats import ROUNDS, Estimate, estimate
+from helpers.stats import ROUNDS, UNDEFINED, Estimate, estimate
 from helpers.tasks import forks
 from helpers.tasks.changes import cross, with_goal
 from helpers.tasks.problems import Edge, Node, Problem, distances, parents_of
@@ -195,10 +195,15 @@ def both_right(planner: LoopedPlanner, problems: Sequence[Problem]) -> np.ndarra
     return np.array(right[::2]) & np.array(right[1::2])
 
 
+def _points(problem: Problem, run: Run) -> int:
+    """2 if the program finds the step, 1 for a lucky guess, or else 0."""
+    return (run.step == problem.path[1]) * (2 - run.guessed)
+
+
 def confidence(program: Program, problems: Sequence[Problem], loops: int) -> np.ndarray:
-    """For each of two goals: 2 if the program finds the step, 1 for a lucky guess, or else 0."""
-    runs = [(p, program(p, loops)) for p in both_goals(problems)]
-    return np.reshape([(r.step == p.path[1]) * (2 - r.guessed) for p, r in runs], (-1, 2)).sum(1)
+    """The program's points for each graph, over its two goals."""
+    points = [_points(p, program(p, loops)) for p in both_goals(problems)]
+    return np.reshape(points, (-1, 2)).sum(1)
 
 
 def ordered_for(score: int, program: Program, problem: Problem, loops: int, rng: Random) -> Problem:
@@ -206,9 +211,10 @@ def ordered_for(score: int, program: Program, problem: Problem, loops: int, rng:
 
     def distance(edges: list[Edge]) -> tuple[int, int]:
         """From the score. The sizes of the query's sets show the way while the score is flat."""
-        posed = Problem.unchecked(edges, problem.start, problem.goal)
-        known = sum(len(program(p, loops).sets[-1][-1]) for p in both_goals([posed]))
-        return abs(confidence(program, [posed], loops)[0] - score), -known if score > 2 else known
+        posed = both_goals([Problem.unchecked(edges, problem.start, problem.goal)])
+        runs = [program(p, loops) for p in posed]
+        known = sum(len(run.sets[-1][-1]) for run in runs)
+        return abs(sum(map(_points, posed, runs)) - score), -known if score > 2 else known
 
     order = list(problem.edges)
     best = distance(order)
@@ -240,7 +246,7 @@ def auc(scores: np.ndarray, right: np.ndarray) -> Estimate:
     """
     wins = (np.sign(scores[right, None] - scores[~right]) + 1) / 2
     if not wins.size:
-        return Estimate(np.nan, np.nan, np.nan, len(scores))
+        return UNDEFINED._replace(n=len(scores))
     rng = np.random.default_rng(0)
     rows, columns = (rng.multinomial(k, np.full(k, 1 / k), ROUNDS) / k for k in wins.shape)
     low, high = np.percentile((rows @ wins * columns).sum(1), [2.5, 97.5])
