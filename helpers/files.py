@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 PACKAGE = Path(__file__).resolve().parent
 # A wheel carries notebooks/, checkpoints/ and data/ inside the package.
 ROOT = PACKAGE if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent
-SHIPPED = ("trees", "scc", "graphs", "pruned", "language")
+SHIPPED = ("trees", "scc", "graphs", "pruned", "language", "language-chains")
 SECOND_SEED = ROOT / "checkpoints" / "language-second"
 SUFFIX = ".safetensors"
 ADAPTER = "adapter_model.safetensors"  # peft's name for the weights in an adapter's folder

@@ -173,7 +173,7 @@ def test_first_mistakes_name_their_remedy(tiny, gpt2, tmp_path):
 def test_it_is_scored_beyond_its_training_and_traced_like_the_small_models(tiny):
     table = helpers.lookahead(tiny, 1, graphs="2 arms", orders="shuffled", distances=[6, 8]).table
     assert list(table["distance"]) == [6, 8]
-    assert tracing.trace_search(tiny, [PROBLEM, OTHER], [tracing.QUERY]).gap.shape == (2, 1)
+    assert tracing.trace_search(tiny, [PROBLEM, OTHER]).gap.shape == (2, 1)
 
 
 def test_with_no_network_the_error_says_so(monkeypatch, tmp_path):

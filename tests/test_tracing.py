@@ -31,12 +31,12 @@ def test_each_known_search_is_recognised(build, direction, arrivals):
 
 def test_an_untrained_model_searches_neither_way():
     planner = helpers.handbuilt().untrained()
-    assert trace_search(planner, two_arms(planner, 4, 16), [QUERY]).direction() == "neither way"
+    assert trace_search(planner, two_arms(planner, 4, 16)).direction() == "neither way"
 
 
 def test_the_trace_agrees_with_plain_hooks(trees):
     problems = two_arms(trees, 7, 4)
-    effects = trace_search(trees, problems, [QUERY]).effects()
+    effects = trace_search(trees, problems).effects()
     pairs = line_up(trees, [(problem, cross(problem, Random(0), 2)) for problem in problems])
     clean = trees.run_with_cache(pairs.clean)[1]
 

@@ -12,17 +12,17 @@ from random import Random
 
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from helpers.analysis import patching
-from helpers.analysis.pairs import line_up
-from helpers.models.batches import Batch, Mask
+from helpers.analysis.pairs import Pairs, line_up
+from helpers.models.batches import Mask
 from helpers.models.planner import Planner
 from helpers.stats import Estimate, estimate
 from helpers.tasks import forks
 from helpers.tasks.changes import cross
-from helpers.tasks.problems import Problem, distances
+from helpers.tasks.problems import Problem
 
 QUERY, OTHER_EDGES = "query", "other edges"  # the tokens that are patched
 ENDS = ("goal", "start")
@@ -90,22 +90,21 @@ def two_arms(planner: Planner, length: int, n: int, order: str = "shuffled") -> 
     return planner.sample(partial(forks.star, arms=2, length=length), n, seed="trace", order=order)
 
 
-def _other_edges(batch: Batch, length: int, crossed: Int[Tensor, " batch"]) -> Mask:
+def _other_edges(pairs: Pairs) -> Mask:
     """The tokens of all edges but the two that were crossed."""
-    depths = {problem: distances(problem.children, problem.start) for problem in {*batch.problems}}
-    back = batch.per_edge(lambda problem, edge: length - depths[problem][edge[0]])
-    changed = back == crossed[:, None]
+    batch = pairs.clean
+    changed = torch.zeros_like(batch.real)
+    for row, (one, other) in enumerate(zip(batch.problems, pairs.corrupted.problems, strict=True)):
+        crossed = [index for index, edge in enumerate(one.edges) if edge != other.edges[index]]
+        changed[row] = torch.isin(batch.edge_index[row], torch.tensor(crossed))
     # A model may keep an edge on the token that follows it in the list, which tells nothing new.
     return batch.edges() & ~changed & ~changed.roll(1, 1)
 
 
-def trace_search(
-    planner: Planner, problems: Sequence[Problem], places: Sequence[str] = (QUERY, OTHER_EDGES)
-) -> Trace:
+def trace_search(planner: Planner, problems: Sequence[Problem]) -> Trace:
     """Cross two arms at each edge, and patch each place after each layer.
 
-    Choose a length that the model solves: a guess has no search to trace. `QUERY` alone tells the
-    direction, and is much the quicker.
+    Choose a length that the model solves: a guess has no search to trace.
 
     >>> planner = helpers.load("handbuilt")
     >>> trace = trace_search(planner, two_arms(planner, length=4, n=8))
@@ -115,15 +114,18 @@ def trace_search(
     n, length = len(problems), len(problems[0].path) - 1
     if length < 2 or {(len(p.path) - 1, len(p.edges)) for p in problems} != {(length, 2 * length)}:
         raise ValueError("Give two arms of one length, 2 or more, as `two_arms` draws them.")
-    edges = range(1, length)
-    pairs = line_up(planner, [(p, cross(p, Random(0), k)) for p in problems for k in edges])
-    others = _other_edges(pairs.clean, length, torch.tensor(edges).repeat(n))
-    masks = {QUERY: pairs.clean.query, OTHER_EDGES: others}
+    crossed = [(p, cross(p, Random(0), k)) for p in problems for k in range(1, length)]
+    return trace_pairs(planner, line_up(planner, crossed), n)
+
+
+def trace_pairs(planner: Planner, pairs: Pairs, n: int) -> Trace:
+    """The same on any `n` graphs. Each has a pair for each crossed edge, from the goal back."""
+    masks = {QUERY: pairs.clean.query, OTHER_EDGES: _other_edges(pairs)}
     gap = pairs.gap  # first, since this run leaves the edge lists' keys and values for the sweep
-    entering = patching.sweep(planner, pairs, [masks[place] for place in places])
+    entering = patching.sweep(planner, pairs, [*masks.values()])
 
     # What leaves a layer enters the next. After the last, only the query is read.
-    is_read = torch.tensor([place == QUERY for place in places])
+    is_read = torch.tensor([place == QUERY for place in masks])
     after = torch.cat([entering[:, 1:], gap[:, None, None] * is_read], 1)
     after = (after * gap.sign()[:, None, None]).unflatten(0, (n, -1))  # as `Pairs.effect` does
-    return Trace(dict(zip(places, after.unbind(-1), strict=True)), gap.abs().view(n, -1))
+    return Trace(dict(zip(masks, after.unbind(-1), strict=True)), gap.abs().view(n, -1))

@@ -42,16 +42,17 @@ def learning_curves(log: Sequence[Entry]) -> Figure:
 
     >>> fig = learning_curves(helpers.load("trees").info["log"])
     """
-    fig, axes = figure(1, 3, (11, 3))
+    reach, attention = from_log(log, "reach"), from_log(log, "attention", "layer {}")
+    panels = 3 if reach or attention else 2
+    fig, axes = figure(1, panels, (11 * panels / 3, 3))
     loss = {"": {entry["step"]: entry["loss"] for entry in log}}
     over_steps = partial(curves, xlabel="step", xscale="log")
     over_steps(axes[0], loss, title="training loss", ylabel="loss", yscale="log")
     accuracy = from_log(log, "accuracy")
     over_steps(axes[1], accuracy, title="held-out graphs", ylabel="share of whole paths right")
-    if reach := from_log(log, "reach"):
+    if reach:
         over_steps(axes[2], reach, title="the graphs trained on", ylabel="edges from fork to goal")
-    else:
-        attention = from_log(log, "attention", "layer {}")
+    elif attention:
         over_steps(axes[2], attention, title="layer k, looking k edges back", ylabel="attention")
     return fig
 

@@ -10,7 +10,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from helpers.arguments import choose
-from helpers.models.encoders import Encoder, Ids, Mask
+from helpers.models.encoders import Encoder, Ids, Mask, Row
 from helpers.models.formats import COLON, GOAL, NONE, PARTS, START, STEP
 from helpers.tasks.problems import Edge, Node, Path, Problem
 
@@ -30,10 +30,15 @@ class Batch:
     PER_TOKEN = ("tokens", "position_ids", "real", "edge_index", "part_index")
 
     def __init__(
-        self, encoder: Encoder, problems: Sequence[Problem], paths: Sequence[Path]
+        self,
+        encoder: Encoder,
+        problems: Sequence[Problem],
+        paths: Sequence[Path],
+        rows: Sequence[Row] = (),
     ) -> None:
+        """Give `rows` for text that the encoder does not write. That needs no problems."""
         self.encoder, self.problems, self.paths = encoder, list(problems), list(paths)
-        rows = [encoder.write(*posed) for posed in zip(problems, paths, strict=True)]
+        rows = rows or [encoder.write(*posed) for posed in zip(problems, paths, strict=True)]
         prompts = [len(row.parts) - row.parts.count(STEP) for row in rows]
         self.answer = max(prompts) - 1
         shifts = [self.answer + 1 - length for length in prompts]
@@ -60,13 +65,13 @@ class Batch:
             self.position_ids = ids.clamp(0, encoder.context - 1)  # only padding can lie outside
 
     def __len__(self) -> int:
-        return len(self.problems)
+        return len(self.tokens)
 
     def __getitem__(self, rows: Rows) -> "Batch":
         """Some rows, at this batch's width, so that its masks still line up."""
         chosen = torch.arange(len(self))[rows].reshape(-1)  # type: ignore[index]
         part = copy(self)
-        listed = chosen.tolist()
+        listed = chosen.tolist() if self.problems else []
         part.problems = [self.problems[row] for row in listed]
         part.paths = [self.paths[row] for row in listed]
         for name in (*self.PER_TOKEN, "last"):

@@ -72,11 +72,11 @@ class Encoder(ABC):
     def _row(self, problem: Problem, path: Path, goes_on: bool) -> Row: ...
 
     @abstractmethod
-    def _decode(self, tokens: Sequence[int]) -> str: ...
+    def decode(self, tokens: Sequence[int]) -> str: ...
 
     @abstractmethod
     def _spellings(self, problem: Problem) -> dict[str, Node]:
-        """Each node, by its label as `_decode` gives it back."""
+        """Each node, by its label as `decode` gives it back."""
 
     def write(self, problem: Problem, path: Path) -> Row:
         return self._row(problem, path, goes_on=path[-1] != problem.goal)
@@ -91,7 +91,7 @@ class Encoder(ABC):
         first = length + 1 - len(self.ending)
         ended = first >= 0 and list(answer[first : length + 1]) == self.ending
         lead = self.lead * (problem.start != problem.goal)
-        text = lead + self._decode(answer[: first if ended else length])
+        text = lead + self.decode(answer[: first if ended else length])
         if not ended:  # a last label counts, though what follows it in a step is missing
             text += blank(self.format.step).split(SLOT)[1]
         labels, only_steps = self.format.read_steps(text)
@@ -257,7 +257,7 @@ class NumberEncoder(Encoder):
     def longest_answer(self, problem: Problem) -> int:
         return self.nodes * len(self.step_tokens(0))
 
-    def _decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         return " ".join(self.vocab[token] for token in tokens)
 
     def _spellings(self, problem: Problem) -> dict[str, Node]:

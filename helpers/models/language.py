@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from helpers import files
-from helpers.models import logit_check, pretrained
+from helpers.models import logit_check, pretrained, replies
+from helpers.models.batches import Batch
 from helpers.models.checkpoints import Info, Stored
-from helpers.models.encoders import Ids, Mask
+from helpers.models.encoders import Ids, Mask, Row
 from helpers.models.formats import ENGLISH, Format
 from helpers.models.planner import Planner, Posed
 from helpers.models.text_encoder import TextEncoder
@@ -76,14 +77,29 @@ class LanguagePlanner(Planner):
         other._as_loaded = None  # so that its scores are never stored as the adapter's own
         return other
 
+    def ask(self, text: str) -> replies.Reply:
+        """The model's `answer` and `proof`, for a question that is worded as ProsQA's are."""
+        return self.ask_all([text])[0]
+
+    @torch.no_grad()
+    def ask_all(self, texts: Iterable[str]) -> list[replies.Reply]:
+        """`ask` each of several, in less time."""
+        if "added" not in self.info.get("config", ()):
+            raise ValueError(
+                'This model was not tuned on such questions. Use helpers.load("language"), or '
+                'tune it with helpers.train("language", "prosqa", init=...).'
+            )
+        as_tuned = pretrained.trained_format(self.info["config"], self.encoder)
+        encoder = replies.to_full_stop(self.encoder.formatted(as_tuned))
+        rows = [replies.prompt(encoder, t) for t in ([texts] if isinstance(texts, str) else texts)]
+        reader, found = self.reader(len(rows)), dict[int, list[int]]()
+        for some in _of_like_length(rows):
+            batch = Batch(encoder, [], [], [rows[index] for index in some])
+            found |= dict(zip(some, reader.generate(batch, replies.ROOM).tolist(), strict=True))
+        return [replies.read(encoder, found[index]) for index in range(len(rows))]
+
     def _together(self, problems: Sequence[Problem]) -> Iterator[list[int]]:
-        """Prompts of like length, and few enough for their keys and values to fit in memory."""
-        lengths = [len(self.encoder.write(problem, [problem.start]).tokens) for problem in problems]
-        left = sorted(range(len(problems)), key=lengths.__getitem__, reverse=True)
-        while left:
-            count = max(1, TOKENS // lengths[left[0]])
-            yield left[:count]
-            left = left[count:]
+        return _of_like_length([self.encoder.write(p, [p.start]) for p in problems])
 
     def save(self, path: files.Location) -> None:
         raise ValueError(
@@ -98,11 +114,21 @@ class LanguagePlanner(Planner):
         )
 
 
+def _of_like_length(prompts: Sequence[Row]) -> Iterator[list[int]]:
+    """Their indices, few enough at a time for their keys and values to fit in memory."""
+    left = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].tokens))
+    while left:
+        count = max(1, TOKENS // len(prompts[left[0]].tokens))
+        yield left[:count]
+        left = left[count:]
+
+
 @torch.inference_mode(False)
 def load_adapter(stored: Stored, path: Path, format: Format | None) -> LanguagePlanner:
     """Our adapter, merged into the model that it tunes."""
     config = stored.info["config"]
-    model, encoder = pretrained.fetch(config["lora"]["base_model_name_or_path"])
+    base = config["lora"]["base_model_name_or_path"]
+    model, encoder = pretrained.fetch(base, added=config.get("added", ()))
     model = pretrained.merged(pretrained.adapted(model, config["lora"], stored.weights))
     own = pretrained.trained_format(config, encoder)
     planner = _planner(model, encoder.formatted(format or own), stored.info, path)

@@ -6,7 +6,7 @@ name it is written with peft's settings beside it, so that its folder is an ordi
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -33,10 +33,13 @@ CONTEXT = 2048  # for a model that states no limit, as BLOOM does not
 
 
 @torch.inference_mode(False)
-def fetch(name: str, format: Format = ENGLISH) -> tuple["PreTrainedModel", TextEncoder]:
+def fetch(
+    name: str, format: Format = ENGLISH, added: Sequence[str] = ()
+) -> tuple["PreTrainedModel", TextEncoder]:
     """A causal model in fp32, and its encoder, from a folder or the Hugging Face hub.
 
-    A peft adapter comes merged into its model.
+    A peft adapter comes merged into its model. Each of `added` becomes a token, which is for one of
+    our adapters to embed.
     """
     from transformers.utils import find_adapter_config_file
 
@@ -44,6 +47,9 @@ def fetch(name: str, format: Format = ENGLISH) -> tuple["PreTrainedModel", TextE
     with _loading(name):
         read = _read_adapter if find_adapter_config_file(place) else _read_model
         model, tokenizer = read(place)
+        if added:
+            tokenizer.add_tokens(list(added))
+            model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     if not tokenizer.tokenize("word"):
         raise ValueError(f"{name} has no tokenizer. Add it: `tokenizer.save_pretrained(folder)`.")
     if not tokenizer.is_fast:
@@ -188,11 +194,15 @@ def adapter_weights(tuned: "PeftModel") -> dict[str, Tensor]:
 def write_adapter(
     path: Path,
     config: Info,
+    tokenizer: "PreTrainedTokenizerBase",
     weights: Mapping[str, Tensor],
     notes: Info,
     optimiser: Mapping[str, Tensor] | None = None,
 ) -> None:
     if path.name == files.ADAPTER:
         files.write(path.with_name("adapter_config.json"), json.dumps(config["lora"], indent=2))
+        # peft sizes the embedding by the tokenizer that it finds, so none may be out of date.
+        if "added" in config or path.with_name("tokenizer_config.json").exists():
+            tokenizer.save_pretrained(path.parent)
     dtype = torch.float32 if optimiser else torch.float16  # only resuming needs every digit
     checkpoints.write(path, weights, {"config": config, "vocab": []}, notes, optimiser, dtype)

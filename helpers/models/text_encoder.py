@@ -91,11 +91,20 @@ class TextEncoder(Encoder):
         owners += [pieces[bisect_left(ends, end)] for _, end in split]
         return Row(tokens, [piece.edge for piece in owners], [piece.part for piece in owners])
 
+    def tokens(self, text: str) -> list[int]:
+        """Of a stretch of text that does not open the prompt."""
+        return [token for token, _ in self._split(text)]
+
+    def prompt_tokens(self, text: str) -> list[int]:
+        """Of a text after the preamble, and a space, as our rules have before their first word."""
+        preamble = self.format.preamble.removeprefix(self._named)
+        return self._opening + self.tokens(f"{preamble} {text}")
+
     def word_tokens(self, node: Node) -> list[int]:
         """A label's own tokens, as they are after a comma and a space."""
         return [token for token, end in self._split(f", {str(node).strip()}") if end > 1]
 
-    def _decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def _spellings(self, problem: Problem) -> dict[str, Node]:
@@ -103,7 +112,7 @@ class TextEncoder(Encoder):
         nodes: dict[str, Node] = {}
         for node in problem.children:
             tokens = self.step_tokens(node, last=True)
-            labels, only_steps = self.format.read_steps(self.lead + self._decode(tokens))
+            labels, only_steps = self.format.read_steps(self.lead + self.decode(tokens))
             if len(labels) != 1 or not only_steps or self.stops.intersection(tokens):
                 raise ValueError(
                     f"The label {node!r} would cut a proof short: it holds a comma or whatever "

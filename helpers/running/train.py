@@ -27,7 +27,7 @@ def train(task: str, preset: str = "quick", **parameters: object) -> Planner:
 
     Args:
         task: `trees`, `scc`, `graphs` or `language`.
-        preset: `smoke`, `quick`, `full` or `original`.
+        preset: `smoke`, `quick`, `full` or `original`; for `language`, also `prosqa`.
         checkpoint: A file. For `language` it may be a folder, which is then a peft adapter.
         family: One of the task's families, or your own generator or list of problems.
         init: A checkpoint to train on from. It may take fewer nodes and edges than the new model.

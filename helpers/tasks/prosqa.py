@@ -75,8 +75,11 @@ class Question:
 
     @property
     def text(self) -> str:
-        asked = f"Is {self.person} a {' or '.join(self.candidates)}?"
-        return " ".join([*map(_sentence, self.rules), asked])
+        return f"{self.facts} {asking(self.person, self.candidates)}"
+
+    @property
+    def facts(self) -> str:
+        return " ".join(map(_sentence, self.rules))
 
     @property
     def answer(self) -> str:
@@ -86,6 +89,10 @@ class Question:
         """Whether stated rules lead along it to the right candidate. It need not be shortest."""
         has_ends = [*chain[:1], *chain[-1:]] == [self.person, self.problem.goal]
         return has_ends and set(pairwise(chain)) <= set(self.rules)
+
+
+def asking(person: str, candidates: Sequence[Node]) -> str:
+    return f"Is {person} a {' or '.join(map(str, candidates))}?"
 
 
 def _sentence(rule: Edge) -> str:
@@ -127,15 +134,28 @@ def sample(n: Count, *, twins: Flag = False, seed: Seed = 0) -> list[Question]:
     """
     check_count(n, 2 * MOST_NODES)
     rng = Random(f"prosqa {seed}")
-    return [_in_words(rng, _draw(rng, twins)) for _ in range(n)]
+    return [draw(rng, twins) for _ in range(n)]
 
 
-def _draw(rng: Random, twins: bool) -> Graph:
-    (steps,) = rng.choices([*PROOF_STEPS], [*PROOF_STEPS.values()])
+def draw(
+    rng: Random,
+    twins: bool = False,
+    lengths: dict[int, float] = PROOF_STEPS,
+    nodes: int | None = None,
+    kinds: str = "prosqa",
+) -> Question:
+    """One question, in the `kinds` of noun that `words.nouns` has.
+
+    `lengths` gives the share of proofs that have each number of steps.
+    """
+    (steps,) = rng.choices([*lengths], [*lengths.values()])
     while True:
-        nodes = min(MOST_NODES, max(FEWEST_NODES, round(rng.gauss(NODES, NODES_SPREAD))))
-        if graph := (_twins if twins else _plain)(rng, nodes, steps):
-            return graph
+        if graph := (_twins if twins else _plain)(rng, nodes or usual_nodes(rng), steps):
+            return _in_words(rng, graph, nouns(kinds))
+
+
+def usual_nodes(rng: Random) -> int:
+    return min(MOST_NODES, max(FEWEST_NODES, round(rng.gauss(NODES, NODES_SPREAD))))
 
 
 def _grown(rng: Random, nodes: int) -> list[Edge]:
@@ -193,10 +213,10 @@ def _twins(rng: Random, nodes: int, steps: int) -> Graph | None:
     return None
 
 
-def _in_words(rng: Random, graph: Graph) -> Question:
+def _in_words(rng: Random, graph: Graph, kinds: list[str]) -> Question:
     """Nothing of a node's word, or of a rule's place, depends on the answer."""
     edges, person, *candidates = graph
-    names, kinds = (rng.sample(words, len(words)) for words in (nouns("people"), nouns("prosqa")))
+    names, kinds = (rng.sample(words, len(words)) for words in (nouns("people"), kinds))
     word = {node: (kinds if of else names).pop() for node, of in parents_of(edges).items()}
     rules = [(word[a], word[b]) for a, b in rng.sample(edges, len(edges))]
     one, other = rng.sample(candidates, 2)

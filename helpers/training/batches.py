@@ -10,17 +10,20 @@ import torch
 from torch.utils.data import DataLoader
 
 from helpers.models.encoders import Encoder
-from helpers.tasks import curriculum
+from helpers.models.text_encoder import TextEncoder
+from helpers.tasks import curriculum, prosqa
 from helpers.tasks.catalogue import find_task
 from helpers.tasks.curriculum import Draw, Reach
 from helpers.tasks.families import FAMILIES, hard
 from helpers.tasks.problems import Problem, Shape, children_of
 from helpers.tasks.sampling import arrange
+from helpers.training import questions
 from helpers.training.packing import Line, Packed, stack, write
 from helpers.training.recipes import Recipe
 
 # Room for queries is counted in the paper's tokens, so that every format is asked the same ones.
 QUERY = 3  # and 1 for each step
+QUESTION_TOKENS = 400  # in a group of ProsQA's kind, which is one list at full size
 ARMS = ("two arms", "stars")
 # By lesson, the range of a factor on the loop's attention scores. See `Recipe.blurred`.
 BLUR = dict.fromkeys(ARMS, (0.35, 0.9)) | {"large": (0.7, 1), "corridors": (0.7, 1)}
@@ -36,7 +39,10 @@ def step_batch(
         return [_one_shape(rng, recipe, encoder, step)]
     reach = reach or recipe.first_reach
     names = lessons(rng, recipe, step)
-    return [_lesson(rng, recipe, encoder, step, reach, name) for name in names]
+    groups = [_lesson(rng, recipe, encoder, step, reach, name) for name in names]
+    if recipe.asks_prosqa:  # with the longest first, the cores finish at nearly the same time
+        groups.sort(key=lambda group: -group.tokens.numel())
+    return groups
 
 
 def each_batch(
@@ -161,6 +167,8 @@ def _lesson(
 ) -> Packed:
     """A few graphs of one kind and size, with no more padding than they need."""
     defaults = recipe.defaults
+    if name in ("prosqa", "twins", "short questions"):
+        return _questions(rng, recipe, encoder, step, name)
     draw: Draw = partial(_own, recipe)
     if not recipe.own_family:
         draw = curriculum.LESSONS[name](rng, reach, recipe.nodes, recipe.edges)
@@ -174,8 +182,7 @@ def _lesson(
             if len(lines) >= min(32, defaults.group_tokens // (length + -length % multiple)):
                 break
     if defaults.even_rows:
-        needed = max(Line(edge_list, queries[:1]).length for edge_list, queries in lines)
-        length = max(needed, sum(line.length for line in lines) // len(lines))
+        length = _even_length(lines)
     skip = min(len(line.edge_list) for line in lines)
     group = stack(encoder, lines, skip - skip % multiple, length + -length % multiple)
     if not recipe.looped:
@@ -188,3 +195,27 @@ def _lesson(
     elif name in BLUR and (blurred := recipe.blurred(step)):
         sharpness -= blurred * (1 - rng.uniform(*BLUR[name]))
     return group._replace(loops=loops, sharpness=sharpness)
+
+
+def _questions(rng: Random, recipe: Recipe, encoder: Encoder, step: int, name: str) -> Packed:
+    """Lists that grow to ProsQA's size; or short ones, often in everyday nouns, as people type."""
+    assert isinstance(encoder, TextEncoder)
+    nodes, kinds = recipe.question_nodes(rng, step), "prosqa"
+    if name == "short questions":
+        nodes, kinds = rng.randint(4, 12), rng.choice(["prosqa", "trained", "trained"])
+    lines, near = list[Line](), 0.7 if recipe.review_at(step) else 0.25
+    while not lines or sum(line.length for line in lines) + lines[-1].length / 2 < QUESTION_TOKENS:
+        if name == "twins":
+            question = prosqa.draw(rng, True, questions.TWIN_STEPS)
+        else:
+            question = questions.draw(rng, nodes, kinds)
+        lines.append(questions.line(rng, encoder, question, recipe.plain_weight, near))
+    length, skip = _even_length(lines), min(len(line.edge_list) for line in lines)
+    group = stack(encoder, lines, skip, length + -length % recipe.defaults.round_to)
+    return group._replace(any_tie=True)
+
+
+def _even_length(lines: list[Line]) -> int:
+    """Longer rows then lose their easiest queries, so that little is padding."""
+    needed = max(Line(edge_list, queries[:1]).length for edge_list, queries in lines)
+    return max(needed, sum(line.length for line in lines) // len(lines))

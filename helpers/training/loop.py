@@ -14,7 +14,7 @@ from helpers.training import batches, monitor, optimisers
 from helpers.training.acceleration import allow_forks, bf16_helps, pick_device
 from helpers.training.learners import Learner, LoopedModel, SmallModel, check_memory
 from helpers.training.lora import LanguageModel
-from helpers.training.packing import Packed
+from helpers.training.packing import PADDING, Packed
 from helpers.training.presets import Stage
 from helpers.training.progress import Progress, Show
 from helpers.training.recipes import Recipe
@@ -70,6 +70,7 @@ class _Run:
         optimisers.restore(self.optimisers, saved.optimiser if saved else {})
         last = self.log[-1] if self.log else {}
         self.began, self.queries = time.monotonic() - last.get("seconds", 0), last.get("queries", 0)
+        self.tokens = last.get("tokens", 0)
         self.reach = self.recipe.first_reach | last.get("reach", {})
 
     def fit(self, show: Show | None) -> None:
@@ -86,6 +87,7 @@ class _Run:
                 optimiser.step()
             self.step += 1
             self.queries += sum(group.queries for group in groups)
+            self.tokens += sum(int((group.segments != PADDING).sum()) for group in groups)
             progress.advance(self.step)
 
             logging = self.step % recipe.log_interval(self.step) == 0 or self.step == recipe.steps
@@ -124,6 +126,7 @@ class _Run:
     def _measure(self, stage: Stage, loss: float) -> None:
         seconds = round(time.monotonic() - self.began, 1)
         entry: monitor.Entry = {"step": self.step, "seconds": seconds, "queries": self.queries}
+        entry |= {"tokens": self.tokens} if self.recipe.asks_prosqa else {}
         entry |= {"loss": round(loss, 6)} | monitor.measure(self.learner, stage, self.reach)
         self.reach = entry.get("reach", self.reach)
         self.log.append(entry)

@@ -1,7 +1,9 @@
 """A pretrained language model in training: its weights are frozen, and a LoRA adapter learns."""
 
+import threading
 from collections.abc import Mapping
-from dataclasses import asdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
 from pathlib import Path
 from random import Random
 
@@ -12,17 +14,34 @@ from torch.nn.utils.rnn import pad_sequence
 from helpers import files
 from helpers.models import logit_check, pretrained
 from helpers.models.checkpoints import Info, Stored
+from helpers.models.formats import ENGLISH
+from helpers.models.text_encoder import TextEncoder
 from helpers.models.transformer import as_bias
+from helpers.tasks import prosqa, words
 from helpers.tasks.problems import Problem
+from helpers.training import frozen, questions
 from helpers.training.learners import Learner
-from helpers.training.packing import EDGES, Line, Packed, SlotLogits, Written, stack
+from helpers.training.packing import Line, Packed, SlotLogits, Written, stack
 from helpers.training.recipes import Recipe, read_init
 
 EXAMPLE = Problem([("cat", "dog"), ("dog", "fox")], "cat", "fox")
+NOUNS = [f" {noun}" for noun in words.nouns("prosqa")]  # a token holds the space before its word
+NOUN_ROWS = "base_model.model.transformer.wte.token_adapter.trainable_tokens_delta"  # peft's name
+
+
+def _unlike(rows: Tensor, count: int) -> Tensor:
+    """So many of the rows, each the least like any that was taken before it."""
+    directions = nn.functional.normalize(rows - rows.mean(0))
+    likeness, taken = directions @ directions.T, [0]
+    while len(taken) < count:
+        taken.append(int(likeness[taken].amax(0).argmin()))
+    return rows[taken]
 
 
 class LanguageModel(Learner):
     """Its logits come from the model's own forward pass, with whatever scale or cap that has."""
+
+    encoder: TextEncoder
 
     def __init__(
         self, recipe: Recipe, state: Stored | None, device: torch.device, bf16: bool
@@ -33,53 +52,88 @@ class LanguageModel(Learner):
             base = config["lora"]["base_model_name_or_path"]
         elif files.expand(base).is_dir():  # so that the adapter opens from any other folder
             base = str(files.expand(base).resolve())
-        self.model, encoder = pretrained.fetch(base)
+        added = config.get("added", NOUNS if recipe.asks_prosqa else [])
+        self.model, encoder = pretrained.fetch(base, added=added)
         if recipe.format:
             encoder = encoder.formatted(recipe.format)
         elif config or recipe.init == recipe.defaults.pretrained:  # as the shipped adapter was
             encoder = encoder.formatted(pretrained.trained_format(config, encoder))
+        is_gpt2 = self.model.config.model_type == "gpt2"
+        in_english = replace(encoder.format, preamble="") == ENGLISH
+        if recipe.asks_prosqa and not (is_gpt2 and in_english and "prosqa" in recipe.families):
+            raise ValueError(
+                "The preset 'prosqa' is for GPT-2, in our English. Give an `init` of that kind, "
+                "and no `format` or `family`."
+            )
         encoder.check(EXAMPLE)
 
         lora = config.get("lora") or pretrained.new_settings(base, self.model)
+        if added:
+            lora, rows = self._with_nouns(encoder, lora)
+            weights = weights and {NOUN_ROWS: rows} | weights
         self.config = {"task": recipe.task, "nodes": recipe.nodes, "edges": recipe.edges}
         self.config |= {"lora": lora, "format": asdict(encoder.format)}
+        self.config |= {"added": added} if added else {}
         self.tuned = pretrained.adapted(self.model, lora, weights, recipe.seed)
         super().__init__(recipe, self.tuned, encoder, device, bf16)
-        self.longest_packed = self._longest_packed()
+        self._slots = threading.local()
+        self.model.get_output_embeddings().register_forward_pre_hook(self._only_slots)
+        self.longest_packed = encoder.context if recipe.asks_prosqa else self._longest_packed()
         self.mode = "LoRA" if self.longest_packed else "LoRA, a query a sequence,"
         for weight in self.tuned.parameters():
             if bf16 and weight.ndim == 2 and not weight.requires_grad:
                 weight.data = weight.data.bfloat16()  # or each would be cast again at each step
+        if recipe.asks_prosqa:
+            self._quicken()
+
+    def _with_nouns(self, encoder: TextEncoder, lora: Info) -> tuple[Info, Tensor]:
+        """Settings under which ProsQA's nouns learn, and their rows: everyday nouns' at first."""
+        embedding = self.model.get_input_embeddings().weight.data
+        new = range(len(embedding) - len(NOUNS), len(embedding))
+        spelt = map(encoder.word_tokens, words.nouns("trained"))
+        embedding[new] = _unlike(embedding[[t[0] for t in spelt if len(t) == 1]], len(new))
+        return lora | {"trainable_token_indices": list(new)}, embedding[new]
+
+    def _quicken(self) -> None:
+        on_cpu = self.device.type == "cpu"
+        int8 = on_cpu and not self.bf16 and torch.cpu._is_avx2_supported()
+        rules, queries = questions.line(Random(0), self.encoder, prosqa.draw(Random(0)), 1, 1)
+        example = [*rules, *(t for q in queries[::5] for t in (*q.opening, *q.tokens))]
+        with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
+            frozen.quicken(self.tuned, torch.tensor(example, device=self.device), int8)
+        self.mode = "LoRA with pruned gradients," + " int8 and" * int8 if on_cpu else "LoRA"
+        self._pool = ThreadPoolExecutor(torch.get_num_threads()) if on_cpu else None
 
     def _for_muon(self, name: str) -> bool:
-        return True
+        return "lora_" in name
 
     def logits(self, group: Packed) -> SlotLogits:
         run = self._packed if group.tokens.shape[1] <= self.longest_packed else self._one_by_one
         with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
             return run(group)
 
-    def _packed(self, group: Packed) -> SlotLogits:
-        def only_slots(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            """Logits at every token would cost half as much as the rest of the model."""
-            return inputs[0].take_along_dim(group.columns[..., None], 1)
+    def _only_slots(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+        """Logits at every token would cost half as much as the rest of the model."""
+        columns = getattr(self._slots, "columns", None)
+        return None if columns is None else inputs[0].take_along_dim(columns[..., None], 1)
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(only_slots):
+    def _packed(self, group: Packed) -> SlotLogits:
+        self._slots.columns, mask = group.columns, as_bias(group.visible())
+        try:
             return self.model(
-                group.tokens,
-                position_ids=group.position_ids,
-                attention_mask=as_bias(group.visible()),
-                use_cache=False,
+                group.tokens, position_ids=group.position_ids, attention_mask=mask, use_cache=False
             ).logits
+        finally:
+            self._slots.columns = None
 
     def _one_by_one(self, group: Packed) -> SlotLogits:
         """Each query after its own copy of the edge list, with no mask or positions of ours."""
         rows = []
-        for row, (tokens, segments) in enumerate(zip(group.tokens, group.segments, strict=True)):
-            asking, slots = segments[group.columns[row, group.weights[row].any(-1)]], []
-            for query in asking.unique():
-                alone = tokens[(segments == EDGES) | (segments == query)]
-                count = int((asking == query).sum())
+        for row, visible in enumerate(group.visible()[:, 0]):
+            columns, slots = group.columns[row, group.weights[row].any(-1)], []
+            counts = group.segments[row, columns].unique_consecutive(return_counts=True)[1].tolist()
+            for count, own in zip(counts, columns.split(counts), strict=True):
+                alone = group.tokens[row, visible[own[-1]]]
                 output = self.model(alone[None], logits_to_keep=count, use_cache=False)
                 slots.append(output.logits[0, -count:])
             rows.append(torch.cat(slots))
@@ -106,4 +160,6 @@ class LanguageModel(Learner):
 
     def save(self, path: Path, notes: Info, optimiser: Mapping[str, Tensor] | None) -> None:
         weights = pretrained.adapter_weights(self.tuned)
-        pretrained.write_adapter(path, self.config, weights, notes, optimiser)
+        pretrained.write_adapter(
+            path, self.config, self.encoder.tokenizer, weights, notes, optimiser
+        )

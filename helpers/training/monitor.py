@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from helpers.models.batches import Batch
+from helpers.models.text_encoder import TextEncoder
 from helpers.models.transformer import Transformer, causal
-from helpers.tasks import curriculum
+from helpers.tasks import curriculum, prosqa
 from helpers.tasks.catalogue import find_task
 from helpers.tasks.curriculum import Reach
 from helpers.tasks.families import FAMILIES, Family
 from helpers.tasks.problems import Problem
 from helpers.tasks.queries import Query
 from helpers.tasks.sampling import NoSuchProblem, sample
+from helpers.training import questions
 from helpers.training.learners import Learner
 from helpers.training.packing import Line, stack, write
 from helpers.training.presets import Stage
@@ -27,6 +29,7 @@ from helpers.training.recipes import Recipe
 Entry = dict[str, Any]  # of a training log, as docs/formats.md describes it
 SEED = 1  # evaluation uses seed 0, so no choice made from these curves has seen its problems
 ROWS = 32  # run at once
+QUESTIONS = 4  # of ProsQA's kind for each watched chain
 # In a looped model's exams, beyond those that doubling needs.
 SPARE_LOOPS = {"arms": 0, "rivals": 4, "corridors": 4}
 
@@ -52,7 +55,21 @@ def measure(learner: Learner, stage: Stage, reach: Reach) -> Entry:
         ):
             entry |= _backward_attention(net, problems)
     entry["forks"] = {str(d): [sum(right), len(right)] for d, right in sorted(by_distance.items())}
+    if recipe.asks_prosqa:  # its chains are at full length from the start, and need no exam
+        entry["accuracy"]["prosqa"] = round(_proofs_right(learner, QUESTIONS * n), 4)
+        return entry
     return entry | (_examine(learner, reach, 2 * n) if reach else {})
+
+
+def _proofs_right(learner: Learner, n: int) -> float:
+    """On new questions: along a shortest proof, each step that the model would take must do."""
+    encoder, rng, lines = learner.encoder, Random(SEED), []
+    assert isinstance(encoder, TextEncoder)
+    for question in prosqa.sample(n, seed=SEED):
+        proof = questions.proof(rng, encoder, question, 0.5)
+        lines.append(Line(encoder.prompt_tokens(question.facts), [proof]))
+    lines.sort(key=lambda line: line.length)
+    return sum(_right(learner, lines, None, rows=4)[0]) / n
 
 
 def _watched(recipe: Recipe, stage: Stage, family: Family, n: int) -> list[Problem]:
@@ -80,8 +97,14 @@ def _score(
             encoder, Query(p.start, p.goal, p.distance, whole), p.children, 0.5, itemgetter(0)
         )
         lines.append(Line(encoder.list_tokens(p.edges), [query]))
-    solved, at_forks = [], []
-    for some in (lines[first : first + ROWS] for first in range(0, len(lines), ROWS)):
+    return _right(learner, lines, loops, ROWS)
+
+
+def _right(
+    learner: Learner, lines: Sequence[Line], loops: int | None, rows: int
+) -> tuple[list[bool], list[bool]]:
+    encoder, solved, at_forks = learner.encoder, [], []
+    for some in (lines[first : first + rows] for first in range(0, len(lines), rows)):
         skip = min(len(line.edge_list) for line in some)
         group = stack(encoder, some, skip, max(line.length for line in some))
         group = group._replace(loops=loops)

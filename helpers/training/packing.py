@@ -1,11 +1,12 @@
 """Rows of tokens to train on: each is one edge list, and then many queries on it.
 
 A query sees the edges and itself only, and its position ids restart, so its logits are exactly
-those of the query run alone.
+those of the query run alone. Queries that open with the same tokens may share those too.
 """
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ class Written(NamedTuple):
     weights: list[float]  # of each token of the answer
     ties: list[tuple[int, list[int]]]  # places in the answer at which several tokens are right
     distance: int  # from its start to its goal
+    opening: tuple[int, ...] = ()  # before its tokens; written once for neighbours that share it
 
 
 class Line(NamedTuple):
@@ -41,7 +43,8 @@ class Line(NamedTuple):
 
     @property
     def length(self) -> int:
-        return len(self.edge_list) + sum(len(query.tokens) for query in self.queries)
+        openings = (opening for opening, _ in groupby(query.opening for query in self.queries))
+        return sum(map(len, [self.edge_list, *openings, *(q.tokens for q in self.queries)]))
 
 
 class Packed(NamedTuple):
@@ -53,27 +56,32 @@ class Packed(NamedTuple):
     columns: Int[Tensor, "row slot"]  # where each is predicted
     answers: Int[Tensor, "row slot tie"]  # several steps may be equally right
     weights: Float[Tensor, "row slot tie"]  # 0 where there is nothing to predict
+    openings: Ids  # the segment that holds the opening of each token's query, or else EDGES
     skip: int  # no query begins before this column
     queries: int
     loops: int | None = None  # for a looped model, if not its usual number
     sharpness: float = 1  # and what its loop's attention scores are multiplied by
+    any_tie: bool = False  # the model may choose among tied steps, and need not hedge between them
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self[:-4]
+        return tuple(field for field in self if isinstance(field, Tensor))
 
     def to(self, device: torch.device) -> "Packed":
         moved: list[Any] = [tensor.to(device) for tensor in self.tensors]
-        return Packed._make([*moved, *self[-4:]])
+        return Packed._make([*moved, *self[len(moved) :]])
 
     def visible(self) -> Visible:
-        """A token sees the earlier tokens of the edge list, and of its own query."""
+        """A token sees the earlier tokens of the edge list, of its own query and of its opening."""
         query, key = self.segments[:, None, :, None], self.segments[:, None, None, :]
-        return ((key == EDGES) | (key == query)).tril()
+        return ((key == EDGES) | (key == query) | (key == self.openings[:, None, :, None])).tril()
 
     def loss(self, logits: SlotLogits) -> Float[Tensor, ""]:
         """Next-token cross-entropy, summed with the weights. It is the only loss."""
-        return -(logits.float().log_softmax(-1).gather(-1, self.answers) * self.weights).sum()
+        scores = logits.float().log_softmax(-1).gather(-1, self.answers)
+        if self.any_tie:  # the log of the chance that the next token is a right one
+            scores = scores.masked_fill(self.weights == 0, -1e9).logsumexp(-1, keepdim=True)
+        return -(scores * self.weights).sum()
 
 
 # An encoder is too slow to ask afresh for each of a step's thousands of targets.
@@ -127,7 +135,7 @@ def stack(
     """
     tied_steps = (len(right) for line in lines for q in line.queries for _, right in q.ties)
     shape = len(lines), length - skip, one_shape or max(tied_steps, default=1)
-    ids, columns = np.zeros((3, len(lines), length), np.int64), np.full(shape[:2], skip, np.int64)
+    ids, columns = np.zeros((4, len(lines), length), np.int64), np.full(shape[:2], skip, np.int64)
     answers, weights = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
     ids[0], ids[2], count = encoder.padding, PADDING, 0
     for row, (edge_list, queries) in enumerate(lines):
@@ -135,18 +143,24 @@ def stack(
         tokens = [encoder.padding] * padding + edge_list
         positions = [*range(first - len(tokens), first)]
         segments = [PADDING] * padding + [EDGES] * len(edge_list)
+        openings, opening, opened = [EDGES] * len(tokens), tuple[int, ...](), EDGES
         places, answer, weight, ties = list[int](), list[int](), list[float](), []
         for segment, query in enumerate(queries, 1):
-            if len(tokens) + len(query.tokens) <= length:
+            new = query.opening if query.opening != opening else ()
+            if len(tokens) + len(new) + len(query.tokens) <= length:
                 count += 1
-                tokens += query.tokens
-                positions += range(first, first + len(query.tokens))
-                segments += [segment] * len(query.tokens)
+                if query.opening != opening:  # its segment is numbered after all the queries'
+                    opening, opened = query.opening, len(queries) + segment
+                end = first + len(opening) + len(query.tokens)
+                tokens += [*new, *query.tokens]
+                positions += range(end - len(new) - len(query.tokens), end)
+                segments += [opened] * len(new) + [segment] * len(query.tokens)
+                openings += [opened] * (len(new) + len(query.tokens))
                 ties += [(len(answer) + place, right) for place, right in query.ties]
                 places += range(len(tokens) - len(query.answer), len(tokens))
                 answer += query.answer
                 weight += query.weights
-        ids[:, row, : len(tokens)] = tokens, positions, segments
+        ids[:, row, : len(tokens)] = tokens, positions, segments, openings
         used = row, slice(len(answer))
         columns[used], answers[*used, 0], weights[*used, 0] = places, answer, weight
         for slot, right in ties:
@@ -158,5 +172,6 @@ def stack(
             f"holds {encoder.context:,}. Lower `nodes` or `edges`."
         )
     slots = None if one_shape else weights.any((0, 2)).sum()
-    arrays = *ids, columns[:, :slots], answers[:, :slots], weights[:, :slots]
-    return Packed._make([*map(torch.from_numpy, arrays), skip, count, None, 1])
+    arrays = *ids[:3], columns[:, :slots], answers[:, :slots], weights[:, :slots], ids[3]
+    fields: list[Any] = [*map(torch.from_numpy, arrays), skip, count]
+    return Packed(*fields)

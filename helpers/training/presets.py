@@ -1,7 +1,7 @@
 """The numbers behind each task's presets. docs/training.md gives the reasons."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import NamedTuple
 
@@ -129,6 +129,7 @@ DEFAULTS = {
             "smoke": ([(8, 1, 1.0)], 0.5),
             "quick": ([(393, 2, 1.0), (657, 2, 0.5)], 1 / 3),
             "full": ([(900, 2, 1.0), (1500, 2, 0.5), (600, 2, 0.25)], 1 / 3),
+            "prosqa": ([(450, 4, 0.3), (350, 4, 0.3), (900, 4, 0.27)], 0),
         },
         pretrained="openai-community/gpt2",
         learning_rate=8e-4,
@@ -144,6 +145,27 @@ DEFAULTS = {
         even_rows=True,
     ),
 }
+# The preset `prosqa` goes on from `full`'s adapter, and keeps chains in the mix.
+PROSQA = replace(
+    DEFAULTS["language"],
+    families={
+        "prosqa": 0.82,
+        "short questions": 0.03,
+        "two arms": 0.11,
+        "stars": 0.01,
+        "deep": 0.02,
+        "scc": 0.01,
+    },
+    review_shares={"prosqa": 0.54, "twins": 0.26, "two arms": 0.13},
+    pretrained="language-chains",
+    log_intervals=((10**9, 200),),
+    first_reach={"arms": 6},
+    round_to=8,
+)
+
+
+def find_defaults(task: str, preset: str) -> Defaults:
+    return PROSQA if preset == "prosqa" else DEFAULTS[task]
 
 
 def schedule(

@@ -13,16 +13,25 @@ from helpers.models.encoders import Encoder
 from helpers.models.formats import EDGE_LIST, ENGLISH, Format
 from helpers.models.looped import MAX_LOOPS, Design
 from helpers.models.transformer import Config
-from helpers.tasks import curriculum, words
+from helpers.tasks import curriculum, prosqa, words
 from helpers.tasks.catalogue import GRAPHS, Task, find_task
 from helpers.tasks.families import FAMILIES, Family, find_family, fingerprint
 from helpers.tasks.problems import Problem, Shape
 from helpers.tasks.sampling import ORDERS, relabel
-from helpers.training.presets import DEFAULTS, LOOPED, Defaults, Stage, schedule, stretched
+from helpers.training.presets import (
+    DEFAULTS,
+    LOOPED,
+    Defaults,
+    Stage,
+    find_defaults,
+    schedule,
+    stretched,
+)
 from helpers.training.settings import Settings
 
 ARCHITECTURE = {"layers", "heads", "width", "sinusoids"}
 JOINING = 600  # steps
+FIRST_QUESTIONS = 8  # nodes
 MADE_UP = 200  # words that join the trained nouns in the last stage of tuning
 
 
@@ -69,7 +78,11 @@ class Recipe:
 
     @property
     def defaults(self) -> Defaults:
-        return DEFAULTS[self.task]
+        return find_defaults(self.task, self.preset)
+
+    @property
+    def asks_prosqa(self) -> bool:
+        return self.preset == "prosqa"
 
     @property
     def config(self) -> Config:
@@ -104,7 +117,7 @@ class Recipe:
         if not self.in_words:
             return relabel(rng, [shape], self.nodes, held_out=False)
         # A word that the model cannot know must be copied token by token.
-        made_up = words.made_up(rng, MADE_UP) if self.review_at(step) else []
+        made_up = words.made_up(rng, MADE_UP) if self.review_at(step) or self.asks_prosqa else []
         return [words.in_words(rng, shape, words.nouns("trained") + made_up)]
 
     def unseen(self, rng: Random, held_out: Problem) -> Problem:
@@ -148,6 +161,14 @@ class Recipe:
         """
         begins = max(self.main_steps // 2, self.stages[0].steps + JOINING)
         return min(1, max(0, step - begins) / JOINING)
+
+    def question_nodes(self, rng: Random, step: int) -> int:
+        """Lists grow to ProsQA's size in the first stage.
+
+        On long ones the search at first fails, and unlearning it is the quickest way to lower loss.
+        """
+        grown = min(1, step / max(1, self.stages[0].steps)) if self.grow else 1
+        return round(FIRST_QUESTIONS + grown * (prosqa.usual_nodes(rng) - FIRST_QUESTIONS))
 
     def stage_edges(self, stage: Stage) -> int:
         """As dense as the full-size graphs."""
@@ -221,7 +242,7 @@ def read_init(task: str, init: str | None) -> Stored | None:
 
 
 def _from_settings(task: Task, preset: str, settings: Settings, looped: bool | None) -> Recipe:
-    defaults, ours = DEFAULTS[task.name], preset != "original"
+    defaults, ours = find_defaults(task.name, preset), preset != "original"
     start = read_init(task.name, settings.init)
     if looped is None and settings.init:
         looped = bool(start and start.is_looped)
@@ -257,7 +278,7 @@ def _from_settings(task: Task, preset: str, settings: Settings, looped: bool | N
         plain_weight=defaults.plain_weight,
         init=by_name(settings.init) if settings.init else defaults.pretrained,
         warmup=defaults.warmup,
-        review=int(preset == "full" and bool(defaults.review_shares)),
+        review=int(preset in ("full", "prosqa") and bool(defaults.review_shares)),
         looped=looped,
         format=settings.format if task.in_words else own_format,
     )

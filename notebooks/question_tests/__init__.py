@@ -1,0 +1,1 @@
+"""Patching on questions in ProsQA's words. language.ipynb explains it."""
