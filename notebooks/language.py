@@ -23,17 +23,19 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # > Proof: cat, **hen, fox, done**
 #
 # The rules come in any order. To choose its first step, the model must already know which chain of
-# rules leads to the goal. The **lookahead** is the number of rules in a chain.
+# rules leads to the goal. The **lookahead** is the number of rules in a chain. The same
+# adapter answers the much longer questions of the benchmark ProsQA, to which we turn last.
 
 # %% [markdown]
-# [train-language](train-language.ipynb) does the tuning. Every problem below is in nouns that were
+# [train-language](train-language.ipynb) does the tuning. Every chain below is in nouns that were
 # never trained on, though other problems in those nouns decided when the chains should grow longer.
+# The *second seed* is a shorter run, on chains alone.
 # `make language` runs this notebook, which downloads GPT-2 (550 MB).
 
 # %% tags=["parameters"]
 language = "language"  # the shipped adapter, or the path of another on GPT-2
 second = None  # one from another seed; the shipped adapter comes with its own
-prosqa = None  # the path of a ProsQA file; None skips it
+prosqa = None  # the path of a ProsQA file; with None, our own questions of its kind stand in
 n = 500  # problems at lookaheads 2 to 4; the other experiments take a share of this
 out = "results"
 
@@ -43,28 +45,34 @@ from helpers.running import parameters
 parameters.check(globals())
 
 # %%
-import json
-import re
+import sys
+from itertools import islice
 from pathlib import Path
 from random import Random
 
 import pandas as pd
 import torch
+from IPython.display import display
 
 import helpers
 from helpers import drawing, files
 from helpers.analysis import tracing
 from helpers.analysis.interventions import Edit, Site, activations, intervene
-from helpers.analysis.pairs import change_goal, population
+from helpers.analysis.pairs import change_goal, line_up, population
 from helpers.drawing.lookahead import accuracy_points
 from helpers.models import handbuilt_controls
 from helpers.running.findings import described, finding, listed
-from helpers.stats import estimate
+from helpers.stats import estimate, proportion
 from helpers.tasks import forks, words
+from helpers.tasks import prosqa as prosqa_questions
 from helpers.tasks.changes import cross
+from helpers.training import monitor
+
+sys.path.append(str(files.ROOT / "notebooks"))
+from question_tests import crossing
 
 # %%
-questions = json.loads(Path(prosqa).read_bytes()) if prosqa else []
+validation = prosqa_questions.read(prosqa) if prosqa else []
 second = second or (files.SECOND_SEED if language == "language" else None)
 tuned = helpers.load(language)
 models = {"tuned": tuned} | ({"second seed": helpers.load(second)} if second else {})
@@ -117,37 +125,6 @@ described(fig, "The share of proofs that GPT-2 gets right at each lookahead, wit
 # %%
 table = pd.concat(scores, names=["model"]).reset_index("model").set_index(["model", "distance"])
 table[["accuracy", "low", "high", "first step"]].map("{:.1%}".format).assign(n=table["n"])
-
-# %% [markdown]
-# ProsQA's questions (Hao et al., 2024) are far from what was tuned on: up to 54 rules, many forks,
-# and made-up words of several tokens. We keep each question's rules and their order, put them in
-# our wording, and ask for the proof of the true conclusion. That is not the published task, which
-# is a choice between two conclusions.
-
-
-# %%
-def as_problem(question):
-    fact = r"(\w+) is an? (\w+)\."
-    start, goal = re.fullmatch(fact, question["answer"]).groups()
-    return helpers.Problem(re.findall(fact, question["question"]), start, goal)
-
-
-def fits(problem):
-    try:
-        return bool(tuned.check(problem))
-    except ValueError:
-        return False
-
-
-if fitting := list(filter(fits, map(as_problem, questions))):
-    proofs = list(zip(fitting, tuned.solve(fitting), strict=True))
-    whole = estimate([problem.is_shortest(proof) for problem, proof in proofs])
-    started = estimate([proof[1:2] in [[s] for s in p.right_steps(p.start)] for p, proof in proofs])
-    guess = sum(len(p.right_steps(p.start)) / len(p.children[p.start]) for p in fitting)
-    print(f"{len(fitting)} of {len(questions)} questions fit. Proofs right: {whole:.0%}.")
-    print(f"First steps right: {started:.0%}, and for a guess {guess / len(fitting):.0%}.")
-else:
-    print("No ProsQA question was scored. To score a copy: make language PROSQA=FILE")
 
 # %% [markdown]
 # ## What does patching show on one problem?
@@ -258,7 +235,8 @@ query_tokens = ["the goal", *watched.clean.labels()[query][1:-2], "the start", "
 
 def preferences(planner):
     """By steps back from the goal: a tensor over problems, layers, heads and the query's tokens."""
-    seen, margins = activations(planner, watched.clean, "pattern", at=query), {}
+    own = planner.encode(watched.clean.problems, watched.clean.paths)  # vocabularies differ
+    seen, margins = activations(planner, own, "pattern", at=query), {}
     for k in range(1, LENGTH + 1):
         signs = watched.clean.back(k).float() - watched.corrupted.back(k).float()
         margins[k] = torch.einsum("blhqk,bk->blhq", seen, signs)
@@ -402,6 +380,177 @@ if second:
 pd.concat(strongest).round(2)
 
 # %% [markdown]
+# ## Does it search on ProsQA, or take the shortcut?
+#
+# A question of ProsQA (Hao et al., 2024) has some 36 rules, with many forks, and offers two nouns.
+# The model reads the text, and writes a proof and then its answer. An adapter that was tuned on
+# chains alone cannot do that, and skips this part.
+
+# %%
+answers_questions = "added" in tuned.info["config"]
+if answers_questions:
+    (shown,) = prosqa_questions.sample(1)
+    print(shown.text, tuned.ask(shown.text), f"The right answer: {shown.answer}", sep="\n\n")
+
+# %% [markdown]
+# ProsQA has a [shortcut](shortcuts.ipynb): the wrong noun is nearly always close to another person.
+# In our **twin** questions it is not, so a model that relies on the shortcut would fall to a guess.
+# Tuning used other questions of both kinds. We count a question as *proved* if the answer is right,
+# and each step of the proof is a stated rule. The test, fixed beforehand, is that twins are proved
+# at most 5 points less often. They must also beat the control, which walks from the person along
+# rules picked at random. The questions of tuning follow the statistics of ProsQA's validation set,
+# but include none of it.
+
+
+# %%
+def walk_proves(question, rng):
+    path, children = [question.person], question.problem.children
+    while children[path[-1]]:
+        path.append(rng.choice(children[path[-1]]))
+    return question.is_proof(path)
+
+
+def score(questions):
+    """A row for each question."""
+    replies, rng = tuned.ask_all(question.text for question in questions), Random(0)
+    return pd.DataFrame(
+        {
+            "steps": len(question.problem.path) - 1,
+            "answer right": reply.answer == question.answer,
+            "proved": reply.answer == question.answer and question.is_proof(reply.proof),
+            "a random walk proves it": walk_proves(question, rng),
+        }
+        for question, reply in zip(questions, replies, strict=True)
+    )
+
+
+if answers_questions:
+    size = max(4, 3 * n // 5)
+    main_set = "ProsQA" if validation else "our questions of its kind"
+    scored = {
+        main_set: score(validation or prosqa_questions.sample(size)),
+        "twins": score(prosqa_questions.sample(size, twins=True)),
+    }
+    proved = {name: estimate(rows["proved"]) for name, rows in scored.items()}
+
+# %% tags=["report"]
+if answers_questions:
+    shares = {
+        f"{name} ({len(rows)})": {kind: f"{estimate(rows[kind]):.1%}" for kind in rows.columns[1:]}
+        for name, rows in scored.items()
+    }
+    display(pd.DataFrame(shares).T)
+
+# %%
+if answers_questions:
+    by_length = pd.concat(scored, names=["set"]).groupby(["set", "steps"])["proved"]
+    display(by_length.agg(lambda right: f"{right.sum()} of {len(right)}").unstack(fill_value=""))
+
+# %% [markdown]
+# Tuning scored new questions of ProsQA's kind as it went. It followed a shortest proof, and asked
+# that every token which the model would have written there was right. That is quicker than letting
+# it write, and it uses the rounded arithmetic of tuning, so the score differs a little.
+
+# %% tags=["report"]
+if log := [entry for entry in tuned.info["log"] if "tokens" in entry]:
+    asked = monitor.QUESTIONS * log[0]["n"]
+    curve = {
+        e["tokens"] / 1e6: proportion(round(e["accuracy"]["prosqa"] * asked), asked) for e in log
+    }
+    fig, ax = drawing.figure(size=(6.5, 3))
+    labels = {"xlabel": "millions of tokens", "ylabel": "every token right", "ylim": (0, 1.03)}
+    drawing.curves(ax, {"": curve}, xlim=(0, None), **labels)
+    ax.yaxis.set_major_formatter("{x:.0%}")
+    caption = "Accuracy on full-size questions during tuning, with 95% intervals."
+    display(described(fig, caption))
+
+# %% [markdown]
+# ## How does it choose its first step there?
+#
+# We draw questions whose proof has four steps, and only one right first step. As on the chains, a
+# rule of the proof swaps subjects with another rule, so that another first step becomes right. We
+# keep the questions in which all but the person's own rule can be crossed so, whether or not the
+# model gets them right.
+#
+# First, does the step depend on each rule of the proof? We take the **logit difference** between
+# the two first steps. A model that ignores a rule cannot be right both before and after its
+# crossing.
+
+# %%
+count = max(4, n // 25)
+drawn = list(islice(crossing.crossed_questions(LENGTH), 2 * count))
+crossed = [pair for pairs in drawn[:count] for pair in pairs]
+if answers_questions:
+    question_pairs = crossing.line_up(tuned, crossed)
+    both_right = (question_pairs.logits.argmax(-1) == question_pairs.steps).all(1)
+    by_rule = zip(*(x.view(count, -1).T for x in (question_pairs.gap, both_right)), strict=True)
+    dependence = {
+        f"rule {k} back": {
+            "crossing it lowers the logit difference by": f"{estimate(gap):.1f}",
+            "right both before and after": f"{estimate(right):.0%}",
+        }
+        for k, (gap, right) in enumerate(by_rule, 1)
+    }
+    display(pd.DataFrame(dependence).T)
+
+# %% [markdown]
+# In which layers does it read them? In one layer at a time, we keep the question's tokens from
+# reading some rules, and measure the share of the logit difference that is lost.
+
+# %% tags=["report"]
+if answers_questions:
+    lost = crossing.knockouts(tuned, [pairs[0] for pairs in drawn])
+    fig, ax = drawing.figure(size=(9, 3.2))
+    by_layer = lost.drop(columns="all").map(lambda share: share.value)
+    cells = drawing.heatmap(ax, by_layer, list(by_layer), list(by_layer.index), signed=True)
+    ax.set(xlabel="layer")
+    fig.colorbar(cells, label="share lost")
+    caption = (
+        "The share of the first step's logit difference that is lost when the question cannot read "
+        f"a kind of rule in one layer. Means of {len(drawn)} questions."
+    )
+    display(
+        described(fig, caption), lost[["all"]].map(str).rename(columns={"all": "in all layers"})
+    )
+
+# %% [markdown]
+# When does each rule reach the question, and do the other rules hear of it? That is the
+# test that we used on chains. No rule can see the question, which comes after it, so whatever rules
+# pass to each other, they pass before it is read. The graphs model gets the same graphs as edge
+# lists, with the right noun as its goal. The tree model takes only trees, and gets two arms.
+
+# %%
+most_rules = max(len(question.rules) for question, _ in crossed)
+trees, graphs = helpers.load("trees"), helpers.load("graphs", loops=4, edges=most_rules)
+as_edges = line_up(graphs, [(one.problem, other.problem) for one, other in crossed])
+compared = {
+    "the tree model": tracing.trace_search(trees, tracing.two_arms(trees, LENGTH, count)),
+    "the graphs model, four loops": tracing.trace_pairs(graphs, as_edges, count),
+}
+if answers_questions:
+    compared["GPT-2"] = tracing.trace_pairs(tuned, question_pairs, count)
+
+# %% tags=["report"]
+places = {tracing.QUERY: "patching the question", tracing.OTHER_EDGES: "patching the other rules"}
+fig, axes = drawing.figure(2, len(compared), (3.7 * len(compared), 5), sharey=True, sharex="col")
+for column, (name, trace) in zip(axes.T, compared.items(), strict=True):
+    for ax, (place, label) in zip(column, places.items(), strict=True):
+        series = {f"rule {k} back": held.to_dict() for k, held in trace.effects(place).items()}
+        drawing.curves(ax, series, xlabel="after layer", ylabel=label)
+        ax.label_outer()
+    drawing.title(column[0], name)
+described(
+    fig,
+    "Three models choose a first step, four rules from the goal. One rule is changed, and tokens "
+    "are patched from the unchanged run: an effect of 1 restores the old step. Above, when the "
+    "rule reaches the question. Below, whether other rules carry it before the question is read. "
+    f"Means of {count} problems.",
+)
+
+# %%
+pd.DataFrame({name: summary(trace) for name, trace in compared.items()}).map(str)
+
+# %% [markdown]
 # ## The answer
 
 # %% tags=["report"]
@@ -409,12 +558,21 @@ trace, (after, prior) = traces["tuned"], (points[m][LENGTH] for m in ("tuned", "
 arrivals = listed(f"{layer.value:.1f}" for layer in trace.arrivals().values())
 in_turn = all(delay.low > 0 for delay in trace.delays().values())
 needs = ablations["tuned"]["induction heads"].high < ablations["tuned"]["other heads"].low
-finding(
+text = (
     f"Tuned on rules in English, **GPT-2 searches {trace.direction()}**. It takes in the rules 1, "
     f"2 and 3 steps from the goal at layers {arrivals} on average"
     f"{', one after another' if in_turn else ', too close to be sure of their order'}, and "
     f"{'needs' if needs else 'was not shown to need'} the induction heads that it had before. It "
     f"gets {after.value:.1%} of {after.n} proofs of {LENGTH} steps right, against "
-    f"{prior.value:.0%} of {prior.n} before tuning.",
-    headline=True,
+    f"{prior.value:.0%} of {prior.n} before tuning."
 )
+if answers_questions:
+    holds = proved["twins"].value >= proved[main_set].value - 0.05
+    holds &= proved["twins"].low > estimate(scored["twins"]["a random walk proves it"]).high
+    text += (
+        f" On {main_set}, it gives the right answer with a valid proof "
+        f"**{proved[main_set].value:.1%}** of the time, and on twins, which have no shortcut, "
+        f"{proved['twins'].value:.1%}. So it {'does not need' if holds else 'may need'} the "
+        f"shortcut. To choose its first step there, it searches {compared['GPT-2'].direction()}."
+    )
+finding(text, headline=True)

@@ -20,7 +20,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # **adapter** that is added to its attention matrices. The first run downloads GPT-2 (550 MB).
 
 # %% tags=["parameters"]
-preset = "shipped"  # load the shipped adapter; or train one: smoke, quick, full
+preset = "shipped"  # load the shipped adapter; or train one: smoke, quick, full, prosqa
 checkpoint = None  # the folder or file to train into; with "shipped", another adapter to load
 seed = None  # of training, and of the problems drawn below; None keeps the preset's
 nodes = None  # these, too, change the preset: see docs/parameters.md
@@ -53,6 +53,9 @@ from helpers.tasks import words
 #
 # Most problems are two chains of rules from one start, with the goal at the end of one. The chains
 # begin with two rules each, and gain one whenever the model has learnt to tell them apart.
+# The preset `prosqa` goes on from that adapter, and teaches the longer questions of the benchmark
+# ProsQA. It made the shipped one; for the curves before that, set `checkpoint` to
+# `"language-chains"`.
 #
 # By default the next cell loads a trained adapter. Set `preset` in the parameters above, and it
 # calls `helpers.train` instead. If the run is interrupted, run the cell again to resume it.

@@ -3,10 +3,12 @@
 import peft
 import pytest
 import torch
+import transformers
 from test_docs import run
 
 import helpers
 from helpers import files
+from helpers.tasks import prosqa
 
 pytestmark = pytest.mark.language
 
@@ -37,4 +39,19 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = run("docs/language.md")
     assert page["proof"] == page["problem"].path
+    assert page["reply"] == ("Tom is a pet.", ["Tom", "cat", "pet"])
     assert page["result"].effect[0].max() == pytest.approx(1, abs=1e-3)
+
+
+def test_it_proves_questions_of_prosqas_kind_as_peft_does(language):
+    questions = prosqa.sample(16, seed="test")
+    replies = language.ask_all(question.text for question in questions)
+    pairs = list(zip(questions, replies, strict=True))
+    assert sum(r.answer == q.answer and q.is_proof(r.proof) for q, r in pairs) >= 12
+
+    folder = files.ROOT / "checkpoints" / "language"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer(f"{tokenizer.bos_token} {questions[0].text} Proof:", return_tensors="pt")
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+    text = tokenizer.decode(model.generate(**prompt, max_new_tokens=24, do_sample=False)[0])
+    assert f"Proof: {', '.join(replies[0].proof)}, done: {replies[0].answer}" in text
