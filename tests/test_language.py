@@ -13,6 +13,7 @@ import helpers
 from helpers import files
 from helpers.analysis import circuits, pairs, tracing
 from helpers.analysis.interventions import Edit, Site, intervene
+from helpers.models import checkpoints
 from helpers.models.formats import ENGLISH
 
 
@@ -194,8 +195,11 @@ def test_a_sweep_tunes_and_scores_it(gpt2, tmp_path, monkeypatch):
 
 def test_the_stored_results_are_those_of_the_shipped_adapters():
     notebook = (files.ROOT / "notebooks" / "language.ipynb").read_text(encoding="utf-8")
-    adapters = list(files.ROOT.glob(f"checkpoints/*/{files.ADAPTER}"))
-    assert len(adapters) == 2
+    adapters = [files.checkpoint_path(name) for name in ("language", files.SECOND_SEED)]
+    tuned, start = map(
+        checkpoints.read_stored, (adapters[0], files.checkpoint_path("language-chains"))
+    )
+    assert tuned.info["init_digest"] == checkpoints.digest(start.weights)
     assert all(files.sha256(path) in notebook and path.stat().st_size < 10e6 for path in adapters)
     stored = files.read_record(files.ROOT / "data" / "language.json")
     assert stored["sha256"] == files.sha256(files.checkpoint_path("language"))

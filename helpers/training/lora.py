@@ -25,7 +25,6 @@ from helpers.training.packing import Line, Packed, SlotLogits, Written, stack
 from helpers.training.recipes import Recipe, read_init
 
 EXAMPLE = Problem([("cat", "dog"), ("dog", "fox")], "cat", "fox")
-NOUNS = [f" {noun}" for noun in words.nouns("prosqa")]  # a token holds the space before its word
 NOUN_ROWS = "base_model.model.transformer.wte.token_adapter.trainable_tokens_delta"  # peft's name
 
 
@@ -52,7 +51,8 @@ class LanguageModel(Learner):
             base = config["lora"]["base_model_name_or_path"]
         elif files.expand(base).is_dir():  # so that the adapter opens from any other folder
             base = str(files.expand(base).resolve())
-        added = config.get("added", NOUNS if recipe.asks_prosqa else [])
+        nouns = words.nouns("prosqa") if recipe.asks_prosqa else []
+        added = config.get("added", [f" {noun}" for noun in nouns])  # a token holds its space
         self.model, encoder = pretrained.fetch(base, added=added)
         if recipe.format:
             encoder = encoder.formatted(recipe.format)
@@ -89,7 +89,7 @@ class LanguageModel(Learner):
     def _with_nouns(self, encoder: TextEncoder, lora: Info) -> tuple[Info, Tensor]:
         """Settings under which ProsQA's nouns learn, and their rows: everyday nouns' at first."""
         embedding = self.model.get_input_embeddings().weight.data
-        new = range(len(embedding) - len(NOUNS), len(embedding))
+        new = range(len(embedding) - len(words.nouns("prosqa")), len(embedding))
         spelt = map(encoder.word_tokens, words.nouns("trained"))
         embedding[new] = _unlike(embedding[[t[0] for t in spelt if len(t) == 1]], len(new))
         return lora | {"trainable_token_indices": list(new)}, embedding[new]
