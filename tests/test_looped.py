@@ -270,7 +270,8 @@ def test_the_other_lessons_join_the_arms_gradually():
 def test_training_never_asks_for_a_goal_past_forty_edges_or_more_loops_than_the_default():
     recipe, farthest = make_recipe("graphs", "full"), 0
     encoder, reach = recipe.config.encoder, curriculum.longest(recipe.nodes, recipe.edges)
-    for group in (g for step in range(12) for g in step_batch(recipe, encoder, 5694 + step, reach)):
+    steps = *range(recipe.main_steps - 5, recipe.main_steps + 5), recipe.steps - 1
+    for group in (g for step in steps for g in step_batch(recipe, encoder, step, reach)):
         assert group.loops <= recipe.design.loops
         rows = read_rows(group.tokens, group.position_ids, group.columns, encoder)
         for edges, questions, weights in zip(*rows, group.weights, strict=True):
@@ -278,6 +279,20 @@ def test_training_never_asks_for_a_goal_past_forty_edges_or_more_loops_than_the_
             for goal, node in questions[weights.any(-1)].tolist():
                 farthest = max(farthest, nx.shortest_path_length(graph, node, goal))
     assert farthest == FARTHEST == 40
+
+
+def test_the_last_review_has_large_crowds_and_hubs():
+    recipe, rng = make_recipe("graphs", "full"), Random(0)
+    size, reach = (recipe.nodes, recipe.edges), curriculum.longest(recipe.nodes, recipe.edges)
+    taught = {name for _ in range(50) for name in lessons(rng, recipe, recipe.steps - 1)}
+    assert {"throng", "hubs"} <= taught
+
+    def drawn(name):
+        shapes = (curriculum.LESSONS[name](rng, reach, *size)(rng) for _ in range(20))
+        return [(nx.DiGraph(edges), goal) for edges, _, goal in shapes]
+
+    assert min(len(nx.ancestors(graph, goal)) for graph, goal in drawn("throng")) > 120
+    assert max(degree for graph, _ in drawn("hubs") for _, degree in graph.out_degree) > 36
 
 
 def test_a_released_tied_runs_state_opens_and_can_be_trained_on(tmp_path):

@@ -48,13 +48,16 @@ def tuned(chains):
     return helpers.train("language", "prosqa", init=str(chains.path), checkpoint=folder, steps=3)
 
 
-@pytest.fixture
-def exact(chains, monkeypatch):
+def as_on_a_gpu(recipe, bf16):
     """A learner without the quick products."""
-    recipe = make_recipe("language", "prosqa", init=str(chains.path))
-    with monkeypatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lora.LanguageModel, "_quicken", lambda self: None)
-        return loop.make_learner(recipe, CPU, False)
+        return loop.make_learner(recipe, CPU, bf16)
+
+
+@pytest.fixture
+def exact(chains):
+    return as_on_a_gpu(make_recipe("language", "prosqa", init=str(chains.path)), False)
 
 
 def one_list(encoder, seed=0, nodes=16):
@@ -87,6 +90,14 @@ def test_a_step_is_right_if_and_only_if_it_leads_to_a_candidate(tuned):
     assert checked > 100
 
 
+def test_a_lucky_start_is_the_share_of_the_persons_rules_that_begin_a_proof():
+    for question in prosqa.sample(20):
+        graph = nx.DiGraph(question.rules)
+        proofs = nx.all_simple_paths(graph, question.person, question.problem.goal)
+        share = len({proof[1] for proof in proofs}) / graph.out_degree(question.person)
+        assert questions.lucky_start(question) == share
+
+
 @torch.no_grad()
 def test_queries_that_share_an_opening_get_the_logits_and_loss_of_separate_texts(exact):
     group = one_list(exact.encoder)
@@ -100,9 +111,10 @@ def test_queries_that_share_an_opening_get_the_logits_and_loss_of_separate_texts
     torch.testing.assert_close(group.loss(ours), expected)
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-def test_the_quick_products_give_nearly_the_exact_loss_and_gradient(exact, bf16):
-    quick, group = loop.make_learner(exact.recipe, CPU, bf16), one_list(exact.encoder)
+@pytest.mark.parametrize(("on_cpu", "bf16"), [(True, False), (True, True), (False, True)])
+def test_the_quick_products_give_nearly_the_exact_loss_and_gradient(exact, on_cpu, bf16):
+    recipe, group = exact.recipe, one_list(exact.encoder)
+    quick = loop.make_learner(recipe, CPU, bf16) if on_cpu else as_on_a_gpu(recipe, bf16)
     losses = [float(learner.backprop([group])) for learner in (exact, quick)]
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
     for ours, theirs in zip(quick.weights, exact.weights, strict=True):

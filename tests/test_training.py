@@ -396,15 +396,17 @@ def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 30, None])
-def test_the_review_starts_at_its_own_rate_and_falls_evenly(steps):
-    recipe = make_recipe("language", "full", steps=steps)
-    *main, review = recipe.stages
-    start = sum(stage.steps for stage in main)
-    for done in range(review.steps):
-        step = start + done
-        share = min(1 - done / review.steps, (step + 1) / recipe.warmup)
-        assert recipe.review_at(step) == 1
-        assert math.isclose(recipe.rate(step), recipe.learning_rate * review.rate * share)
+@pytest.mark.parametrize(("preset", "reviews"), [("full", 1), ("prosqa", 3)])
+def test_each_review_starts_at_its_own_rate_and_falls_evenly(steps, preset, reviews):
+    recipe = make_recipe("language", preset, steps=steps)
+    step = sum(stage.steps for stage in recipe.stages[:-reviews])
+    assert not step or not recipe.review_at(step - 1)
+    for number, review in enumerate(recipe.stages[-reviews:], 1):
+        for done in range(review.steps):
+            share = min(1 - done / review.steps, (step + 1) / recipe.warmup)
+            assert recipe.review_at(step) == number
+            assert math.isclose(recipe.rate(step), recipe.learning_rate * review.rate * share)
+            step += 1
 
 
 def test_a_widened_model_is_the_old_one_on_the_old_graphs(scc):

@@ -20,6 +20,7 @@ Draw = Callable[[Random], Shape]
 PASS_MARK = 0.85  # the share of first steps that must be right before the graphs grow
 LONGEST_RIVALS = 20
 USUAL_NODES = 48  # larger graphs are slow, so they have a lesson of their own
+LARGE_NODES = 128  # and only a throng has more than these
 
 
 def longest(nodes: int, edges: int) -> dict[str, int]:
@@ -140,6 +141,13 @@ def _networks(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
     return partial(two_way.network, nodes=size, shortcuts=shortcuts)
 
 
+def _hubs(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    most = min(nodes, edges // 2 + 1, 72)
+    size = rng.randint(max(2, most // 2), most)
+    shortcuts = rng.randint(0, min(size, edges // 2 + 1 - size))
+    return partial(two_way.network, nodes=size, shortcuts=shortcuts, skew=rng.uniform(3, 8))
+
+
 def _large(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
     most = min(nodes, edges // 2 + 1, 3 * reach["corridors"] + 8)
     size = rng.randint(max(2, most // 2), most)
@@ -154,6 +162,13 @@ def _large(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
 
 def _crowded(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
     length = rng.randint((reach["arms"] + 1) // 2, reach["arms"])
+    size = min(nodes, edges + 1, LARGE_NODES)
+    return partial(forks.crowded, length=length, extras=size - 1 - 2 * length)
+
+
+def _throng(rng: Random, reach: Reach, nodes: int, edges: int) -> Draw:
+    """The most crowded arms that there is room for."""
+    length = _near(rng, reach["arms"], reach["arms"] // 2)
     return partial(forks.crowded, length=length, extras=min(nodes - 1, edges) - 2 * length)
 
 
@@ -168,6 +183,8 @@ LESSONS: dict[str, Callable[[Random, Reach, int, int], Draw]] = {
     "networks": _networks,
     "large": _large,
     "crowded": _crowded,
+    "throng": _throng,
+    "hubs": _hubs,
     **{name: partial(_from_family, name) for name in ("uniform", "deep", "twin", "scc")},
 }
 

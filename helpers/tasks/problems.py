@@ -105,6 +105,10 @@ class Problem:
         closer = self.distance[node] - 1
         return [child for child in self.children[node] if self.distance.get(child) == closer]
 
+    def possible_steps(self, node: Node) -> list[Node]:
+        """The children of `node` that lie on any path to the goal."""
+        return [child for child in self.children[node] if child in self.distance]
+
     @cached_property
     def path(self) -> Path:
         """A shortest path; where there are ties, the edge listed first wins."""

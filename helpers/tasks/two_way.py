@@ -45,9 +45,12 @@ def corridor(rng: Random, length: int, ring: bool = False) -> Shape:
     return both_ways(pairwise([*range(length + 2), *[0] * ring])), 1, length + 1
 
 
-def network(rng: Random, nodes: int, shortcuts: int) -> Shape:
-    """A tree with hubs, and more links, which mostly begin at nodes that have many already."""
-    links = [(int(node * rng.random() ** 2), node) for node in range(1, nodes)]
+def network(rng: Random, nodes: int, shortcuts: int, skew: float = 2) -> Shape:
+    """A tree with hubs, and more links, which mostly begin at nodes that have many already.
+
+    The greater the `skew`, the larger the hubs.
+    """
+    links = [(int(node * rng.random() ** skew), node) for node in range(1, nodes)]
     for _ in range(shortcuts):
         links.append((rng.choice(rng.choice(links)), rng.randrange(nodes)))
     start, goal = rng.sample(range(nodes), 2)

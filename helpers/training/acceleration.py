@@ -56,8 +56,11 @@ def side_by_side(
         torch.set_num_threads(max(1, threads // len(groups)))
         return work(group)
 
+    # With the longest first, the cores finish at nearly the same time.
+    order = sorted(range(len(groups)), key=lambda index: -groups[index].tokens.numel())
     try:
-        return list(pool.map(alone, groups))
+        running = {index: pool.submit(alone, groups[index]) for index in order}
+        return [running[index].result() for index in range(len(groups))]
     finally:
         torch.set_num_threads(threads)
 

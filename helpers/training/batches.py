@@ -24,10 +24,14 @@ from helpers.training.recipes import Recipe
 # Room for queries is counted in the paper's tokens, so that every format is asked the same ones.
 QUERY = 3  # and 1 for each step
 QUESTION_TOKENS = 400  # in a group of ProsQA's kind, which is one list at full size
+# Before the reviews, and in each: the share that is asked of the forks beside a candidate, and the
+# number of questions of which the one with the hardest first step is kept.
+QUESTIONS = (0.25, 1), (0.7, 1), (0.5, 3), (0.5, 3)
 ARMS = ("two arms", "stars")
 # By lesson, the range of a factor on the loop's attention scores. See `Recipe.blurred`.
 BLUR = dict.fromkeys(ARMS, (0.35, 0.9)) | {"large": (0.7, 1), "corridors": (0.7, 1)}
-REVIEWED = (*BLUR, "crowded")  # in the review, these get every loop, and are sharpened too
+# In a review, these get the most loops, and are sharpened too.
+REVIEWED = (*BLUR, "crowded", "throng")
 
 
 def step_batch(
@@ -39,10 +43,7 @@ def step_batch(
         return [_one_shape(rng, recipe, encoder, step)]
     reach = reach or recipe.first_reach
     names = lessons(rng, recipe, step)
-    groups = [_lesson(rng, recipe, encoder, step, reach, name) for name in names]
-    if recipe.asks_prosqa:  # with the longest first, the cores finish at nearly the same time
-        groups.sort(key=lambda group: -group.tokens.numel())
-    return groups
+    return [_lesson(rng, recipe, encoder, step, reach, name) for name in names]
 
 
 def each_batch(
@@ -143,8 +144,8 @@ def _one_shape(rng: Random, recipe: Recipe, encoder: Encoder, step: int) -> Pack
 def lessons(rng: Random, recipe: Recipe, step: int) -> list[str]:
     """Evenly spaced draws give each lesson nearly its share of a step, which steadies the loss."""
     defaults, shares, groups = recipe.defaults, recipe.families, recipe.stage(step).batch
-    if recipe.review_at(step) and shares == defaults.families:
-        shares = shares | (defaults.review_shares or {})
+    if (review := recipe.review_at(step)) and shares == defaults.families:
+        shares = shares | defaults.reviews[review - 1]
     joined = recipe.joined(step)
     shares = {n: share * (1 if n in ARMS else joined) for n, share in shares.items()}
     shares = {n: share for n, share in shares.items() if share} or recipe.families
@@ -159,7 +160,7 @@ def _loops(rng: Random, recipe: Recipe, step: int, name: str, farthest: int) -> 
     if name in ARMS and rng.random() >= joined / 2:
         # The other lessons wear the doubling down, so the arms get stricter as those join.
         return max(1, doubling + rng.randint(-1, 2 - round(2 * joined)))
-    return recipe.design.loops if rng.random() < 0.2 else doubling + rng.randint(2, 6)
+    return recipe.most_loops(step) if rng.random() < 0.2 else doubling + rng.randint(2, 6)
 
 
 def _lesson(
@@ -188,10 +189,13 @@ def _lesson(
     if not recipe.looped:
         return group
     farthest = max(query.distance for line in lines for query in line.queries)
-    loops, sharpness = min(recipe.design.loops, _loops(rng, recipe, step, name, farthest)), 1.0
+    most = recipe.most_loops(step)
+    loops, sharpness = min(most, _loops(rng, recipe, step, name, farthest)), 1.0
     if recipe.review_at(step) and name in REVIEWED:
         sharpness = 2 ** rng.uniform(-1.2, 0.8)
-        loops = loops if name in ARMS and rng.random() < 0.5 else recipe.design.loops
+        loops = loops if name in ARMS and rng.random() < 0.5 else most
+    elif name == "dag" and most > recipe.most_loops(0):
+        loops = most  # new loops make it stop short of the goal, most of all in these
     elif name in BLUR and (blurred := recipe.blurred(step)):
         sharpness -= blurred * (1 - rng.uniform(*BLUR[name]))
     return group._replace(loops=loops, sharpness=sharpness)
@@ -203,12 +207,13 @@ def _questions(rng: Random, recipe: Recipe, encoder: Encoder, step: int, name: s
     nodes, kinds = recipe.question_nodes(rng, step), "prosqa"
     if name == "short questions":
         nodes, kinds = rng.randint(4, 12), rng.choice(["prosqa", "trained", "trained"])
-    lines, near = list[Line](), 0.7 if recipe.review_at(step) else 0.25
+    lines, (near, draws) = list[Line](), QUESTIONS[recipe.review_at(step)]
     while not lines or sum(line.length for line in lines) + lines[-1].length / 2 < QUESTION_TOKENS:
         if name == "twins":
             question = prosqa.draw(rng, True, questions.TWIN_STEPS)
         else:
-            question = questions.draw(rng, nodes, kinds)
+            drawn = (questions.draw(rng, nodes, kinds) for _ in range(draws))
+            question = min(drawn, key=questions.lucky_start)
         lines.append(questions.line(rng, encoder, question, recipe.plain_weight, near))
     length, skip = _even_length(lines), min(len(line.edge_list) for line in lines)
     group = stack(encoder, lines, skip, length + -length % recipe.defaults.round_to)

@@ -1,4 +1,4 @@
-"""Quick, approximate products with GPT-2's frozen matrices, which take most of tuning's time."""
+"""Quick, approximate products with GPT-2's frozen matrices, which take most of a CPU's time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -50,9 +50,7 @@ class _TwoWays(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Rows) -> tuple[Rows, None, None]:
-        # Choosing rows would make a GPU wait.
-        back = of_largest(ctx.product, gradient) if gradient.is_cpu else ctx.product(gradient)
-        return back, None, None
+        return of_largest(ctx.product, gradient), None, None
 
 
 def linear(

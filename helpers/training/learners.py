@@ -170,7 +170,7 @@ class LoopedModel(Learner):
 
     def save(self, path: Path, notes: Info, optimiser: Mapping[str, Tensor] | None) -> None:
         size = self.recipe.nodes, self.recipe.edges
-        if size == (LOOPED["nodes"], LOOPED["edges"]):  # too large to expand unasked
+        if size >= (LOOPED["nodes"], LOOPED["edges"]):  # too large to expand unasked
             size = GRAPHS.nodes, GRAPHS.edges
         checkpoints.save_looped(path, self.net, *size, notes, optimiser)
 
@@ -185,7 +185,7 @@ def check_memory(recipe: Recipe, device: torch.device) -> None:
     rows = 6 if recipe.has_curriculum else max(stage.batch for stage in recipe.stages)
     tokens, width = recipe.config.positions + 2 * recipe.nodes, recipe.width
     if recipe.looped:  # it has a position for each edge and question, and a number for each label
-        rows, tokens = 2, 2 * recipe.edges
+        rows, tokens = 2, recipe.edges + recipe.nodes
         width += recipe.design.stream.channels * recipe.nodes
     activations = rows * tokens * recipe.layers * (20 * width + 2 * recipe.heads * tokens)
     # A weight is held with its gradient and momentum, and twice more while the state is written.

@@ -37,6 +37,31 @@ def _unlike(rows: Tensor, count: int) -> Tensor:
     return rows[taken]
 
 
+def _base_model(recipe: Recipe, config: Info) -> str:
+    """The model under the adapter. `config` is that of the adapter to go on from, or empty."""
+    if config:
+        return str(config["lora"]["base_model_name_or_path"])
+    folder = files.expand(name := str(recipe.init))
+    return str(folder.resolve()) if folder.is_dir() else name  # so that it opens from anywhere
+
+
+def _in_format(encoder: TextEncoder, recipe: Recipe, config: Info) -> TextEncoder:
+    if recipe.format:
+        return encoder.formatted(recipe.format)
+    if config or recipe.init == recipe.defaults.pretrained:  # as the shipped adapter was
+        return encoder.formatted(pretrained.trained_format(config, encoder))
+    return encoder
+
+
+def _check_for_prosqa(recipe: Recipe, model_type: str, encoder: TextEncoder) -> None:
+    in_english = replace(encoder.format, preamble="") == ENGLISH
+    if not (model_type == "gpt2" and in_english and "prosqa" in recipe.families):
+        raise ValueError(
+            "The preset 'prosqa' is for GPT-2, in our English. Give an `init` of that kind, "
+            "and no `format` or `family`."
+        )
+
+
 class LanguageModel(Learner):
     """Its logits come from the model's own forward pass, with whatever scale or cap that has."""
 
@@ -46,25 +71,14 @@ class LanguageModel(Learner):
         self, recipe: Recipe, state: Stored | None, device: torch.device, bf16: bool
     ) -> None:
         weights, info, _ = state or read_init(recipe.task, recipe.init) or (None, {}, None)
-        config, base = info.get("config", {}), str(recipe.init)
-        if config:
-            base = config["lora"]["base_model_name_or_path"]
-        elif files.expand(base).is_dir():  # so that the adapter opens from any other folder
-            base = str(files.expand(base).resolve())
+        config = info.get("config", {})
+        base = _base_model(recipe, config)
         nouns = words.nouns("prosqa") if recipe.asks_prosqa else []
         added = config.get("added", [f" {noun}" for noun in nouns])  # a token holds its space
         self.model, encoder = pretrained.fetch(base, added=added)
-        if recipe.format:
-            encoder = encoder.formatted(recipe.format)
-        elif config or recipe.init == recipe.defaults.pretrained:  # as the shipped adapter was
-            encoder = encoder.formatted(pretrained.trained_format(config, encoder))
-        is_gpt2 = self.model.config.model_type == "gpt2"
-        in_english = replace(encoder.format, preamble="") == ENGLISH
-        if recipe.asks_prosqa and not (is_gpt2 and in_english and "prosqa" in recipe.families):
-            raise ValueError(
-                "The preset 'prosqa' is for GPT-2, in our English. Give an `init` of that kind, "
-                "and no `format` or `family`."
-            )
+        encoder = _in_format(encoder, recipe, config)
+        if recipe.asks_prosqa:
+            _check_for_prosqa(recipe, self.model.config.model_type, encoder)
         encoder.check(EXAMPLE)
 
         lora = config.get("lora") or pretrained.new_settings(base, self.model)
@@ -83,7 +97,7 @@ class LanguageModel(Learner):
         for weight in self.tuned.parameters():
             if bf16 and weight.ndim == 2 and not weight.requires_grad:
                 weight.data = weight.data.bfloat16()  # or each would be cast again at each step
-        if recipe.asks_prosqa:
+        if recipe.asks_prosqa and device.type == "cpu":
             self._quicken()
 
     def _with_nouns(self, encoder: TextEncoder, lora: Info) -> tuple[Info, Tensor]:
@@ -95,14 +109,13 @@ class LanguageModel(Learner):
         return lora | {"trainable_token_indices": list(new)}, embedding[new]
 
     def _quicken(self) -> None:
-        on_cpu = self.device.type == "cpu"
-        int8 = on_cpu and not self.bf16 and torch.cpu._is_avx2_supported()
+        int8 = not self.bf16 and torch.cpu._is_avx2_supported()
         rules, queries = questions.line(Random(0), self.encoder, prosqa.draw(Random(0)), 1, 1)
         example = [*rules, *(t for q in queries[::5] for t in (*q.opening, *q.tokens))]
-        with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
-            frozen.quicken(self.tuned, torch.tensor(example, device=self.device), int8)
-        self.mode = "LoRA with pruned gradients," + " int8 and" * int8 if on_cpu else "LoRA"
-        self._pool = ThreadPoolExecutor(torch.get_num_threads()) if on_cpu else None
+        with torch.autocast("cpu", torch.bfloat16, self.bf16):
+            frozen.quicken(self.tuned, torch.tensor(example), int8)
+        self.mode = "LoRA with pruned gradients," + " int8 and" * int8
+        self._pool = ThreadPoolExecutor(torch.get_num_threads())
 
     def _for_muon(self, name: str) -> bool:
         return "lora_" in name

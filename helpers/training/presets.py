@@ -46,7 +46,7 @@ class Defaults:
     most_watched: int = 1024
     # A curriculum's graphs grow as the model gets further, and are run in groups of like graphs.
     first_reach: dict[str, int] = field(default_factory=dict)
-    review_shares: dict[str, float] | None = None  # change `families` in `full`'s last stage
+    reviews: tuple[dict[str, float], ...] = ()  # how `full`'s last stages each change `families`
     group_tokens: int = 1024
     round_to: int = 16  # of a group's length: in bf16, each new shape costs a compilation
     room_per_edge: int = 1  # for queries, counted as `Recipe.room` is
@@ -57,6 +57,8 @@ SMOKE: Schedule = [(8, 8, 1.0)], 0.5
 ORIGINAL: Schedule = [(234_000, 64, 1.0)], 0
 # The looped model's own sizes. Its `width` is the plain part of the stream.
 LOOPED = {"layers": 18, "heads": 6, "width": 32, "nodes": 128, "edges": 256}
+# `full` has room for its reviews' largest graphs, and more loops, for goals far beyond training.
+FULL_LOOPED = LOOPED | {"layers": 22, "nodes": 208, "edges": 416}
 
 DEFAULTS = {
     "trees": Defaults(
@@ -105,7 +107,10 @@ DEFAULTS = {
         schedules={
             "smoke": SMOKE,
             "quick": ([(700, 4, 0.8), (100, 4, 0.6)], 0.125),
-            "full": ([(700, 4, 0.8), (5000, 8, 0.6), (700, 6, 0.3)], 0.6),
+            "full": (
+                [(700, 4, 0.8), (5000, 8, 0.6), (700, 6, 0.3), (400, 6, 0.15), (100, 6, 0.03)],
+                0.6,
+            ),
             "original": ORIGINAL,
         },
         width=192,
@@ -117,7 +122,11 @@ DEFAULTS = {
         watched=("dag", "scc"),
         most_watched=32,
         first_reach={"arms": 3, "rivals": 2, "corridors": 4},
-        review_shares={"crowded": 0.45},
+        reviews=(
+            {"crowded": 0.45},
+            {"crowded": 0.1, "throng": 0.2, "hubs": 0.12},
+            {"throng": 0.15, "hubs": 0.08, "dag": 0.4},
+        ),
         group_tokens=640,
         room_per_edge=2,
     ),
@@ -129,7 +138,10 @@ DEFAULTS = {
             "smoke": ([(8, 1, 1.0)], 0.5),
             "quick": ([(393, 2, 1.0), (657, 2, 0.5)], 1 / 3),
             "full": ([(900, 2, 1.0), (1500, 2, 0.5), (600, 2, 0.25)], 1 / 3),
-            "prosqa": ([(450, 4, 0.3), (350, 4, 0.3), (900, 4, 0.27)], 0),
+            "prosqa": (
+                [(450, 4, 0.3), (350, 4, 0.3), (900, 4, 0.27), (1400, 4, 0.22), (400, 4, 0.1)],
+                0,
+            ),
         },
         pretrained="openai-community/gpt2",
         learning_rate=8e-4,
@@ -138,7 +150,7 @@ DEFAULTS = {
         watched=("chains",),
         most_watched=32,
         first_reach={"arms": 2},  # before tuning it follows one rule, and no more
-        review_shares={"two arms": 0.35, "stars": 0.096, "deep": 0.115, "scc": 0.06},
+        reviews=({"two arms": 0.35, "stars": 0.096, "deep": 0.115, "scc": 0.06},),
         group_tokens=480,
         round_to=4,
         room_per_edge=2,
@@ -156,7 +168,11 @@ PROSQA = replace(
         "deep": 0.02,
         "scc": 0.01,
     },
-    review_shares={"prosqa": 0.54, "twins": 0.26, "two arms": 0.13},
+    reviews=(
+        {"prosqa": 0.54, "twins": 0.26, "two arms": 0.13},
+        {"prosqa": 0.54, "twins": 0.2, "two arms": 0.19},
+        {"prosqa": 0.44, "twins": 0.12, "two arms": 0.38},
+    ),
     pretrained="language-chains",
     log_intervals=((10**9, 200),),
     first_reach={"arms": 6},

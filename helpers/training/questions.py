@@ -31,6 +31,12 @@ def draw(rng: Random, nodes: int, kinds: str) -> Question:
     return prosqa.draw(rng, lengths={max(1, steps): 1}, nodes=nodes, kinds=kinds)
 
 
+def lucky_start(question: Question) -> float:
+    """The chance that a first step taken at random can begin a proof."""
+    problem = question.problem
+    return len(problem.possible_steps(problem.start)) / len(problem.children[problem.start])
+
+
 def _opening(encoder: TextEncoder, person: str, candidates: Sequence[Node]) -> tuple[int, ...]:
     return tuple(encoder.tokens(f" {prosqa.asking(person, candidates)}{CUE}"))
 
@@ -44,9 +50,8 @@ def proof(rng: Random, encoder: TextEncoder, question: Question, plain: float) -
     problem, node = question.problem, question.problem.start
     answer, ties = encoder.step_tokens(node), []
     while node != problem.goal:
-        if len(children := problem.children[node]) > 1:
-            right = [child for child in children if child in problem.distance]
-            ties.append((len(answer), _first_tokens(encoder, right)))
+        if len(problem.children[node]) > 1:
+            ties.append((len(answer), _first_tokens(encoder, problem.possible_steps(node))))
         node = rng.choice(problem.right_steps(node))
         answer += encoder.step_tokens(node)
     answer += encoder.ending + encoder.tokens(f"{THEN} {question.answer}")
@@ -78,17 +83,16 @@ def line(rng: Random, encoder: TextEncoder, question: Question, plain: float, ne
 
     def worth(pair: Pair) -> float:
         """That of its forks which have not been asked about yet, with some luck."""
-        new = (
-            behind[goal][n] for n, goal in _forks(children, behind, pair) if (n, goal) not in asked
-        )
+        new = (behind[goal][node] for node, goal in forks[pair] if (node, goal) not in asked)
         return sum(WORTH[min(far, len(WORTH)) - 1] for far in new) * (0.5 + rng.random())
 
     apart = [(a, b) for a, b in combinations(behind, 2) if not (a in behind[b] or b in behind[a])]
     queries = [proof(rng, encoder, question, plain)]
     pair: Pair = question.candidates
+    forks = {two: _forks(children, behind, two) for two in (pair, *apart)}
     opening = queries[0].opening
     for _ in range(1 + min(MOST_PAIRS, len(children) // NODES_A_PAIR)):
-        for node, goal in _forks(children, behind, pair):
+        for node, goal in forks[pair]:
             asked.add((node, goal))
             if (far := behind[goal][node]) > 1 or rng.random() < near:
                 leading = [c for c in children[node] if any(c in behind[noun] for noun in pair)]

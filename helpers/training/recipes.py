@@ -1,8 +1,10 @@
 """What to train and how: a task's preset, with a user's settings applied."""
 
 import json
+from bisect import bisect
 from dataclasses import asdict, astuple, dataclass, field, fields, replace
 from functools import lru_cache
+from itertools import accumulate
 from random import Random
 
 from helpers import files
@@ -20,6 +22,7 @@ from helpers.tasks.problems import Problem, Shape
 from helpers.tasks.sampling import ORDERS, relabel
 from helpers.training.presets import (
     DEFAULTS,
+    FULL_LOOPED,
     LOOPED,
     Defaults,
     Stage,
@@ -32,7 +35,7 @@ from helpers.training.settings import Settings
 ARCHITECTURE = {"layers", "heads", "width", "sinusoids"}
 JOINING = 600  # steps
 FIRST_QUESTIONS = 8  # nodes
-MADE_UP = 200  # words that join the trained nouns in the last stage of tuning
+MADE_UP = 200  # words that join the trained nouns in tuning's review
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Recipe:
     small_graphs: float = 0.1  # the share of graphs drawn at a smaller size
     hard_graphs: float = 0  # the share of the last stage given to where the last errors are
     plain_weight: float = 0.3  # of a step that offers no choice, against 1 for a fork
-    review: int = 0  # 1 if the last stage has its own lessons, and a rate that falls to zero
+    review: int = 0  # so many last stages each have their own lessons, and a rate that falls to 0
     looped: bool = False  # the model is `models.looped`'s, and not an ordinary transformer
     format: Format | None = None  # None is the task's own
     own_family: Family | None = field(default=None, compare=False)  # `families` has its checksum
@@ -182,16 +185,28 @@ class Recipe:
         return next(every for until, every in self.defaults.log_intervals if step <= until)
 
     @property
-    def main_steps(self) -> int:
-        """Those before the review."""
-        return sum(stage.steps for stage in self.stages[: len(self.stages) - self.review])
+    def _review_bounds(self) -> list[int]:
+        """The step at which each review begins, and the run's end."""
+        return [*accumulate((stage.steps for stage in self.stages), initial=0)][-self.review - 1 :]
 
-    def review_at(self, step: int) -> bool:
-        return bool(self.review) and step >= self.main_steps
+    @property
+    def main_steps(self) -> int:
+        """Those before any review."""
+        return self._review_bounds[0]
+
+    def review_at(self, step: int) -> int:
+        """Which review a step is in, counted from 1; or 0."""
+        return bisect(self._review_bounds[:-1], step)
+
+    def most_loops(self, step: int) -> int:
+        """Loops beyond the usual number are slow, so they wait for the last review, if any."""
+        layers = self.layers if self.review_at(step) == self.review else LOOPED["layers"]
+        return min(layers, self.layers) - 2
 
     def rate(self, step: int) -> float:
-        if self.review_at(step):
-            left = (self.steps - step) / self.stages[-1].steps
+        if review := self.review_at(step):
+            begins, ends = self._review_bounds[review - 1 : review + 1]
+            left = (ends - step) / (ends - begins)
         else:
             end = self.main_steps
             left = (end - step) / (self.cooldown * end) if self.cooldown else 1
@@ -249,7 +264,7 @@ def _from_settings(task: Task, preset: str, settings: Settings, looped: bool | N
     elif looped is None:  # only in the paper's format does the looped model know a token's role
         looped = task is GRAPHS and ours and settings.format in (None, EDGE_LIST)
     start = start if start and start.is_looped == looped else None  # else `init` has been replaced
-    size = _looped_size(task, settings, start) if looped else _size(task, settings, start)
+    size = _looped_size(task, preset, settings, start) if looped else _size(task, settings, start)
     grow = ours and _grows(task, settings, start) if settings.grow is None else settings.grow
     stages, cooldown = schedule(defaults, preset, size.layers, size.nodes, grow)
     if settings.order:
@@ -278,7 +293,7 @@ def _from_settings(task: Task, preset: str, settings: Settings, looped: bool | N
         plain_weight=defaults.plain_weight,
         init=by_name(settings.init) if settings.init else defaults.pretrained,
         warmup=defaults.warmup,
-        review=int(preset in ("full", "prosqa") and bool(defaults.review_shares)),
+        review=len(defaults.reviews) if preset in ("full", "prosqa") else 0,
         looped=looped,
         format=settings.format if task.in_words else own_format,
     )
@@ -321,13 +336,13 @@ def _size(task: Task, settings: Settings, start: Stored | None) -> Config:
     return Config(task.name, layers, heads, width, nodes, edges, format=format)
 
 
-def _looped_size(task: Task, settings: Settings, start: Stored | None) -> Config:
+def _looped_size(task: Task, preset: str, settings: Settings, start: Stored | None) -> Config:
     """As `_size`. Its weights do not depend on the nodes and edges, nor on the number of layers."""
     if task is not GRAPHS or settings.format not in (None, EDGE_LIST):
         raise ValueError("init is a looped model, which is for 'graphs', in the paper's format.")
     if settings.sinusoids is False:
         raise ValueError("The looped model has no position embedding. Leave out sinusoids.")
-    usual, given = dict(LOOPED), settings.given()
+    usual, given = dict(FULL_LOOPED if preset == "full" else LOOPED), settings.given()
     if start:
         plain, heads, loops = astuple(start.looped().design)
         usual |= {"layers": loops + 2, "heads": heads, "width": plain}

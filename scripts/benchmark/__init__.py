@@ -14,7 +14,7 @@ from scripts.benchmark.patching_speed import head_map, many_pairs, patching_map,
 from scripts.benchmark.solving_speed import solving
 from scripts.benchmark.timing import Figures
 from scripts.benchmark.training_speed import accuracy_against_time, training
-from scripts.benchmark.tuning_speed import tuning
+from scripts.benchmark.tuning_speed import quick_products, tuning
 
 
 def main(argv: Sequence[str]) -> None:
@@ -60,6 +60,7 @@ def report(out: Path, minutes: float, scaling: bool) -> None:
         show("tuning GPT-2", tuning(bf16))
         if bf16:
             show("tuning GPT-2, in fp32", tuning(bf16=False))
+        show("tuning GPT-2 on ProsQA's questions", quick_products(bf16))
     except OSError as error:
         print(f"Tuning was not timed. {error}")
     if minutes:

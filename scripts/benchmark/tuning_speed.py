@@ -1,6 +1,7 @@
 """The speed of tuning GPT-2, against a plain peft loop on the same queries."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from helpers.models import pretrained
 from helpers.training.batches import step_batch
 from helpers.training.loop import make_learner
+from helpers.training.lora import LanguageModel
 from helpers.training.optimisers import make_optimisers
 from helpers.training.packing import EDGES, Packed
 from helpers.training.recipes import make_recipe
@@ -68,4 +70,26 @@ def tuning(bf16: bool) -> Figures:
         "queries a second": queries / ours,
         "plain peft": queries / theirs,
         "ratio": theirs / ours,
+    }
+
+
+class _Exact(LanguageModel):
+    def _quicken(self) -> None:
+        """It keeps Hugging Face's own products."""
+
+
+def quick_products(bf16: bool) -> Figures:
+    """The gradient of one full-size step on ProsQA's questions, with and without `frozen`."""
+    recipe, cpu = make_recipe("language", "prosqa"), torch.device("cpu")
+    quick, exact = (kind(recipe, None, cpu, bf16) for kind in (LanguageModel, _Exact))
+    groups = step_batch(recipe, quick.encoder, recipe.main_steps)
+    ours, theirs = best_times(*(partial(one.backprop, groups) for one in (quick, exact)), rounds=3)
+    one, other = (
+        torch.cat([w.grad.flatten() for w in learner.weights if w.grad is not None])
+        for learner in (quick, exact)
+    )
+    return {
+        "tokens a second": sum(group.tokens.numel() for group in groups) / ours,
+        "ratio": theirs / ours,
+        "cosine with the exact gradient": float(torch.cosine_similarity(one, other, 0)),
     }
