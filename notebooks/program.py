@@ -48,9 +48,9 @@ from helpers.stats import estimate
 from helpers.tasks import forks
 
 sys.path.append(str(files.ROOT / "notebooks"))
-from program_tests import checks, routes
-from program_tests.checks import Run, arms
+from program_tests import mistakes, programs, routes, states, swaps
 from program_tests.handbuilt import handbuilt
+from program_tests.programs import FITTING, Run, arms
 
 count = max(4, n // 10)
 
@@ -199,7 +199,7 @@ models = {
 CASES = [("pruned", program), ("pruned", wrong), ("hand-built", program), ("hand-built", wrong)]
 cases = {f"{name}, {'wrong ' * (p is wrong)}program": (models[name], p) for name, p in CASES}
 cases["graphs, program"] = models["graphs"], program
-fitting, fresh = arms(small, 20, checks.FITTING, "fit"), arms(small, 20, count, "test")
+fitting, fresh = arms(small, 20, FITTING, "fit"), arms(small, 20, count, "test")
 
 # %% [markdown]
 # ### States
@@ -216,18 +216,18 @@ def read(planner):
     return batch, knowledge.channels(planner, batch)
 
 
-def states(planner, program):
-    sets = checks.as_tensor(program, fitting + fresh, planner.loops)
-    return checks.states(*channels[planner], sets)
+def match(planner, program):
+    sets = programs.as_tensor(program, fitting + fresh, planner.loops)
+    return states.match(*channels[planner], sets)
 
 
 channels = {planner: read(planner) for planner in models.values()}
-f1 = {name: states(*case) for name, case in cases.items()}
-sets = checks.as_tensor(program, fitting + fresh, models["pruned"].loops)
+f1 = {name: match(*case) for name, case in cases.items()}
+sets = programs.as_tensor(program, fitting + fresh, models["pruned"].loops)
 controls = {
-    "pruned, another order of the edges": states(models["pruned"], checks.reordered(program)),
-    "pruned, all nodes within k edges": checks.states(
-        *channels[models["pruned"]], checks.within(fitting + fresh, sets)
+    "pruned, another order of the edges": match(models["pruned"], programs.reordered(program)),
+    "pruned, all nodes within k edges": states.match(
+        *channels[models["pruned"]], states.within(fitting + fresh, sets)
     ),
 }
 
@@ -237,7 +237,7 @@ shown = {name: f1[name] for name in ("pruned, program", "pruned, wrong program")
 for ax, (kind, title) in zip(
     axes, {"edges": "the edges", "query": "the query"}.items(), strict=True
 ):
-    ax.axhline(checks.F1, color="grey", ls=":", label="the mark to pass")
+    ax.axhline(states.MARK, color="grey", ls=":", label="the mark to pass")
     series = {name.removeprefix("pruned, "): by_kind[kind] for name, by_kind in shown.items()}
     drawing.curves(ax, series, title=title, xlabel="after loop", ylabel="F1", ylim=(0, 1.04))
     ax.label_outer()
@@ -263,9 +263,9 @@ described(
 # %%
 def swap(planner, program):
     batch, _ = channels[planner]
-    few = checks.FITTING + max(4, count // 4)  # the graphs model is slow, and far from passing
-    tested = batch[checks.FITTING : few if planner is models["graphs"] else None]
-    return checks.swap(planner, program, batch[: checks.FITTING], tested)
+    few = FITTING + max(4, count // 4)  # the graphs model is slow, and far from passing
+    tested = batch[FITTING : few if planner is models["graphs"] else None]
+    return swaps.kept(planner, program, batch[:FITTING], tested)
 
 
 kept = {name: swap(*case) for name, case in cases.items()}
@@ -286,22 +286,22 @@ pd.DataFrame(table).map("{:.0%}".format).rename_axis("after loop").T
 # %%
 def outcomes(planner):
     hasty = planner.resized(LOOPS, None, None)
-    problems = arms(hasty, checks.half_solved(hasty, count // 2), 3 * count, "test")
-    return problems, checks.both_right(hasty, problems)
+    problems = arms(hasty, mistakes.half_solved(hasty, count // 2), 3 * count, "test")
+    return problems, mistakes.both_right(hasty, problems)
 
 
-def mistakes(planner, program):
+def forecast(planner, program):
     problems, right = solved[planner]
-    return checks.auc(checks.confidence(program, problems, LOOPS), right)
+    return mistakes.auc(mistakes.confidence(program, problems, LOOPS), right)
 
 
 LOOPS = 5
 solved = {planner: outcomes(planner) for planner in models.values()}
-aucs = {name: mistakes(*case) for name, case in cases.items()}
+aucs = {name: forecast(*case) for name, case in cases.items()}
 for name, planner in models.items():
     problems, right = solved[planner]
     print(f"{name}: arms of {len(problems[0].path) - 1}, both goals right {estimate(right):.0%}")
-print("AUC on another order:", mistakes(models["pruned"], checks.reordered(program)))
+print("AUC on another order:", forecast(models["pruned"], programs.reordered(program)))
 
 
 # %% [markdown]
@@ -315,7 +315,7 @@ def worst(by_kind_and_loop):
 
 def verdicts(name):
     scores = {"states": worst(f1[name]), "swap": worst(kept[name]), "mistakes": aucs[name]}
-    marks = {"states": checks.F1, "swap": checks.KEPT, "mistakes": checks.AUC}
+    marks = {"states": states.MARK, "swap": swaps.MARK, "mistakes": mistakes.MARK}
     return {test: (score.value >= marks[test], score) for test, score in scores.items()}
 
 
@@ -340,10 +340,10 @@ results.map(lambda result: f"{'passes' if result[0] else 'does not pass'}: {resu
 def reordering(planner, length, wanted):
     """`wanted` is the program's score for a graph: 4 if it finds both goals, and 1 if neither."""
     problems, rng = arms(planner, length, count // 2, "reorder"), Random(0)
-    chosen = [checks.ordered_for(wanted, program, p, LOOPS, rng) for p in problems]
+    chosen = [mistakes.ordered_for(wanted, program, p, LOOPS, rng) for p in problems]
     again = [helpers.Problem(rng.sample(p.edges, len(p.edges)), p.start, p.goal) for p in problems]
     orders = {"as drawn": problems, "shuffled again": again, "the program's order": chosen}
-    return {name: estimate(checks.both_right(planner, posed)) for name, posed in orders.items()}
+    return {name: estimate(mistakes.both_right(planner, posed)) for name, posed in orders.items()}
 
 
 hasty, middling = small.resized(LOOPS, None, None), len(solved[models["pruned"]][0][0].path) - 1
@@ -387,7 +387,8 @@ def accuracy(planner, problems):
 
 
 arrives = estimate([*map(first_to_arrive, rivals["open"])])
-print(f"First to arrive: {arrives:.0%} right. The model: {accuracy(racer, rivals['open']):.0%}.")
+usual = accuracy(racer, rivals["open"])
+print(f"First to arrive: {arrives:.0%} right. The model: {usual:.0%}.")
 
 # %% [markdown]
 # Another account is that the model's sets are not all or nothing, and that a node's numbers also
@@ -396,7 +397,7 @@ print(f"First to arrive: {arrives:.0%} right. The model: {accuracy(racer, rivals
 # from the goal back to the start, so they hold two cycles.
 
 # %%
-ruler = routes.fit_distance(racer, racer.sample(DRAWS["open"], checks.FITTING, seed="fit"), READ_AT)
+ruler = routes.fit_distance(racer, racer.sample(DRAWS["open"], FITTING, seed="fit"), READ_AT)
 read_off = {name: routes.read_distance(racer, ps, READ_AT, ruler) for name, ps in rivals.items()}
 
 # %% [markdown]
@@ -408,7 +409,7 @@ read_off = {name: routes.read_distance(racer, ps, READ_AT, ruler) for name, ps i
 # %%
 dead_ends = arms(racer, LENGTH, count, "test")
 weakened = {
-    "neither": accuracy(racer, rivals["open"]),
+    "neither": usual,
     "the shorter route": routes.right_when_weakened(racer, rivals["open"], READ_AT, own=True),
     "the longer route": routes.right_when_weakened(racer, rivals["open"], READ_AT, own=False),
     "the goal's arm,\nagainst a dead end": routes.right_when_weakened(
@@ -450,7 +451,7 @@ CYCLES = {
 }
 posed, nearest = {name: draw(2 * count, seed="test") for name, draw in CYCLES.items()}, {}
 for name, draw in CYCLES.items():
-    ruler = routes.fit_distance(racer, draw(checks.FITTING, seed="fit"), READ_AT)
+    ruler = routes.fit_distance(racer, draw(FITTING, seed="fit"), READ_AT)
     read_distances = routes.read_distance(racer, posed[name], READ_AT, ruler)
     nearest[name] = routes.nearest_is_right(posed[name], read_distances)
 returns = {

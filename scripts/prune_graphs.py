@@ -1,6 +1,8 @@
 """Cut the graphs model down to one head and three channels, for the `program` notebook.
 
-    python scripts/prune_graphs.py results/pruned.safetensors
+    python scripts/prune_graphs.py results/pruned.safetensors [MODEL]
+
+MODEL is a looped model. By default it is the graphs model as it was after its third stage.
 
 The heads and channels that are to go fade out, while the rest trains on, by next-token loss on arms
 and stars. No loss is on the program, but the few loops that it gets call for a search as fast.
@@ -142,14 +144,14 @@ def pruned(net: Looped) -> Looped:
     return net
 
 
-def main(target: str) -> None:
+def main(target: str, model: str = str(files.BEFORE_PRUNING)) -> None:
     files.protect_shipped(path := files.expand(target))
-    source = checkpoints.read_stored(files.checkpoint_path("graphs"))
+    source = checkpoints.read_stored(files.checkpoint_path(model))
     notes = {"step": STEPS, "init_digest": checkpoints.digest(source.weights)}
     checkpoints.save_looped(path, pruned(source.looped()), GRAPHS.nodes, GRAPHS.edges, notes)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
-    main(sys.argv[1])
+    main(*sys.argv[1:])

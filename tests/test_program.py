@@ -7,8 +7,9 @@ import networkx as nx
 import numpy as np
 import pytest
 import torch
-from program_tests import checks
+from program_tests import mistakes, programs, states, swaps
 from program_tests.handbuilt import handbuilt
+from program_tests.programs import FITTING, Run, arms
 from scipy.optimize import minimize
 from scipy.stats import mannwhitneyu
 
@@ -27,7 +28,7 @@ CELLS = jupytext.read(files.ROOT / "notebooks" / "program.py").cells
 
 @pytest.fixture(scope="module")
 def program():
-    exec(f"from collections import namedtuple\n{SOURCE}", names := {"Run": checks.Run})
+    exec(f"from collections import namedtuple\n{SOURCE}", names := {"Run": Run})
     return names["program"]
 
 
@@ -63,7 +64,7 @@ def test_the_program_is_short_and_calls_no_solver():
 def test_the_explorers_sets_are_the_notebooks_and_hold_only_ancestors(pruned, program, family):
     for problem in pruned.sample(family, 3, nodes=12):
         sets = knowledge.doubling(pruned.encode_prompts([problem]), 4)
-        assert sets.equal(checks.as_tensor(program, [problem], 4))
+        assert sets.equal(programs.as_tensor(program, [problem], 4))
         firsts = [*(source for source, _ in problem.edges), problem.goal]
         for first, behind in zip(firsts, program(problem, 4).sets[-1], strict=True):
             assert behind <= nx.ancestors(problem.graph, first) | {first}
@@ -77,7 +78,7 @@ def test_the_querys_set_doubles_in_a_forward_list_and_not_in_a_backward_one(prog
 
 
 def test_the_channels_read_from_the_expanded_model_are_the_tied_models(pruned):
-    batch, seen = pruned.encode_prompts(checks.arms(pruned, LENGTH, 1, "test")), []
+    batch, seen = pruned.encode_prompts(arms(pruned, LENGTH, 1, "test")), []
     tied = checkpoints.read_stored(pruned.path).looped()
     tied.loop.register_forward_hook(lambda _, __, x: seen.append(x.normalised().labels[:, 0]))
     read = read_rows(batch.tokens, batch.position_ids, batch.index[None, -1:], batch.encoder)
@@ -90,7 +91,7 @@ def test_the_channels_read_from_the_expanded_model_are_the_tied_models(pruned):
 
 
 def test_what_a_hand_built_model_knows_is_read_exactly(by_hand):
-    for problem in checks.arms(by_hand, LENGTH, 3, "test"):
+    for problem in arms(by_hand, LENGTH, 3, "test"):
         model, expected = knowledge.known(by_hand, by_hand.encode_prompts([problem]))
         assert model.sets.equal(expected.sets)
         nodes, query = np.array(list(problem.children)), len(problem.edges)
@@ -122,30 +123,30 @@ def test_states_and_swap_pass_for_the_program_and_fail_for_a_wrong_one(
     request, model, program, wrong
 ):
     planner = request.getfixturevalue(model)
-    problems = checks.arms(planner, LENGTH, checks.FITTING + 24, "test")
+    problems = arms(planner, LENGTH, FITTING + 24, "test")
     batch = planner.encode_prompts(problems)
     found = knowledge.channels(planner, batch)
     for account, passes in ((program, True), (wrong, False)):
-        f1 = checks.states(batch, found, checks.as_tensor(account, problems, LOOPS))
-        kept = checks.swap(planner, account, batch[: checks.FITTING], batch[checks.FITTING :])
-        assert (lowest(f1) >= checks.F1, lowest(kept) >= checks.KEPT) == (passes, passes)
+        f1 = states.match(batch, found, programs.as_tensor(account, problems, LOOPS))
+        kept = swaps.kept(planner, account, batch[:FITTING], batch[FITTING:])
+        assert (lowest(f1) >= states.MARK, lowest(kept) >= swaps.MARK) == (passes, passes)
 
 
 def test_the_program_foretells_mistakes_and_a_wrong_one_does_not(by_hand, program, wrong):
-    problems = checks.arms(by_hand, checks.half_solved(by_hand, 16), 80, "test")
-    right = checks.both_right(by_hand, problems)
-    scores, others = (checks.confidence(account, problems, LOOPS) for account in (program, wrong))
+    problems = arms(by_hand, mistakes.half_solved(by_hand, 16), 80, "test")
+    right = mistakes.both_right(by_hand, problems)
+    scores, others = (mistakes.confidence(account, problems, LOOPS) for account in (program, wrong))
     expected = mannwhitneyu(scores[right], scores[~right]).statistic / right.sum() / (~right).sum()
-    assert checks.auc(scores, right).value == pytest.approx(expected)
-    assert expected >= checks.AUC > checks.auc(others, right).value
+    assert mistakes.auc(scores, right).value == pytest.approx(expected)
+    assert expected >= mistakes.MARK > mistakes.auc(others, right).value
 
 
 @pytest.mark.parametrize(("score", "solved"), [(1, False), (4, True)])
 def test_the_programs_orders_decide_whether_the_model_succeeds(pruned, program, score, solved):
-    problems, rng = checks.arms(pruned, 18, 10, "test"), Random(0)
-    ordered = [checks.ordered_for(score, program, p, LOOPS, rng) for p in problems]
+    problems, rng = arms(pruned, 18, 10, "test"), Random(0)
+    ordered = [mistakes.ordered_for(score, program, p, LOOPS, rng) for p in problems]
     assert [set(p.edges) for p in ordered] == [set(p.edges) for p in problems]
-    assert (checks.both_right(pruned, ordered) == solved).mean() >= 0.7
+    assert (mistakes.both_right(pruned, ordered) == solved).mean() >= 0.7
 
 
 def test_a_view_of_a_token_names_its_reach_and_needs_a_looped_model(pruned, trees):
@@ -160,8 +161,8 @@ def test_a_view_of_a_token_names_its_reach_and_needs_a_looped_model(pruned, tree
         View(pruned, problem, token=10).figure()
 
 
-def test_the_pruned_model_comes_from_the_shipped_one(pruned):
-    source = checkpoints.read_stored(files.checkpoint_path("graphs"))
+def test_the_pruned_model_comes_from_the_weights_that_are_kept_for_it(pruned):
+    source = checkpoints.read_stored(files.BEFORE_PRUNING)
     assert pruned.info["init_digest"] == checkpoints.digest(source.weights)
 
 

@@ -12,7 +12,7 @@ from helpers.analysis import knowledge
 from helpers.models.looped_planner import LoopedPlanner
 from helpers.stats import Estimate, estimate
 from helpers.tasks.problems import Node, Problem, distances
-from program_tests.checks import rewriting, takes
+from program_tests.swaps import rewriting, takes
 
 WEAKENED = 0.7  # what is left of a node's numbers
 Ruler = Float[Tensor, " channel_and_1"]
