@@ -70,6 +70,7 @@ from helpers.training import monitor
 
 sys.path.append(str(files.ROOT / "notebooks"))
 from question_tests import crossing
+from question_tests.knockouts import knockouts
 
 # %%
 validation = prosqa_questions.read(prosqa) if prosqa else []
@@ -499,7 +500,7 @@ if answers_questions:
 
 # %% tags=["report"]
 if answers_questions:
-    lost = crossing.knockouts(tuned, [pairs[0] for pairs in drawn])
+    lost = knockouts(tuned, [pairs[0] for pairs in drawn])
     fig, ax = drawing.figure(size=(9, 3.2))
     by_layer = lost.drop(columns="all").map(lambda share: share.value)
     cells = drawing.heatmap(ax, by_layer, list(by_layer), list(by_layer.index), signed=True)
