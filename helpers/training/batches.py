@@ -24,9 +24,6 @@ from helpers.training.recipes import Recipe
 # Room for queries is counted in the paper's tokens, so that every format is asked the same ones.
 QUERY = 3  # and 1 for each step
 QUESTION_TOKENS = 400  # in a group of ProsQA's kind, which is one list at full size
-# Before the reviews, and in each: the share that is asked of the forks beside a candidate, and the
-# number of questions of which the one with the hardest first step is kept.
-QUESTIONS = (0.25, 1), (0.7, 1), (0.5, 3), (0.5, 3)
 ARMS = ("two arms", "stars")
 # By lesson, the range of a factor on the loop's attention scores. See `Recipe.blurred`.
 BLUR = dict.fromkeys(ARMS, (0.35, 0.9)) | {"large": (0.7, 1), "corridors": (0.7, 1)}
@@ -143,9 +140,9 @@ def _one_shape(rng: Random, recipe: Recipe, encoder: Encoder, step: int) -> Pack
 
 def lessons(rng: Random, recipe: Recipe, step: int) -> list[str]:
     """Evenly spaced draws give each lesson nearly its share of a step, which steadies the loss."""
-    defaults, shares, groups = recipe.defaults, recipe.families, recipe.stage(step).batch
-    if (review := recipe.review_at(step)) and shares == defaults.families:
-        shares = shares | defaults.reviews[review - 1]
+    shares, groups = recipe.families, recipe.stage(step).batch
+    if shares == recipe.defaults.families:
+        shares = shares | recipe.changes(step).shares
     joined = recipe.joined(step)
     shares = {n: share * (1 if n in ARMS else joined) for n, share in shares.items()}
     shares = {n: share for n, share in shares.items() if share} or recipe.families
@@ -194,8 +191,8 @@ def _lesson(
     if recipe.review_at(step) and name in REVIEWED:
         sharpness = 2 ** rng.uniform(-1.2, 0.8)
         loops = loops if name in ARMS and rng.random() < 0.5 else most
-    elif name == "dag" and most > recipe.most_loops(0):
-        loops = most  # new loops make it stop short of the goal, most of all in these
+    elif name in recipe.changes(step).all_loops:
+        loops = most
     elif name in BLUR and (blurred := recipe.blurred(step)):
         sharpness -= blurred * (1 - rng.uniform(*BLUR[name]))
     return group._replace(loops=loops, sharpness=sharpness)
@@ -207,14 +204,14 @@ def _questions(rng: Random, recipe: Recipe, encoder: Encoder, step: int, name: s
     nodes, kinds = recipe.question_nodes(rng, step), "prosqa"
     if name == "short questions":
         nodes, kinds = rng.randint(4, 12), rng.choice(["prosqa", "trained", "trained"])
-    lines, (near, draws) = list[Line](), QUESTIONS[recipe.review_at(step)]
+    lines, review = list[Line](), recipe.changes(step)
     while not lines or sum(line.length for line in lines) + lines[-1].length / 2 < QUESTION_TOKENS:
         if name == "twins":
             question = prosqa.draw(rng, True, questions.TWIN_STEPS)
         else:
-            drawn = (questions.draw(rng, nodes, kinds) for _ in range(draws))
+            drawn = (questions.draw(rng, nodes, kinds) for _ in range(review.draws))
             question = min(drawn, key=questions.lucky_start)
-        lines.append(questions.line(rng, encoder, question, recipe.plain_weight, near))
+        lines.append(questions.line(rng, encoder, question, recipe.plain_weight, review.near_forks))
     length, skip = _even_length(lines), min(len(line.edge_list) for line in lines)
     group = stack(encoder, lines, skip, length + -length % recipe.defaults.round_to)
     return group._replace(any_tie=True)

@@ -98,6 +98,7 @@ class LanguageModel(Learner):
             if bf16 and weight.ndim == 2 and not weight.requires_grad:
                 weight.data = weight.data.bfloat16()  # or each would be cast again at each step
         if recipe.asks_prosqa and device.type == "cpu":
+            self._pool = ThreadPoolExecutor(torch.get_num_threads())
             self._quicken()
 
     def _with_nouns(self, encoder: TextEncoder, lora: Info) -> tuple[Info, Tensor]:
@@ -115,7 +116,6 @@ class LanguageModel(Learner):
         with torch.autocast("cpu", torch.bfloat16, self.bf16):
             frozen.quicken(self.tuned, torch.tensor(example), int8)
         self.mode = "LoRA with pruned gradients," + " int8 and" * int8
-        self._pool = ThreadPoolExecutor(torch.get_num_threads())
 
     def _for_muon(self, name: str) -> bool:
         return "lora_" in name

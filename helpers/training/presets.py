@@ -26,6 +26,16 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Review:
+    """What one of a run's last stages does differently. With nothing given, it is like the rest."""
+
+    shares: dict[str, float] = field(default_factory=dict)  # these replace those in `families`
+    all_loops: tuple[str, ...] = ()  # lessons that always get the most loops
+    near_forks: float = 0.25  # the share that is asked of the forks right beside a candidate
+    draws: int = 1  # of so many questions, the one with the hardest first step is kept
+
+
+@dataclass(frozen=True)
 class Defaults:
     queries: Callable[[Random, Shape], Iterator[queries.Query]]
     families: dict[str, float]
@@ -46,7 +56,7 @@ class Defaults:
     most_watched: int = 1024
     # A curriculum's graphs grow as the model gets further, and are run in groups of like graphs.
     first_reach: dict[str, int] = field(default_factory=dict)
-    reviews: tuple[dict[str, float], ...] = ()  # how `full`'s last stages each change `families`
+    reviews: tuple[Review, ...] = ()  # the last stages of `full`, or of `prosqa`
     group_tokens: int = 1024
     round_to: int = 16  # of a group's length: in bf16, each new shape costs a compilation
     room_per_edge: int = 1  # for queries, counted as `Recipe.room` is
@@ -123,9 +133,10 @@ DEFAULTS = {
         most_watched=32,
         first_reach={"arms": 3, "rivals": 2, "corridors": 4},
         reviews=(
-            {"crowded": 0.45},
-            {"crowded": 0.1, "throng": 0.2, "hubs": 0.12},
-            {"throng": 0.15, "hubs": 0.08, "dag": 0.4},
+            Review({"crowded": 0.45}),
+            Review({"crowded": 0.1, "throng": 0.2, "hubs": 0.12}),
+            # New loops make a path stop short of its goal, most of all in a `dag`.
+            Review({"throng": 0.15, "hubs": 0.08, "dag": 0.4}, all_loops=("dag",)),
         ),
         group_tokens=640,
         room_per_edge=2,
@@ -150,7 +161,7 @@ DEFAULTS = {
         watched=("chains",),
         most_watched=32,
         first_reach={"arms": 2},  # before tuning it follows one rule, and no more
-        reviews=({"two arms": 0.35, "stars": 0.096, "deep": 0.115, "scc": 0.06},),
+        reviews=(Review({"two arms": 0.35, "stars": 0.096, "deep": 0.115, "scc": 0.06}),),
         group_tokens=480,
         round_to=4,
         room_per_edge=2,
@@ -169,9 +180,9 @@ PROSQA = replace(
         "scc": 0.01,
     },
     reviews=(
-        {"prosqa": 0.54, "twins": 0.26, "two arms": 0.13},
-        {"prosqa": 0.54, "twins": 0.2, "two arms": 0.19},
-        {"prosqa": 0.44, "twins": 0.12, "two arms": 0.38},
+        Review({"prosqa": 0.54, "twins": 0.26, "two arms": 0.13}, near_forks=0.7),
+        Review({"prosqa": 0.54, "twins": 0.2, "two arms": 0.19}, near_forks=0.5, draws=3),
+        Review({"prosqa": 0.44, "twins": 0.12, "two arms": 0.38}, near_forks=0.5, draws=3),
     ),
     pretrained="language-chains",
     log_intervals=((10**9, 200),),

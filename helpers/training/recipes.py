@@ -25,6 +25,7 @@ from helpers.training.presets import (
     FULL_LOOPED,
     LOOPED,
     Defaults,
+    Review,
     Stage,
     find_defaults,
     schedule,
@@ -197,6 +198,10 @@ class Recipe:
     def review_at(self, step: int) -> int:
         """Which review a step is in, counted from 1; or 0."""
         return bisect(self._review_bounds[:-1], step)
+
+    def changes(self, step: int) -> Review:
+        """Those of the review that a step is in. Before the first, there are none."""
+        return (Review(), *self.defaults.reviews)[self.review_at(step)]
 
     def most_loops(self, step: int) -> int:
         """Loops beyond the usual number are slow, so they wait for the last review, if any."""
