@@ -400,7 +400,8 @@ if answers_questions:
 # and each step of the proof is a stated rule. The test, fixed beforehand, is that twins are proved
 # at most 5 points less often. They must also beat the control, which walks from the person along
 # rules picked at random. The questions of tuning follow the statistics of ProsQA's validation set,
-# but include none of it.
+# but include none of it. That set was scored between the last stages of tuning, which were added to
+# raise the score, so its figure may be a little high.
 
 
 # %%

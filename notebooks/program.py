@@ -15,7 +15,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% [markdown]
 # # What does the looped model compute?
 #
-# The [graphs model](depth.ipynb) runs one block again and again, and reaches about twice as far
+# The [graphs model](depth.ipynb) runs one block again and again, and multiplies its reach
 # each time. Here we write that search down as a program, and test whether the model runs it. The
 # [glossary](../docs/glossary.md) defines the terms.
 
@@ -56,10 +56,11 @@ count = max(4, n // 10)
 
 # %% [markdown] tags=["report"]
 # The graphs model has six heads a block, and several searches run in it at once. So we explain the
-# **pruned model**: the graphs model cut to one head a block and three channels, and then retrained
-# on *arms*: equal chains from the start, one of which ends at the goal. (A *channel* is a part of a
-# token's state that has one number for each node.) It learnt from the next-token loss alone, but
-# with so few loops that it had to search about as fast as the program below does.
+# **pruned model**: the graphs model from late in its training, cut to one head a block and three
+# channels, and then retrained on *arms*: equal chains from the start, one of which ends at the
+# goal. (A *channel* is a part of a token's state that has one number for each node.) It learnt from
+# the next-token loss alone, but with so few loops that it had to search about as fast as the
+# program below does. [Other pruned copies](../docs/program.md#limits) search in other ways.
 
 # %%
 small, full = helpers.load(pruned, nodes=41), helpers.load(graphs, nodes=41)

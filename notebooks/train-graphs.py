@@ -113,9 +113,10 @@ evaluation.recheck(planner, counts, sample_size)
 # %% [markdown]
 # ## Real graphs
 #
-# None of these was trained on. A networkx `Graph` is taken as two-way, and `nx.Graph(g.edges)`
-# drops its weights. The maze is a random spanning tree of a grid. In the word ladder, two words are
-# joined if they differ in one letter.
+# None of these was trained on, though errors on Les Misérables are why training has networks with
+# large hubs. A networkx `Graph` is taken as two-way, and `nx.Graph(g.edges)` drops its weights. The
+# maze is a random spanning tree of a grid. In the word ladder, two words are joined if they differ
+# in one letter.
 
 
 # %%
