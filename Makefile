@@ -45,18 +45,19 @@ test: $(READY) ## unit tests, and every notebook on the smoke preset
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 test-language: $(READY) ## check the shipped adapter on GPT-2, which it downloads
-	$(BIN)/pytest -m language tests/test_gpt2.py
+	$(BIN)/pytest -m language tests/test_gpt2.py tests/test_released_recipes.py
 
 test-browser: $(READY) ## drive the explorer in Chromium; screenshots go to results/browser/
 	test -d $(VENV)/ipywidgets-7 || $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/ipywidgets-7 \
 		ipywidgets==7.7.1 jupyterlab_widgets==1.1.11 ipython_genutils==0.2.0
 	$(BIN)/pytest -m browser tests/test_browser.py
 
-lint: $(READY) ## ruff, mypy, and the direction of imports
+lint: $(READY) ## ruff, mypy, the direction of imports, and the core's budget
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python -m scripts.check_core
 
 notebooks: $(READY) ## rebuild each .ipynb from its .py, with fresh outputs; [NAMES="patching claims"]
 	$(BIN)/python -m scripts.rebuild_notebooks $(NAMES)

@@ -4,20 +4,21 @@ The names in `__all__` are the stable interface. They load on first use, so that
 package, as `planning-circuits --help` does, does not import torch.
 """
 
-from importlib import import_module
+import sys
 from typing import TYPE_CHECKING
 
-from helpers.lazy import submodules
+from helpers import registry
 
 if TYPE_CHECKING:
-    from helpers.analysis.circuits import find_circuit
-    from helpers.analysis.lookahead import lookahead
     from helpers.analysis.patching import patch, patch_heads
-    from helpers.drawing.explorer import explore
-    from helpers.models.formats import Format
-    from helpers.models.handbuilt import handbuilt
-    from helpers.models.loading import load
+    from helpers.explorer.widget import explore
+    from helpers.inputs.formats import Format
+    from helpers.interop.loading import load
+    from helpers.running.fit import fit, training_batch
     from helpers.running.train import train
+    from helpers.studies.circuits.finder import find_circuit
+    from helpers.studies.depth.lookahead import lookahead
+    from helpers.studies.handbuilt.variants import handbuilt
     from helpers.tasks.problems import Problem
     from helpers.tasks.sampling import sample
 
@@ -26,6 +27,7 @@ __all__ = [
     "Problem",
     "explore",
     "find_circuit",
+    "fit",
     "handbuilt",
     "load",
     "lookahead",
@@ -33,27 +35,15 @@ __all__ = [
     "patch_heads",
     "sample",
     "train",
+    "training_batch",
 ]
-_HOMES = {
-    "Problem": "tasks.problems",
-    "sample": "tasks.sampling",
-    "Format": "models.formats",
-    "load": "models.loading",
-    "handbuilt": "models.handbuilt",
-    "train": "running.train",
-    "lookahead": "analysis.lookahead",
-    "patch": "analysis.patching",
-    "patch_heads": "analysis.patching",
-    "find_circuit": "analysis.circuits",
-    "explore": "drawing.explorer",
-}
+sys.meta_path.append(registry.PublicModules())
 
 
 def __getattr__(name: str) -> object:
-    if name in _HOMES:
-        return getattr(import_module(f"helpers.{_HOMES[name]}"), name)
-    short = name in ("pairs", "patching", "interventions")  # as in `from helpers import pairs`
-    return submodules("helpers.analysis" if short else "helpers")(name)
+    if name in registry.PUBLIC:
+        return registry.find(registry.PUBLIC, name)
+    return registry.submodules(__name__)(name)
 
 
 def __dir__() -> list[str]:

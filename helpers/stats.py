@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from helpers.limits import require_memory
+from helpers.inputs.limits import require_memory
 
 ROUNDS = 1000  # of the bootstrap
 Z = NormalDist().inv_cdf(0.975)

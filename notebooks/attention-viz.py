@@ -40,8 +40,8 @@ from helpers import drawing, files
 from helpers.analysis.interventions import activations
 from helpers.analysis.measurements import TARGETS, start_attention
 from helpers.analysis.pairs import line_up
-from helpers.drawing.picture import standalone
-from helpers.drawing.views import View
+from helpers.explorer.picture import standalone
+from helpers.explorer.views import View
 from helpers.running.findings import described, finding, listed
 from helpers.stats import estimate
 

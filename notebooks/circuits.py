@@ -44,11 +44,12 @@ from IPython.display import display
 
 import helpers
 from helpers import files
-from helpers.analysis import chain_circuits, pairs
-from helpers.analysis.circuits import COLUMNS
+from helpers.analysis import pairs
 from helpers.analysis.interventions import Edit, Site, intervene
-from helpers.models.handbuilt import VARIANTS
 from helpers.running.findings import described, finding
+from helpers.studies.circuits import chain_circuits
+from helpers.studies.circuits.finder import COLUMNS
+from helpers.studies.handbuilt.variants import VARIANTS
 
 tree_model = helpers.load(trees or "trees")
 cycle_model = helpers.load(scc or "scc")

@@ -52,10 +52,10 @@ from helpers import drawing
 from helpers.analysis.interventions import Edit, Site, activations, intervene
 from helpers.analysis.measurements import TARGETS, start_attention
 from helpers.analysis.pairs import population
-from helpers.analysis.roles import find_shifts, later
 from helpers.drawing.canvas import BLUE, ORANGE
 from helpers.running.findings import described, finding, listed
 from helpers.stats import estimate
+from helpers.studies.circuits.roles import find_shifts, later
 from helpers.tasks.changes import Unusable, change_edge, change_goal, fork
 from helpers.tasks.sampling import NoSuchProblem
 

@@ -36,11 +36,11 @@ from IPython.display import Markdown, display
 
 import helpers
 from helpers import drawing, files
-from helpers.analysis.lookahead import LADDER, reach_by_loops
-from helpers.drawing.lookahead import accuracy_points
-from helpers.models.looped_planner import LoopedPlanner
 from helpers.running.findings import described, finding
-from helpers.tasks.queries import FARTHEST
+from helpers.studies.depth.figures import accuracy_points
+from helpers.studies.depth.queries import FARTHEST
+from helpers.studies.looped.planner import LoopedPlanner
+from helpers.studies.looped.reach import LADDER, reach_by_loops
 
 # %%
 graphs_model = helpers.load(graphs)

@@ -40,7 +40,7 @@ from IPython.display import Code
 import helpers
 from helpers import drawing, stats
 from helpers.analysis.interventions import activations, intervene
-from helpers.models import wiring
+from helpers.studies.handbuilt import wiring
 
 planner = helpers.load("handbuilt")
 problem = planner.check("2>3,0>5,6>7,0>1,3>4,5>6,1>2,7>8|4:0")

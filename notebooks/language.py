@@ -56,17 +56,18 @@ from IPython.display import display
 
 import helpers
 from helpers import drawing, files
-from helpers.analysis import tracing
 from helpers.analysis.interventions import Edit, Site, activations, intervene
 from helpers.analysis.pairs import change_goal, line_up, population
-from helpers.drawing.lookahead import accuracy_points
-from helpers.models import handbuilt_controls
 from helpers.running.findings import described, finding, listed
 from helpers.stats import estimate, proportion
-from helpers.tasks import forks, words
-from helpers.tasks import prosqa as prosqa_questions
-from helpers.tasks.changes import cross
-from helpers.training import monitor
+from helpers.studies.depth import tracing
+from helpers.studies.depth.figures import accuracy_points
+from helpers.studies.depth.tracing import cross
+from helpers.studies.handbuilt import controls as handbuilt_controls
+from helpers.studies.language import prosqa as prosqa_questions
+from helpers.studies.language import words
+from helpers.studies.language.recipe import WATCHED_QUESTIONS
+from helpers.tasks import forks
 
 sys.path.append(str(files.ROOT / "notebooks"))
 from question_tests import crossing
@@ -455,7 +456,7 @@ if answers_questions:
 
 # %% tags=["report"]
 if log := [entry for entry in tuned.info["log"] if "tokens" in entry]:
-    asked = monitor.QUESTIONS * log[0]["n"]
+    asked = WATCHED_QUESTIONS * log[0]["n"]
     curve = {
         e["tokens"] / 1e6: proportion(round(e["accuracy"]["prosqa"] * asked), asked) for e in log
     }

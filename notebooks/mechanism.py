@@ -43,9 +43,10 @@ from torch.nn.functional import layer_norm, normalize, one_hot
 import helpers
 from helpers import drawing
 from helpers.analysis.interventions import Edit, Site, activations, intervene
-from helpers.analysis.measurements import edge_steps, probe
+from helpers.analysis.measurements import edge_steps
 from helpers.running.findings import described, finding, listed
 from helpers.stats import estimate
+from helpers.studies.circuits.probes import probe
 from helpers.tasks.problems import distances
 
 NODES, LAYERS = 16, range(6)

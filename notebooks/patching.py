@@ -22,6 +22,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 trees = "trees"  # a shipped model's name, or a checkpoint's path
 scc = "scc"
 n = 1000  # graphs in each population
+min_gap = 0.5  # logits: a change that moves the model less has no effect to explain, and is refused
 out = "results"
 
 # %% tags=["figures"]
@@ -31,12 +32,13 @@ parameters.check(globals())
 
 # %% tags=["figures"]
 import pandas as pd
+import torch
 
 import helpers
 from helpers import drawing, files
 from helpers.analysis import patching
 from helpers.analysis.interventions import Edit, Site, intervene
-from helpers.analysis.pairs import change_edge, change_goal, population
+from helpers.analysis.pairs import change_edge, change_goal, line_up, population
 from helpers.running.findings import described, finding, listed
 
 # %% tags=["figures"]
@@ -61,7 +63,8 @@ print(example)
 # First we corrupt the goal, and then an edge.
 
 # %% tags=["report", "figures"]
-goal_patch = helpers.patch(tree_model, example, files.example("tree, other goal"))
+other_goal = files.example("tree, other goal")
+goal_patch = helpers.patch(tree_model, example, other_goal, min_gap=min_gap)
 described(
     goal_patch.figure().save(out, "figure-2"),
     "Figure 2. The goal is changed from 4 to 11 in the running example (a reconstruction), so the "
@@ -69,8 +72,60 @@ described(
     "layer (down). The paper found the effect on the goal at layer 0, and on the fork after.",
 )
 
+# %% [markdown]
+# ### The same map, by hand
+#
+# `helpers.patch` does nothing that a TransformerLens **hook** cannot. A hook is a function that the
+# model calls with an activation, and whose result it goes on with. This one copies one token's
+# stream from the clean run.
+
+# %%
+pair = line_up(tree_model, [(example, other_goal)])  # both prompts, as far as the fork
+right, wrong = pair.steps[0]  # the tokens of their two next steps
+model = tree_model.model
+
+
+def logit_difference(logits):
+    return logits[0, -1, right] - logits[0, -1, wrong]
+
+
+with torch.no_grad():
+    clean_logits, clean_cache = model.run_with_cache(pair.clean.tokens)
+    clean, corrupted = (
+        logit_difference(clean_logits),
+        logit_difference(model(pair.corrupted.tokens)),
+    )
+
+
+def patched_effect(layer, position):
+    def copy_one_token(stream, hook):
+        stream[:, position] = clean_cache[hook.name][:, position]
+        return stream
+
+    hooks = [(f"blocks.{layer}.hook_resid_pre", copy_one_token)]
+    with torch.no_grad():
+        logits = model.run_with_hooks(pair.corrupted.tokens, fwd_hooks=hooks)
+    return float((logit_difference(logits) - corrupted) / (clean - corrupted))
+
+
+# %% [markdown]
+# Each cell of the map takes one run of the model. We do the query's tokens, where the effects are.
+
+# %%
+layers, positions = range(model.cfg.n_layers), range(pair.clean.goal, len(goal_patch.labels))
+by_hand = torch.tensor([[patched_effect(layer, at) for at in positions] for layer in layers])
+largest = float((by_hand - goal_patch.effect[:, positions]).abs().max())
+print(f"The largest difference from helpers.patch is {largest:.1e}.")
+assert largest * goal_patch.gap < 1e-3  # in logits
+pd.DataFrame(by_hand, columns=goal_patch.labels[positions.start :]).rename_axis("layer").round(2)
+
+# %% [markdown]
+# ### A changed edge
+
 # %% tags=["report", "figures"]
-edge_patch = helpers.patch(tree_model, example, files.example("tree, one edge changed"))
+edge_patch = helpers.patch(
+    tree_model, example, files.example("tree, one edge changed"), min_gap=min_gap
+)
 described(
     edge_patch.figure().save(out, "figure-4"),
     "Figure 4. One edge is changed, which moves the goal under the root's other branch. The paper "
@@ -91,7 +146,9 @@ def role_effects(planner, pairs):
     """The effect of patching each role at each layer, with its 95% interval."""
     roles = patching.roles(pairs)
     recovered = patching.sweep(planner, pairs, roles)  # pair, layer, role
-    effects = [[pairs.effect(column) for column in layer.T] for layer in recovered.unbind(1)]
+    effects = [
+        [pairs.effect(column, min_gap) for column in layer.T] for layer in recovered.unbind(1)
+    ]
     return pd.DataFrame(effects, columns=list(roles)).rename_axis(index="layer", columns="role")
 
 
@@ -125,7 +182,7 @@ described(
 # if it carries something about the goal that the choice depends on.
 
 # %%
-head_map = helpers.patch_heads(cycle_model, cycle_pairs)
+head_map = helpers.patch_heads(cycle_model, cycle_pairs, min_gap=min_gap)
 head_map.figure()
 
 # %% [markdown]
@@ -152,7 +209,7 @@ def output_effect(planner, pairs, layer, receiver):
     fork = pairs.clean.at(pairs.clean.last)
     edit = Edit(Site("attn_out", layer, fork), pairs.clean, into=receiver)
     logits = intervene(planner, pairs.corrupted, [edit])
-    return pairs.effect(pairs.recovered(logits))
+    return pairs.effect(pairs.recovered(logits), min_gap)
 
 
 def effects_by_receiver(planner, pairs):

@@ -41,10 +41,10 @@ from IPython.display import Markdown
 
 import helpers
 from helpers import drawing, files
-from helpers.analysis import knowledge
-from helpers.drawing.views import PATH, View
+from helpers.explorer.views import PATH, View
 from helpers.running.findings import described, finding, listed
 from helpers.stats import estimate
+from helpers.studies.looped import knowledge
 from helpers.tasks import forks
 
 sys.path.append(str(files.ROOT / "notebooks"))

@@ -39,10 +39,10 @@ from IPython.display import Markdown, display
 
 import helpers
 from helpers import drawing, files
-from helpers.analysis import chain_circuits
 from helpers.analysis.measurements import TARGETS
 from helpers.drawing.summaries import claims_versions
 from helpers.running.findings import described, finding
+from helpers.studies.circuits import chain_circuits
 
 # %% [markdown] tags=["report"]
 # Our recipe uses **growth**: the model starts with two layers and gains the others one at a time.

@@ -35,8 +35,8 @@ import torch
 
 import helpers
 from helpers import drawing, files
-from helpers.models.handbuilt import VARIANTS
 from helpers.running.findings import described, finding
+from helpers.studies.handbuilt.variants import VARIANTS
 
 sys.path.append(str(files.ROOT / "notebooks"))
 from causal_scrubbing.hypotheses import ANSWER, NOTHING, Clause, ancestors, true_hypothesis

@@ -42,8 +42,8 @@ import pandas as pd
 from helpers import drawing
 from helpers.running.findings import described, finding
 from helpers.stats import estimate
+from helpers.studies.language.prosqa import read, sample
 from helpers.tasks.problems import distances, parents_of
-from helpers.tasks.prosqa import read, sample
 
 # %% [markdown]
 # ## Three sets of questions

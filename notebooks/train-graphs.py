@@ -27,6 +27,8 @@ seed = None  # of training, and of the graphs drawn below; None keeps the preset
 layers = None  # these, too, change the preset: see docs/parameters.md
 heads = None
 width = None
+attn_only = None
+norm = None
 nodes = None
 edges = None
 family = None
@@ -57,8 +59,8 @@ import pandas as pd
 import helpers
 from helpers import drawing
 from helpers.analysis import evaluation
-from helpers.running.findings import finding
-from helpers.running.load_or_train import describe, load_or_train
+from helpers.running.findings import describe, finding
+from helpers.running.train import default_path
 from helpers.stats import estimate
 
 # %% [markdown]
@@ -74,7 +76,32 @@ from helpers.stats import estimate
 # arms, in a few minutes. If the run is interrupted, run the cell again to resume it.
 
 # %%
-planner = load_or_train("graphs", globals())
+if preset == "shipped":
+    planner = helpers.load(checkpoint or "graphs")
+else:
+    planner = helpers.train(
+        "graphs",
+        preset,
+        checkpoint=checkpoint or default_path("graphs", preset, seed, out),
+        seed=seed,
+        layers=layers,
+        heads=heads,
+        width=width,
+        attn_only=attn_only,
+        norm=norm,
+        nodes=nodes,
+        edges=edges,
+        family=family,
+        order=order,
+        steps=steps,
+        learning_rate=learning_rate,
+        grow=grow,
+        sinusoids=sinusoids,
+        init=init,
+        snapshot_every=snapshot_every,
+        overwrite=overwrite,
+        device=device,
+    )
 print(describe(planner))
 
 # %%

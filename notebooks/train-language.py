@@ -43,10 +43,12 @@ from helpers.running import parameters
 parameters.check(globals(), "language")
 
 # %%
+import helpers
 from helpers import drawing
 from helpers.analysis import evaluation
-from helpers.running.load_or_train import describe, load_or_train
-from helpers.tasks import words
+from helpers.running.findings import describe
+from helpers.running.train import default_path
+from helpers.studies.language import words
 
 # %% [markdown]
 # ## Training
@@ -61,7 +63,26 @@ from helpers.tasks import words
 # calls `helpers.train` instead. If the run is interrupted, run the cell again to resume it.
 
 # %%
-planner = load_or_train("language", globals())
+if preset == "shipped":
+    planner = helpers.load(checkpoint or "language")
+else:
+    planner = helpers.train(
+        "language",
+        preset,
+        checkpoint=checkpoint or default_path("language", preset, seed, out),
+        seed=seed,
+        nodes=nodes,
+        edges=edges,
+        family=family,
+        order=order,
+        steps=steps,
+        learning_rate=learning_rate,
+        grow=grow,
+        init=init,
+        snapshot_every=snapshot_every,
+        overwrite=overwrite,
+        device=device,
+    )
 print(describe(planner))
 
 # %%

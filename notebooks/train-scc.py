@@ -26,6 +26,8 @@ seed = None  # of training, and of the graphs drawn below; None keeps the preset
 layers = None  # these, too, change the preset: see docs/parameters.md
 heads = None
 width = None
+attn_only = None
+norm = None
 nodes = None
 edges = None
 family = None
@@ -51,8 +53,8 @@ parameters.check(globals(), "scc")
 import helpers
 from helpers import drawing
 from helpers.analysis import evaluation
-from helpers.running.findings import described, finding
-from helpers.running.load_or_train import describe, load_or_train
+from helpers.running.findings import describe, described, finding
+from helpers.running.train import default_path
 
 # %% [markdown] tags=["report"]
 # In a **strongly connected** graph, the family `scc`, every node can reach every other. Any step
@@ -69,11 +71,36 @@ drawing.graph_row(examples, [f"path length {len(problem.path) - 1}" for problem 
 # As with trees, training begins with two layers and small graphs, and grows. Where routes tie, the
 # target is spread over all the right steps, so the loss cannot reach zero.
 #
-# By default the next cell loads a trained model. Set `preset` in the parameters above, and it calls
-# `helpers.train` instead. If the run is interrupted, run the cell again to resume it.
+# By default the next cell loads a trained model. Set `preset` in the parameters above to train
+# one. If the run is interrupted, run the cell again to resume it.
 
 # %%
-planner = load_or_train("scc", globals())
+if preset == "shipped":
+    planner = helpers.load(checkpoint or "scc")
+else:
+    planner = helpers.train(
+        "scc",
+        preset,
+        checkpoint=checkpoint or default_path("scc", preset, seed, out),
+        seed=seed,
+        layers=layers,
+        heads=heads,
+        width=width,
+        attn_only=attn_only,
+        norm=norm,
+        nodes=nodes,
+        edges=edges,
+        family=family,
+        order=order,
+        steps=steps,
+        learning_rate=learning_rate,
+        grow=grow,
+        sinusoids=sinusoids,
+        init=init,
+        snapshot_every=snapshot_every,
+        overwrite=overwrite,
+        device=device,
+    )
 print(describe(planner))
 
 # %% [markdown]

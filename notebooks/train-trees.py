@@ -25,6 +25,8 @@ seed = None  # of training, and of the graphs drawn below; None keeps the preset
 layers = None  # these, too, change the preset: see docs/parameters.md
 heads = None
 width = None
+attn_only = None
+norm = None
 nodes = None
 edges = None
 family = None
@@ -51,9 +53,9 @@ import helpers
 from helpers import drawing, files
 from helpers.analysis import evaluation
 from helpers.drawing.canvas import BLUE, GREY
-from helpers.running.findings import described, finding
-from helpers.running.load_or_train import describe, load_or_train
-from helpers.tasks.prompts import parse
+from helpers.inputs.prompts import parse
+from helpers.running.findings import describe, described, finding
+from helpers.running.train import default_path
 
 # %% [markdown] tags=["report"]
 # ## The task
@@ -98,11 +100,36 @@ drawing.graph_row(one_of_each, FAMILIES, size=(12, 3.2))
 # so nothing can be memorised. Training uses **growth**: it begins with two layers and small graphs,
 # and then adds layers and nodes.
 #
-# By default the next cell loads a trained model. Set `preset` in the parameters above, and it calls
-# `helpers.train` instead. If the run is interrupted, run the cell again to resume it.
+# By default the next cell loads a trained model. Set `preset` in the parameters above to train
+# one. If the run is interrupted, run the cell again to resume it.
 
 # %%
-planner = load_or_train("trees", globals())
+if preset == "shipped":
+    planner = helpers.load(checkpoint or "trees")
+else:
+    planner = helpers.train(
+        "trees",
+        preset,
+        checkpoint=checkpoint or default_path("trees", preset, seed, out),
+        seed=seed,
+        layers=layers,
+        heads=heads,
+        width=width,
+        attn_only=attn_only,
+        norm=norm,
+        nodes=nodes,
+        edges=edges,
+        family=family,
+        order=order,
+        steps=steps,
+        learning_rate=learning_rate,
+        grow=grow,
+        sinusoids=sinusoids,
+        init=init,
+        snapshot_every=snapshot_every,
+        overwrite=overwrite,
+        device=device,
+    )
 print(describe(planner))
 
 # %% [markdown]

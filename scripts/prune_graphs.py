@@ -20,16 +20,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from helpers import files
-from helpers.models import checkpoints
-from helpers.models.looped import Looped
-from helpers.models.tied import HEAD_PLAIN, TiedBlock
-from helpers.tasks.catalogue import GRAPHS
-from helpers.tasks.queries import FARTHEST
-from helpers.training.batches import step_batch
-from helpers.training.learners import LoopedModel
+from helpers.inputs.recipes import make_recipe
+from helpers.storage import checkpoints, sealed
+from helpers.studies.depth.queries import FARTHEST
+from helpers.studies.looped.model import Looped
+from helpers.studies.looped.recipe import LoopedModel, LoopedRecipe, LoopedRows
+from helpers.studies.looped.stored import read_looped, save_looped
+from helpers.studies.looped.task import GRAPHS
+from helpers.studies.looped.tied import HEAD_PLAIN, TiedBlock
 from helpers.training.optimisers import make_optimisers
-from helpers.training.packing import Packed
-from helpers.training.recipes import make_recipe
+from helpers.training.rows import Packed
 
 FADING, STEPS, RATE, LOOPS = 200, 2200, 4e-3, 12
 CUTS = {2: 0, 1: 350}  # the step from which it fades to so many heads; one cut would be too abrupt
@@ -41,8 +41,9 @@ SPARE = (-1, 0, 0, 1, 1, 2, 4, 6)  # loops beyond what doubling needs in the bes
 
 def learner_of(net: Looped) -> LoopedModel:
     recipe = make_recipe("graphs", heads=net.design.heads, width=net.design.plain, grow=False)
-    recipe = replace(recipe, families=ARMS, orders=ORDERS)
-    learner = LoopedModel(recipe, None, torch.device("cpu"), bf16=False)
+    assert isinstance(recipe, LoopedRecipe)
+    recipe = replace(recipe, mix=replace(recipe.mix, families=ARMS, orders=ORDERS))
+    learner = LoopedModel(recipe, None, torch.device("cpu"))
     learner.net.load_state_dict(net.state_dict())
     return learner
 
@@ -53,8 +54,11 @@ def batch(learner: LoopedModel, step: int) -> list[Packed]:
     length = round(SHORTEST * (FARTHEST / SHORTEST) ** grown)
     if (rng := Random(step)).random() < 0.5:  # on short arms, one wasted loop is enough to fail
         length = round(length ** rng.uniform(0.5, 1))
-    groups = step_batch(learner.recipe, learner.encoder, step, {"arms": length})
-    return [group._replace(loops=length.bit_length() + rng.choice(SPARE)) for group in groups]
+    groups = learner.recipe.batch(learner.encoder, step, {"arms": length})
+    return [
+        LoopedRows(**vars(group) | {"loops": length.bit_length() + rng.choice(SPARE)})
+        for group in groups
+    ]
 
 
 def train(learner: LoopedModel, steps: range, after: Callable[[int], None] | None = None) -> None:
@@ -147,8 +151,8 @@ def pruned(net: Looped) -> Looped:
 def main(target: str, model: str = str(files.BEFORE_PRUNING)) -> None:
     files.protect_shipped(path := files.expand(target))
     source = checkpoints.read_stored(files.checkpoint_path(model))
-    notes = {"step": STEPS, "init_digest": checkpoints.digest(source.weights)}
-    checkpoints.save_looped(path, pruned(source.looped()), GRAPHS.nodes, GRAPHS.edges, notes)
+    notes = {"step": STEPS, "init_digest": sealed.digest(source.weights)}
+    save_looped(path, pruned(read_looped(source)), GRAPHS.nodes, GRAPHS.edges, notes)
 
 
 if __name__ == "__main__":

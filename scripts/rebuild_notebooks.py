@@ -16,7 +16,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from helpers import files
-from helpers.arguments import choose
+from helpers.inputs.arguments import choose
 from helpers.running import notebooks, reproduction
 
 # Files that the checkout keeps a copy of: the notebook that writes each, where, and the copy.

@@ -12,9 +12,9 @@ import pandas as pd
 
 import helpers
 from helpers import files
-from helpers.analysis.lookahead import reach_by_loops
-from helpers.models.looped_planner import LoopedPlanner
-from helpers.tasks import prosqa
+from helpers.studies.language import prosqa
+from helpers.studies.looped.planner import LoopedPlanner
+from helpers.studies.looped.reach import reach_by_loops
 from helpers.tasks.forks import star
 
 N = 200  # graphs a cell

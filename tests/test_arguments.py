@@ -9,7 +9,7 @@ import helpers
 from helpers import stats
 from helpers.analysis import pairs, patching
 from helpers.analysis.interventions import Edit, Site, activations, intervene
-from helpers.arguments import Flag, Size, checked
+from helpers.inputs.arguments import Flag, Size, checked
 
 Q, OTHER = "0>1,1>2,2>3,0>4,4>5,5>6|3:0", "0>1,1>2,2>3,0>4,4>5,5>6|6:0"
 

@@ -19,8 +19,8 @@ from playwright.sync_api import expect, sync_playwright
 import helpers
 from helpers import files
 from helpers.analysis.interventions import activations
-from helpers.drawing.picture import SCRIPT, STYLE, scene, standalone
-from helpers.drawing.views import PATH, View
+from helpers.explorer.picture import SCRIPT, STYLE, scene, standalone
+from helpers.explorer.views import PATH, View
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=60_000)

@@ -6,7 +6,7 @@ import pytest
 
 import helpers
 from helpers import files
-from helpers.analysis import chain_circuits
+from helpers.studies.circuits import chain_circuits
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 
 import helpers
 from helpers import files
-from helpers.models import checkpoints
+from helpers.storage import checkpoints, sealed
 
 
 def test_damaged_foreign_and_newer_files_are_refused(tmp_path, trees):
@@ -30,7 +30,7 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path, trees):
 
 
 def test_the_shipped_weights_are_the_released_ones_and_have_a_digest(trees, scc):
-    found = [checkpoints.digest(planner.weights())[:16] for planner in (trees, scc)]
+    found = [sealed.digest(planner.weights())[:16] for planner in (trees, scc)]
     assert found == ["5bcbac8468471b46", "142fa8da9e40bf9f"]
     shipped = map(files.checkpoint_path, files.SHIPPED)
     assert all("digest" in checkpoints.read_stored(path).info for path in shipped)
@@ -74,7 +74,7 @@ def test_a_file_that_cannot_be_opened_gives_the_true_cause(tmp_path):
 
 
 def rewritten(planner, path, digest=False, weights=(), **config):
-    tensors, metadata = checkpoints.read_safetensors(planner.path)
+    tensors, metadata = sealed.read_safetensors(planner.path)
     if not digest:
         del metadata["digest"]
     metadata["config"] = json.dumps(json.loads(metadata["config"]) | config)
@@ -106,7 +106,7 @@ def test_faulty_contents_are_refused_before_anything_is_built(trees, tmp_path, c
 
 
 def test_a_file_from_before_the_seal_keeps_a_users_own_key(trees, tmp_path):
-    tensors, metadata = checkpoints.read_safetensors(trees.path)
-    metadata.pop(checkpoints.SEAL, None)
+    tensors, metadata = sealed.read_safetensors(trees.path)
+    metadata.pop(sealed.SEAL, None)
     safetensors.torch.save_file(tensors, tmp_path / "m", metadata | {"note": '"x"'})
     assert helpers.load(tmp_path / "m").info == trees.info | {"note": "x"}

@@ -10,11 +10,12 @@ import torch
 from test_formats import wordy  # noqa: F401  (a fixture)
 
 import helpers
-from helpers.analysis import circuits, patching
-from helpers.analysis.gates import Gated
+from helpers.analysis import patching
 from helpers.analysis.pairs import NoGap, change_edge, change_goal, line_up, population
-from helpers.analysis.roles import find_shifts, role_ids, roles_to
-from helpers.models.handbuilt import VARIANTS
+from helpers.studies.circuits import finder as circuits
+from helpers.studies.circuits.gates import Gated
+from helpers.studies.circuits.roles import find_shifts, role_ids, roles_to
+from helpers.studies.handbuilt.variants import VARIANTS
 
 
 def named(messages):

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from helpers import files
-from helpers.analysis import chain_circuits
 from helpers.running import findings
+from helpers.studies.circuits import chain_circuits
 
 SWEEP = files.ROOT / "data" / "recurrence.csv"
 

@@ -22,7 +22,7 @@ from helpers import drawing, files
 from helpers.analysis.interventions import activations
 from helpers.drawing.canvas import COLOURS, SIGNED
 from helpers.drawing.layout import CORNER, lay_out
-from helpers.drawing.views import View
+from helpers.explorer.views import View
 
 LABELS = ["Rio de Janeiro", "a very long station name", "a very long station north", "東京", "$x$"]
 T = np.linspace(0, 1, 40)[:, None]

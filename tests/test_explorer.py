@@ -13,11 +13,11 @@ import torch
 
 import helpers
 from helpers import Format, files
-from helpers.analysis.one_problem import moves
 from helpers.analysis.pairs import line_up
-from helpers.drawing import explorer as explorer_module
-from helpers.drawing.picture import scene, standalone
-from helpers.drawing.views import View
+from helpers.explorer import widget as explorer_module
+from helpers.explorer.one_problem import moves
+from helpers.explorer.picture import scene, standalone
+from helpers.explorer.views import View
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
 
@@ -225,6 +225,7 @@ def test_any_format_is_explored(format, path, monkeypatch):
 
 def test_a_model_with_grouped_queries_is_explored(tmp_path):
     planner = helpers.load(tiny_models.make_model(tmp_path, "llama"), task="language")
+    planner.weights()["ln_final.weight"].add_(500)  # so that there is an effect to compare
     explorer = helpers.explore(planner, tiny_models.PROBLEM)
     before = explorer.view.walk
     with torch.no_grad():

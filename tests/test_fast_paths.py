@@ -9,10 +9,10 @@ import helpers
 from helpers.analysis import pairs, patching
 from helpers.analysis.interventions import activations, intervene, switch_off
 from helpers.analysis.sites import HEAD_SITES, SITES, Edit, Site
-from helpers.models import fast
+from helpers.interop.reference import Reference
 from helpers.models.planner import Planner
-from helpers.models.reference import Reference
 from helpers.models.transformer import Config, Transformer
+from helpers.speed import fast
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-3}
 
@@ -60,7 +60,9 @@ def random_edit(rng, planner, batch, donor, only_query):
         )
     site = Site(name, layer, where, rng.choice([None, 0, 1]) if name in HEAD_SITES else None)
     whole = torch.rand(site.shape(planner, batch), generator=generator)
-    value = rng.choice([donor, donor, "mean", "zero", "resample", whole, whole[0, 0].flatten()[:1]])
+    # At `resid_mid` an edit is exact only to rounding, which a norm magnifies in a flat vector.
+    flat = whole if name == "resid_mid" else whole[0, 0].flatten()[:1]
+    value = rng.choice([donor, donor, "mean", "zero", "resample", whole, flat])
     into = None
     if name in ("z", "attn_out", "mlp_out", "resid_pre") and layer < 2 and rng.random() < 0.5:
         into = Site(rng.choice(["q", "k", "v", "mlp_out", "resid_post"]), 2)
@@ -96,7 +98,9 @@ def test_patching_maps(both, site):
         torch.testing.assert_close(swept[:, layer, -1], expected, **CLOSE)
     agree(both, lambda planner: patching.sweep(planner, found, [found.clean.path], site))
     if site in HEAD_SITES:
-        agree(both, lambda planner: helpers.patch_heads(planner, found, site=site).effect)
+        agree(
+            both, lambda planner: helpers.patch_heads(planner, found, site=site, min_gap=0).effect
+        )
 
 
 def test_generation(both):

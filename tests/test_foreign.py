@@ -28,15 +28,22 @@ from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
 
 import helpers
-from helpers.analysis import circuits, pairs
-from helpers.analysis.gates import Gated
+from helpers.analysis import pairs
 from helpers.analysis.interventions import Edit, Site, activations, intervene
 from helpers.analysis.sites import SITES
+from helpers.studies.circuits import finder as circuits
+from helpers.studies.circuits.gates import Gated
 
 SHORT = helpers.Problem([("cat", "dog")], "cat", "dog")
 WORKING = ["gpt2", "gpt_neox", "llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"]
 OTHERS = ["opt", "gpt_neo", "falcon", "olmo2", "gpt_oss", "bloom", "mpt", "gemma3"]
-REFUSED = {"opt": ["pattern"], "gpt_neo": ["pattern"]}  # by model, the sites that cannot be edited
+REFUSED = {  # by model, the sites that cannot be edited
+    "opt": ["neurons", "pattern"],
+    "gpt_neo": ["pattern"],
+    "gpt_neox": ["resid_mid"],
+    "falcon": ["resid_mid"],
+    "gpt_oss": ["neurons"],
+}
 ONE_EDGE = pd.DataFrame([{"layer": 0, "head": 0, "query": "fork", "key": "goal"}])
 
 
@@ -256,7 +263,7 @@ def test_each_site_is_patched_faithfully_or_refused(loaded, kind):
         try:
             assert_same(intervene(planner, batch, Edit(Site(name, 1), batch)), logits)
         except ValueError as error:
-            assert f"hook_{name} cannot be" in str(error)
+            assert f"{Site(name, 1).hook} cannot be" in str(error)
             refused.append(name)
         else:
             ablated = intervene(planner, batch, Edit(Site(name, 1), "zero"))
@@ -318,8 +325,8 @@ def test_grouped_queries_are_patched_by_key_value_head(loaded, folder, name):
     high, low = difference(pair.clean, seen.append), difference(pair.corrupted, seen.append)
     second_head = torch.cat([seen[1][..., :8], seen[0][..., 8:]], -1)
     expected = (difference(pair.corrupted, lambda _: second_head) - low) / (high - low)
-    by_head = helpers.patch_heads(planner, pair, site=name).effect
-    by_token = helpers.patch(planner, PROBLEM, OTHER, site=name, head=1).effect
+    by_head = helpers.patch_heads(planner, pair, site=name, min_gap=0).effect
+    by_token = helpers.patch(planner, PROBLEM, OTHER, site=name, head=1, min_gap=0).effect
     assert by_head.shape == (2, 2)
     assert float(by_head[0, 1]) == pytest.approx(expected, abs=1e-3)
     assert float(by_token[0, pair.clean.goal]) == pytest.approx(expected, abs=1e-3)
@@ -390,7 +397,7 @@ def test_a_users_bridge_is_checked_like_any_other(own):
     with pytest.raises(ValueError, match="padded batch"):
         helpers.load(users_bridge(attention_dir="bidirectional"), vocab=own.vocab)
     own.model = users_bridge(attn_only=True)
-    with pytest.raises(ValueError, match="hook_mlp_out cannot be used"):
+    with pytest.raises(ValueError, match="attention-only"):
         helpers.patch(own, "0>1,0>2|1:0", "0>1,0>2|2:0", site="mlp_out")
 
 

@@ -77,7 +77,9 @@ def test_every_measurement_gives_the_usual_formats_result(wordy, trees):
 def test_the_fast_path_takes_any_format(wordy):
     quick, slow = wordy.untrained(), wordy.untrained()
     slow.fast = False
-    ours, expected = (helpers.patch(planner, Q, OTHER).effect for planner in (quick, slow))
+    ours, expected = (
+        helpers.patch(planner, Q, OTHER, min_gap=0).effect for planner in (quick, slow)
+    )
     assert quick.is_plain and ours.shape == (6, 6 * 4 + 3)
     torch.testing.assert_close(ours, expected, atol=2e-2, rtol=0)
 
@@ -153,7 +155,7 @@ def test_a_users_model_gets_every_tool_from_its_format(name, tmp_path):
         planner.model.run_with_cache(pair.clean.tokens)[1],
         lambda logits: (pair.recovered(logits[:, -1]) / pair.gap)[0],
     )
-    ours = helpers.patch(planner, SMALL, pair.corrupted.problems[0]).effect
+    ours = helpers.patch(planner, SMALL, pair.corrupted.problems[0], min_gap=0).effect
     torch.testing.assert_close(ours, expected, atol=2e-3, rtol=0)
 
     found = pairs.population(planner, pairs.change_goal, "deep", 16)

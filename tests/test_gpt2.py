@@ -8,7 +8,7 @@ from test_docs import run
 
 import helpers
 from helpers import files
-from helpers.tasks import prosqa
+from helpers.studies.language import prosqa
 
 pytestmark = pytest.mark.language
 

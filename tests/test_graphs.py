@@ -9,6 +9,7 @@ from scipy.stats import chisquare
 
 import helpers
 from helpers.analysis import evaluation
+from helpers.studies.depth.graphs import crowded
 from helpers.tasks import families, forks, sampling
 
 
@@ -136,7 +137,7 @@ def test_a_maze_is_a_two_way_tree_with_any_gaps(nodes, edges):
 
 @pytest.mark.parametrize(("length", "extras"), [(1, 3), (8, 0), (20, 87), (40, 47)])
 def test_many_nodes_lead_to_a_crowded_goal_and_none_from_farther_than_the_start(length, extras):
-    edges, start, goal = forks.crowded(Random(0), length, extras)
+    edges, start, goal = crowded(Random(0), length, extras)
     graph = nx.DiGraph(edges)
     away = nx.shortest_path_length(graph, target=goal)
     assert len(graph) == 1 + 2 * length + extras and len(away) == 1 + length + extras

@@ -10,8 +10,8 @@ import torch
 import helpers
 from helpers import Problem
 from helpers.analysis.interventions import intervene
-from helpers.models import wiring
-from helpers.models.handbuilt import VARIANTS
+from helpers.studies.handbuilt import wiring
+from helpers.studies.handbuilt.variants import VARIANTS
 
 CHAINS = "0>1,1>2,2>3,3>4,0>5,5>6,6>7,7>8"  # two of four edges each
 

@@ -11,10 +11,12 @@ from tiny_models import END, OTHER, PROBLEM, TEXT, decisive, make_model, plain
 
 import helpers
 from helpers import files
-from helpers.analysis import circuits, pairs, tracing
+from helpers.analysis import pairs
 from helpers.analysis.interventions import Edit, Site, intervene
-from helpers.models import checkpoints
-from helpers.models.formats import ENGLISH
+from helpers.inputs.formats import ENGLISH
+from helpers.storage import checkpoints, sealed
+from helpers.studies.circuits import finder as circuits
+from helpers.studies.depth import tracing
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +105,7 @@ def test_labels_of_several_words_and_other_scripts_come_back_whole(tiny):
 
 @torch.no_grad()
 def test_a_patch_is_that_of_a_plain_hook(planner, folder):
-    result, model = helpers.patch(planner, PROBLEM, OTHER), plain(folder)
+    result, model = helpers.patch(planner, PROBLEM, OTHER, min_gap=0), plain(folder)
     block = (getattr(model.base_model, "h", None) or model.base_model.layers)[1]
     clean, corrupted = (planner.encode_prompts(problem) for problem in (PROBLEM, OTHER))
     right, wrong = (clean.step_ids([node]) for node in ("dog", "hen"))
@@ -199,7 +201,7 @@ def test_the_stored_results_are_those_of_the_shipped_adapters():
     tuned, start = map(
         checkpoints.read_stored, (adapters[0], files.checkpoint_path("language-chains"))
     )
-    assert tuned.info["init_digest"] == checkpoints.digest(start.weights)
+    assert tuned.info["init_digest"] == sealed.digest(start.weights)
     assert all(files.sha256(path) in notebook and path.stat().st_size < 10e6 for path in adapters)
     stored = files.read_record(files.ROOT / "data" / "language.json")
     assert stored["sha256"] == files.sha256(files.checkpoint_path("language"))

@@ -4,8 +4,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import helpers
+from helpers.inputs.limits import require_memory
 
 CAPPED = """
 import resource, psutil, pytest, torch, helpers
@@ -62,3 +64,12 @@ def test_requests_without_end_are_refused(tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_torchs_own_cache_counts_as_free_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1e9, 16e9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 10e9)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 2e9)
+    require_memory(8.9e9, "This", "", torch.device("cuda"))
+    with pytest.raises(ValueError, match="9.0 GB is free"):
+        require_memory(9.1e9, "This", "", torch.device("cuda"))

@@ -9,7 +9,7 @@ import torch
 
 import helpers
 from helpers.analysis import pairs
-from helpers.models import checkpoints
+from helpers.storage import sealed
 
 ORDER = [*range(10, 16), *range(10)]
 AUTHORS_VOCAB = [",", ":", "|", *(f">{n}" for n in ORDER), *(str(n) for n in ORDER)]
@@ -123,7 +123,7 @@ def test_faulty_imports_are_refused_by_name(trees, tmp_path):
 
 
 def test_a_checkpoints_own_vocabulary_is_used(trees, tmp_path):
-    weights, metadata = reordered(trees), checkpoints.read_safetensors(trees.path)[1]
+    weights, metadata = reordered(trees), sealed.read_safetensors(trees.path)[1]
     weights["pos_embed.weight"] = weights["pos_embed.weight"][:-1]
     del metadata["digest"]
     metadata["vocab"] = json.dumps(AUTHORS_VOCAB)

@@ -6,8 +6,9 @@ import pytest
 
 import helpers
 from helpers import files
-from helpers.analysis import lookahead
 from helpers.stats import estimate
+from helpers.studies.depth import lookahead
+from helpers.studies.looped.reach import LADDER, reach_by_loops
 from helpers.tasks.problems import distances, parents_of
 from helpers.tasks.sampling import is_held_out
 
@@ -118,11 +119,11 @@ def test_the_stored_lookahead_is_the_shipped_models_and_the_docs_quote_it(graphs
 
 
 def test_reach_by_loops_ends_between_a_pass_and_a_failure():
-    table = lookahead.reach_by_loops(helpers.load("graphs", loops=2), 20)
+    table = reach_by_loops(helpers.load("graphs", loops=2), 20)
     for _, rows in table.groupby("loops"):
         passed = rows["accuracy"] >= 0.9
-        longest = lookahead.LADDER.index(rows["distance"][passed].max())
-        assert rows["distance"][~passed].min() == lookahead.LADDER[longest + 1]
+        longest = LADDER.index(rows["distance"][passed].max())
+        assert rows["distance"][~passed].min() == LADDER[longest + 1]
 
 
 @pytest.mark.parametrize(("name", "length"), [("trees", 7), ("scc", 2), ("graphs", 20)])

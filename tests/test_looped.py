@@ -11,16 +11,16 @@ import torch
 import helpers
 from helpers import files
 from helpers.analysis import pairs
-from helpers.models import checkpoints
-from helpers.models.expansion import expanded, expanded_config
-from helpers.models.looped import Design, Looped, read_rows
-from helpers.models.looped_planner import LoopedPlanner
+from helpers.inputs.recipes import make_recipe
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer
-from helpers.tasks import curriculum
-from helpers.tasks.queries import FARTHEST
-from helpers.training.batches import ARMS, lessons, step_batch
-from helpers.training.recipes import make_recipe
+from helpers.storage import checkpoints
+from helpers.studies.depth import curriculum
+from helpers.studies.depth.queries import FARTHEST
+from helpers.studies.looped.expansion import expanded, expanded_config
+from helpers.studies.looped.model import Design, Looped, read_rows
+from helpers.studies.looped.planner import LoopedPlanner
+from helpers.studies.looped.recipe import ARMS, LoopedRecipe
 
 SMALL = {"loops": 3, "nodes": 12, "edges": 18}
 
@@ -71,8 +71,12 @@ def test_the_shipped_model_is_small_and_expands_to_the_same_logits(graphs):
 def test_packed_rows_give_the_expanded_models_logits():
     recipe = make_recipe("graphs", nodes=12, layers=4, heads=2, width=8)
     net, encoder = shaken(recipe.design), recipe.config.encoder
-    ordinary = expanded(net, expanded_config(net.design, "graphs", recipe.nodes, recipe.edges))
-    for group in step_batch(recipe, encoder, 5000, curriculum.longest(recipe.nodes, recipe.edges)):
+    ordinary = expanded(
+        net, expanded_config(net.design, "graphs", recipe.config.nodes, recipe.config.edges)
+    )
+    for group in recipe.batch(
+        encoder, 5000, curriculum.longest(recipe.config.nodes, recipe.config.edges)
+    ):
         tied = net(read_rows(group.tokens, group.position_ids, group.columns, encoder), 12)
         every = ordinary(group.tokens, group.position_ids, group.visible())
         asked = group.weights.any(-1)
@@ -166,7 +170,7 @@ def test_it_is_saved_tied_until_it_is_changed(small, tmp_path):
     batch = small.encode(small.sample("scc", 2))
     for is_tied in (True, False):
         small.save(tmp_path / "m")
-        assert checkpoints.read_stored(tmp_path / "m").is_looped == is_tied
+        assert checkpoints.read_stored(tmp_path / "m").kind == ("looped" if is_tied else None)
         for again in (helpers.load(tmp_path / "m"), pickle.loads(pickle.dumps(small))):
             torch.testing.assert_close(again.run(batch), small.run(batch))
         small.weights()["blocks.2.mlp.out.weight"].zero_()
@@ -216,14 +220,17 @@ def test_a_graph_past_the_limit_is_refused(graphs):
         ({}, 32, True, True),
         ({"family": "dag"}, 32, True, False),
         ({"init": "scc"}, 128, False, True),
-        ({"init": "moved/away"}, 128, False, True),
         ({"init": "graphs"}, 32, True, False),
         ({"format": helpers.Format(step=" {node}")}, 192, False, True),
     ],
 )
 def test_the_defaults_follow_the_start_and_the_family(settings, width, looped, grow):
     recipe = make_recipe("graphs", **settings)
-    assert (recipe.width, recipe.looped, recipe.grow) == (width, looped, grow)
+    assert (recipe.config.width, isinstance(recipe, LoopedRecipe), recipe.grow) == (
+        width,
+        looped,
+        grow,
+    )
 
 
 @pytest.mark.parametrize(
@@ -232,7 +239,7 @@ def test_the_defaults_follow_the_start_and_the_family(settings, width, looped, g
         ("graphs", {"sinusoids": False}, "Leave out sinusoids"),
         ("graphs", {"layers": 1}, "from 2 to 34"),
         ("graphs", {"init": "graphs", "heads": 2}, "init has 6 heads"),
-        ("scc", {"init": "graphs"}, "init is a looped model"),
+        ("scc", {"init": "graphs"}, "for the task 'graphs'"),
     ],
 )
 def test_a_setting_that_the_looped_model_cannot_follow_is_refused(task, settings, message):
@@ -259,7 +266,7 @@ def test_the_other_lessons_join_the_arms_gradually():
     recipe, rng = make_recipe("graphs", "full"), Random(0)
 
     def share_of_arms(step):
-        names = [name for _ in range(50) for name in lessons(rng, recipe, step)]
+        names = [name for _ in range(50) for name in recipe.kinds(rng, step)]
         return sum(name in ARMS for name in names) / len(names)
 
     second = recipe.stages[0].steps
@@ -269,9 +276,12 @@ def test_the_other_lessons_join_the_arms_gradually():
 
 def test_training_never_asks_for_a_goal_past_forty_edges_or_more_loops_than_the_default():
     recipe, farthest = make_recipe("graphs", "full"), 0
-    encoder, reach = recipe.config.encoder, curriculum.longest(recipe.nodes, recipe.edges)
+    encoder, reach = (
+        recipe.config.encoder,
+        curriculum.longest(recipe.config.nodes, recipe.config.edges),
+    )
     steps = *range(recipe.main_steps - 5, recipe.main_steps + 5), recipe.steps - 1
-    for group in (g for step in steps for g in step_batch(recipe, encoder, step, reach)):
+    for group in (g for step in steps for g in recipe.batch(encoder, step, reach)):
         assert group.loops <= recipe.design.loops
         rows = read_rows(group.tokens, group.position_ids, group.columns, encoder)
         for edges, questions, weights in zip(*rows, group.weights, strict=True):
@@ -283,8 +293,11 @@ def test_training_never_asks_for_a_goal_past_forty_edges_or_more_loops_than_the_
 
 def test_the_last_review_has_large_crowds_and_hubs():
     recipe, rng = make_recipe("graphs", "full"), Random(0)
-    size, reach = (recipe.nodes, recipe.edges), curriculum.longest(recipe.nodes, recipe.edges)
-    taught = {name for _ in range(50) for name in lessons(rng, recipe, recipe.steps - 1)}
+    size, reach = (
+        (recipe.config.nodes, recipe.config.edges),
+        curriculum.longest(recipe.config.nodes, recipe.config.edges),
+    )
+    taught = {name for _ in range(50) for name in recipe.kinds(rng, recipe.steps - 1)}
     assert {"throng", "hubs"} <= taught
 
     def drawn(name):
@@ -302,7 +315,7 @@ def test_a_released_tied_runs_state_opens_and_can_be_trained_on(tmp_path):
     checkpoints.save(tmp_path / "old", net, notes, {"tied.embed_label": torch.ones(5, 4)})
     torch.testing.assert_close(helpers.load(tmp_path / "old").weights(), dict(net.state_dict()))
     recipe = make_recipe("graphs", init=files.checkpoint_path(tmp_path / "old"))
-    assert not recipe.looped and recipe.config == net.config
+    assert not isinstance(recipe, LoopedRecipe) and recipe.config == net.config
 
 
 def test_a_looped_run_is_found_again_once_its_init_is_gone(tmp_path):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from helpers.analysis import pairs
-from helpers.analysis.measurements import edge_attention, edge_steps, probe
+from helpers.analysis.measurements import edge_attention, edge_steps
+from helpers.studies.circuits.probes import probe
 
 
 @pytest.mark.parametrize("answers", [1, 2])

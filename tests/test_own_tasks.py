@@ -9,10 +9,9 @@ import pytest
 
 import helpers
 from helpers.analysis import pairs
+from helpers.inputs.recipes import make_recipe
 from helpers.tasks.sampling import is_held_out
-from helpers.training.batches import step_batch
-from helpers.training.packing import EDGES
-from helpers.training.recipes import make_recipe
+from helpers.training.rows import EDGES
 
 SMALL = {"layers": 2, "width": 16, "steps": 4}
 
@@ -58,7 +57,7 @@ def test_a_population_from_a_generator_or_a_list(trees):
 
 
 def test_training_sees_only_the_generators_graphs(trees):
-    (batch,) = step_batch(make_recipe("trees", family=two_streets), trees.encoder, 0)
+    (batch,) = make_recipe("trees", family=two_streets).batch(trees.encoder, 0)
     for tokens, segments in zip(batch.tokens, batch.segments, strict=True):
         text = "".join(trees.vocab[token] for token in tokens[segments == EDGES][:-1])
         edges = [tuple(map(int, edge.split(">"))) for edge in text.split(",")]
@@ -114,4 +113,4 @@ def test_sizes_reach_a_generator_by_name():
 def test_any_change_to_a_list_changes_its_checksum():
     prompts = ["0>1,0>2|1:0"] * 1000
     one, other = (make_recipe("trees", family=[*prompts, last]) for last in ("0>1|1:0", "0>1|0:0"))
-    assert one.families != other.families
+    assert one.mix.families != other.mix.families

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 
 import helpers
 from helpers import files
+from helpers.inputs.settings import Options, Settings
 from helpers.running import parameters
-from helpers.training.settings import Options, Settings
 
 
 def injected(task=None, **values):

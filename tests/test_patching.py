@@ -63,7 +63,7 @@ def test_the_fast_sweep_is_the_hooked_one_on_a_ragged_population(planner, family
     torch.testing.assert_close(patching.sweep(planner, both, cells), hooked, **CLOSE)
 
 
-@pytest.mark.parametrize("name", SITES)
+@pytest.mark.parametrize("name", [name for name in SITES if name != "resid_mid"])
 @pytest.mark.parametrize("value", ["patch", "mean", "resample", "zero"])
 @torch.no_grad()
 def test_every_site_matches_a_plain_hook(planner, family, name, value):

@@ -1,15 +1,17 @@
 import itertools
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
 
 import helpers
-from helpers import files
+from helpers import files, registry
 from helpers.analysis import evaluation, measurements
 from helpers.analysis.interventions import Site, activations, intervene, switch_off
-from helpers.training.recipes import Recipe, make_recipe
+from helpers.inputs.recipes import make_recipe
+from helpers.storage.runs import differences
 
 
 def greedy(planner, problem):
@@ -102,9 +104,22 @@ def test_shipped_models_meet_the_attention_floors(planner, family):
 
 
 def test_shipped_models_come_from_the_full_preset_with_their_evaluation(planner):
-    assert (
-        Recipe(**planner.info["recipe"]).stored()
-        == make_recipe(planner.config.task, "full").stored()
+    assert differences(planner.info, make_recipe(planner.config.task, "full")) == []
+
+
+def test_the_papers_tools_run_without_importing_a_study():
+    code = (
+        "import sys, helpers\n"
+        "from helpers.inputs.recipes import make_recipe\n"
+        "trees = helpers.load('trees')\n"
+        "helpers.patch(trees, '0>1,0>2|1:0', '0>1,0>2|2:0')\n"
+        "trees.solve(trees.sample('deep', 1))\n"
+        "make_recipe('trees').batch(trees.encoder, 0)\n"
+        "print([name for name in sys.modules if name.startswith('helpers.studies')])\n"
     )
-    record = files.read_record(planner.path.with_suffix(".evaluation.json"))
-    assert (record["checkpoint_sha256"], record["n"]) == (files.sha256(planner.path), 10_000)
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("public, home", registry.PUBLIC_MODULES.items())
+def test_a_documented_path_names_its_module(public, home):
+    assert import_module(f"helpers.{public}") is import_module(f"helpers.{home}")

@@ -15,9 +15,9 @@ import pytest
 from IPython.lib.pretty import pretty
 
 import helpers
+from helpers.inputs.prompts import parse, write
+from helpers.inputs.tables import read_csv
 from helpers.tasks.problems import Answer
-from helpers.tasks.prompts import parse, write
-from helpers.tasks.tables import read_csv
 
 TOWN = [("home", "park"), ("home", "the shop"), ("park", "lake")]
 

@@ -15,10 +15,11 @@ from scipy.stats import mannwhitneyu
 
 import helpers
 from helpers import files
-from helpers.analysis import knowledge
-from helpers.drawing.views import PATH, View
-from helpers.models import checkpoints
-from helpers.models.looped import Design, Looped, read_rows
+from helpers.explorer.views import PATH, View
+from helpers.storage import checkpoints, sealed
+from helpers.studies.looped import knowledge
+from helpers.studies.looped.model import Design, Looped, read_rows
+from helpers.studies.looped.stored import read_looped
 from scripts import prune_graphs
 
 LOOPS, LENGTH = 5, 10
@@ -79,7 +80,7 @@ def test_the_querys_set_doubles_in_a_forward_list_and_not_in_a_backward_one(prog
 
 def test_the_channels_read_from_the_expanded_model_are_the_tied_models(pruned):
     batch, seen = pruned.encode_prompts(arms(pruned, LENGTH, 1, "test")), []
-    tied = checkpoints.read_stored(pruned.path).looped()
+    tied = read_looped(checkpoints.read_stored(pruned.path))
     tied.loop.register_forward_hook(lambda _, __, x: seen.append(x.normalised().labels[:, 0]))
     read = read_rows(batch.tokens, batch.position_ids, batch.index[None, -1:], batch.encoder)
     tied(read, pruned.config.nodes, LOOPS)
@@ -163,7 +164,7 @@ def test_a_view_of_a_token_names_its_reach_and_needs_a_looped_model(pruned, tree
 
 def test_the_pruned_model_comes_from_the_weights_that_are_kept_for_it(pruned):
     source = checkpoints.read_stored(files.BEFORE_PRUNING)
-    assert pruned.info["init_digest"] == checkpoints.digest(source.weights)
+    assert pruned.info["init_digest"] == sealed.digest(source.weights)
 
 
 @torch.no_grad()

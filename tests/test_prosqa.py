@@ -5,8 +5,8 @@ import json
 import networkx as nx
 import pytest
 
-from helpers.tasks import prosqa
-from helpers.tasks.prosqa import Question
+from helpers.studies.language import prosqa
+from helpers.studies.language.prosqa import Question
 
 TEXT = "Tom is a cat. Tom is a pet. Max is a hen. Every cat is a pet. Is Tom a hen or pet?"
 

@@ -14,15 +14,16 @@ from tiny_models import make_model
 
 import helpers
 from helpers import files
-from helpers.models import replies
-from helpers.tasks import prosqa, words
-from helpers.training import batches, frozen, loop, lora, monitor, questions
-from helpers.training.batches import step_batch
-from helpers.training.packing import stack
-from helpers.training.recipes import Recipe, make_recipe
+from helpers.inputs.recipes import make_recipe
+from helpers.speed.packing import stack
+from helpers.studies.language import frozen, lora, prosqa, questions, replies, words
+from helpers.training.recipe import Recipe
 
 sys.path.append(str(files.ROOT / "notebooks"))
 from question_tests import crossing
+
+from helpers.studies.depth.recipe import CurriculumRecipe
+from helpers.studies.language.recipe import LanguageRecipe
 
 TEXT = replies.EXAMPLE
 CPU = torch.device("cpu")
@@ -31,7 +32,7 @@ CPU = torch.device("cpu")
 @pytest.fixture(scope="module", autouse=True)
 def few_watched():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(monitor, "QUESTIONS", 1)
+        patch.setattr("helpers.studies.language.recipe.WATCHED_QUESTIONS", 1)
         yield
 
 
@@ -51,8 +52,8 @@ def tuned(chains):
 def as_on_a_gpu(recipe, bf16):
     """A learner without the quick products."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lora.LanguageModel, "_quicken", lambda self: None)
-        return loop.make_learner(recipe, CPU, bf16)
+        patch.setattr(lora.QuestionModel, "_quicken", lambda self: None)
+        return recipe.learner(None, CPU, bf16)
 
 
 @pytest.fixture
@@ -61,9 +62,9 @@ def exact(chains):
 
 
 def one_list(encoder, seed=0, nodes=16):
-    question = questions.draw(Random(seed), nodes, "prosqa")
+    question = questions.draw(Random(seed), nodes, "prosqa", prosqa.anywhere)
     line = questions.line(Random(seed), encoder, question, 0.3, 1)
-    return stack(encoder, [line], len(line.edge_list), line.length)._replace(any_tie=True)
+    return questions.AnyRightStep(**vars(stack(encoder, [line], len(line.edge_list), line.length)))
 
 
 def slots(group):
@@ -114,7 +115,7 @@ def test_queries_that_share_an_opening_get_the_logits_and_loss_of_separate_texts
 @pytest.mark.parametrize(("on_cpu", "bf16"), [(True, False), (True, True), (False, True)])
 def test_the_quick_products_give_nearly_the_exact_loss_and_gradient(exact, on_cpu, bf16):
     recipe, group = exact.recipe, one_list(exact.encoder)
-    quick = loop.make_learner(recipe, CPU, bf16) if on_cpu else as_on_a_gpu(recipe, bf16)
+    quick = recipe.learner(None, CPU, bf16) if on_cpu else as_on_a_gpu(recipe, bf16)
     losses = [float(learner.backprop([group])) for learner in (exact, quick)]
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
     for ours, theirs in zip(quick.weights, exact.weights, strict=True):
@@ -131,7 +132,7 @@ def test_lists_grow_to_full_size_and_chains_stay_in_the_mix(tuned):
     recipe = make_recipe("language", "prosqa")
 
     def texts(first):
-        groups = (g for s in range(first, first + 8) for g in step_batch(recipe, tuned.encoder, s))
+        groups = (g for s in range(first, first + 8) for g in recipe.batch(tuned.encoder, s))
         return [tuned.encoder.decode(row) for group in groups for row in group.tokens]
 
     def most_nouns(texts):
@@ -187,11 +188,11 @@ def test_a_run_resumes_exactly(chains, tuned, tmp_path, monkeypatch):
     def interrupted(recipe, encoder, step, reach):
         if step == 2:
             raise KeyboardInterrupt
-        return step_batch(recipe, encoder, step, reach)
+        return CurriculumRecipe.batch(recipe, encoder, step, reach)
 
     settings = {"init": str(chains.path), "checkpoint": tmp_path, "steps": 3}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(batches, "step_batch", interrupted)
+        patch.setattr(LanguageRecipe, "batch", interrupted)
         patch.setattr(Recipe, "log_interval", lambda self, step: 2)
         helpers.train("language", "prosqa", **settings)
     assert list(tmp_path.glob("*.state.*"))

@@ -13,7 +13,7 @@ from stubs import Checkout
 
 from helpers import files
 from helpers.running import notebooks, reproduction
-from scripts import link_to_colab, pin_versions, rebuild_notebooks
+from scripts import check_core, link_to_colab, pin_versions, rebuild_notebooks
 
 
 @pytest.fixture
@@ -113,3 +113,19 @@ def test_make_pins_leaves_the_pins_alone_when_they_are_what_is_installed():
     assert sorted(pin.name for pin in here) == sorted({pin.name for pin in every})
     frozen = "\n".join(f"{pin.name}{pin.specifier}" for pin in here)
     assert pin_versions.repinned(pins, frozen) == pins
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("if isinstance(planner, Other):", "kind of model"),
+        ('if task == "language":', "kind of model"),
+        ("if recipe.looped:", "kind of model"),
+        ("\n" * check_core.BUDGET + "x = 1", "over its budget"),
+    ],
+)
+def test_the_check_of_the_core_can_fail(tmp_path, line, message):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "new.py").write_text(line)
+    (fault,) = check_core.faults(tmp_path)
+    assert message in fault

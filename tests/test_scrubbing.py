@@ -11,7 +11,7 @@ from causal_scrubbing.scrub import COIN, OWN, TOLERANCE, Scrubbing, scrub
 from causal_scrubbing.trees import at_full_reach, draw_donors, lookalike, other_goal
 
 import helpers
-from helpers.models.handbuilt import VARIANTS, handbuilt
+from helpers.studies.handbuilt.variants import VARIANTS, handbuilt
 from helpers.tasks import sampling
 
 WRONG = ("late", "gap", "short", "early pick", "exchanged", "answer only", "picks either child")

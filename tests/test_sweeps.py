@@ -11,8 +11,8 @@ import pytest
 from stubs import Checkout, all_end, command, finish, hanging_kernel
 
 from helpers import drawing, files
-from helpers.models import checkpoints
 from helpers.running import grids, slurm, sweep, sweep_run, sweep_table
+from helpers.storage import checkpoints
 
 RELEASED_STATE = Path(__file__).with_name("version-1.state.safetensors")  # 8 of TINY's 12 steps
 TINY = "preset: smoke\nlayers: 2\nwidth: 8\nevaluation_size: 1\n"

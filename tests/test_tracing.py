@@ -8,9 +8,8 @@ import torch
 
 import helpers
 from helpers.analysis.pairs import line_up
-from helpers.analysis.tracing import QUERY, Trace, trace_search, two_arms
-from helpers.models import handbuilt_controls
-from helpers.tasks.changes import cross
+from helpers.studies.depth.tracing import QUERY, Trace, cross, trace_search, two_arms
+from helpers.studies.handbuilt import controls as handbuilt_controls
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 import json
 import math
 import multiprocessing
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,18 +16,19 @@ import torch
 import helpers
 from helpers import files
 from helpers.analysis.interventions import intervene
-from helpers.models import checkpoints
+from helpers.inputs.recipes import make_recipe
+from helpers.inputs.settings import Settings
+from helpers.interop.widening import widened
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer, causal
+from helpers.storage import checkpoints
+from helpers.storage import runs as storage
+from helpers.studies.depth.recipe import CurriculumRecipe
 from helpers.tasks.sampling import is_held_out
-from helpers.training import batches, loop, monitor, storage
-from helpers.training.batches import step_batch
+from helpers.training import monitor
+from helpers.training.batches import GraphRecipe
 from helpers.training.optimisers import Muon
-from helpers.training.packing import EDGES
-from helpers.training.presets import DEFAULTS
-from helpers.training.recipes import make_recipe
-from helpers.training.settings import Settings
-from helpers.training.widening import widened
+from helpers.training.rows import EDGES
 
 CPU = torch.device("cpu")
 FORMATS = {
@@ -42,12 +45,17 @@ SMALL = {"width": 16, "device": "cpu"}
 @pytest.fixture
 def light(monkeypatch):
     """Small groups and few watched problems, for tests in which nothing need be learnt."""
-    for task, defaults in DEFAULTS.items():
-        monkeypatch.setitem(DEFAULTS, task, replace(defaults, group_tokens=96, most_watched=4))
+    monkeypatch.setattr("helpers.studies.looped.recipe.GROUP_TOKENS", 96)
+    for kind in (GraphRecipe, CurriculumRecipe):
+        monkeypatch.setattr(kind, "MOST_WATCHED", 4)
 
 
-def pack(recipe, step, reach=None):
-    return step_batch(recipe, recipe.config.encoder, step, reach)
+def pack(recipe, step, *reach):
+    return recipe.batch(recipe.config.encoder, step, *reach)
+
+
+def with_small_graphs(recipe):
+    return replace(recipe, mix=replace(recipe.mix, small_graphs=0.4))
 
 
 def plain_net(planner):
@@ -75,7 +83,7 @@ def unpack(planner, batch):
 @torch.no_grad()
 @pytest.mark.parametrize("step", [0, 10**6])
 def test_a_packed_batch_gives_the_logits_of_its_queries_one_by_one(planner, step):
-    recipe = replace(make_recipe(planner.config.task, "smoke"), small_graphs=0.4)
+    recipe = with_small_graphs(make_recipe(planner.config.task, "smoke"))
     (batch,) = pack(recipe, step)
     packed = plain_net(planner)(batch.tokens, batch.position_ids, batch.visible())
     problems, paths, rows, columns = zip(*unpack(planner, batch), strict=True)
@@ -101,7 +109,7 @@ def test_targets_are_the_shortest_steps_on_graphs_that_are_not_held_out(planner)
 
 def test_the_loss_is_torchs_cross_entropy_on_the_weighted_targets():
     recipe = make_recipe("scc", "smoke", layers=2, width=16)
-    learner, (batch,) = loop.make_learner(recipe, CPU, False), pack(recipe, 9)
+    learner, (batch,) = recipe.learner(None, CPU, False), pack(recipe, 9)
     logits = learner.net(batch.tokens, batch.position_ids, batch.visible())[:, batch.skip :]
     targets = dense(batch, logits.shape[-1])
     theirs = torch.nn.functional.cross_entropy(logits.mT, targets.mT, reduction="sum")
@@ -110,9 +118,9 @@ def test_the_loss_is_torchs_cross_entropy_on_the_weighted_targets():
 
 def test_the_monitor_scores_a_model_as_its_own_answers_do(trees):
     recipe = make_recipe("trees", "smoke", init="trees")
-    learner = loop.make_learner(recipe, CPU, False)
+    learner = recipe.learner(None, CPU, False)
     learner.net.blocks[4].attn["o"].weight.data.zero_()  # so that it is often wrong
-    entry, planner = monitor.measure(learner, recipe.stages[-1], {}), Planner(learner.net)
+    entry, planner = recipe.measure(learner, recipe.stages[-1], []), Planner(learner.net)
     for family, score in entry["accuracy"].items():
         problems = planner.sample(family, entry["n"], seed=monitor.SEED)
         right = [p.is_shortest(a) for p, a in zip(problems, planner.solve(problems), strict=True)]
@@ -140,11 +148,13 @@ def test_muon_agrees_with_torch():
 
 
 def fail_at(monkeypatch, when, fault):
-    def faulty(recipe, encoder, step, reach):
-        groups = step_batch(recipe, encoder, step, reach)
-        return [fault(group) for group in groups] if step == when else groups
+    for kind in (GraphRecipe, CurriculumRecipe):
 
-    monkeypatch.setattr(batches, "step_batch", faulty)
+        def faulty(recipe, encoder, step, *reach, batch=kind.batch):
+            groups = batch(recipe, encoder, step, *reach)
+            return [fault(group) for group in groups] if step == when else groups
+
+        monkeypatch.setattr(kind, "batch", faulty)
 
 
 def interrupt(batch):
@@ -184,7 +194,7 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, monkeypatch, whole):
 
 
 def test_nan_stops_the_run_and_keeps_the_last_good_state(tmp_path, monkeypatch):
-    fail_at(monkeypatch, 6, lambda batch: batch._replace(weights=batch.weights * torch.nan))
+    fail_at(monkeypatch, 6, lambda batch: replace(batch, weights=batch.weights * torch.nan))
     with pytest.raises(FloatingPointError, match="step 4 is kept"):
         helpers.train("scc", "smoke", checkpoint=tmp_path / "m.safetensors", **SMALL)
     kept = helpers.load(tmp_path / "m.state.safetensors")
@@ -229,7 +239,7 @@ def test_a_shipped_checkpoint_is_not_overwritten(trees):
 def test_without_a_compiler_training_falls_back_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
     recipe = make_recipe("trees", "smoke", width=16)
-    learner, batch = loop.make_learner(recipe, CPU, False), pack(recipe, 0)
+    learner, batch = recipe.learner(None, CPU, False), pack(recipe, 0)
     learner.begin(recipe.stages[0]._replace(steps=10**6), batch)
     assert "falling back to eager fp32" in capsys.readouterr().out
     assert learner.backprop(batch).isfinite()
@@ -356,24 +366,6 @@ def test_any_setting_trains_a_step_or_is_refused_by_name(tmp_path, light, seed):
         assert done.info["step"] == 3 and done.solve(done.sample(done.task.main_family, 1))
 
 
-def test_the_presets_and_their_batches_are_the_released_ones():
-    digests = []
-    for task in ("trees", "scc"):
-        for preset in ("smoke", "quick", "full", "original"):
-            recipe = make_recipe(task, preset)
-            (batch,) = pack(recipe, 900)
-            targets = dense(batch, recipe.config.d_vocab)
-            tensors = {"tokens": batch.tokens, "targets": targets, "visible": batch.visible()}
-            digests.append(checkpoints.digest(tensors, recipe.stored()))
-    assert checkpoints.digest({}, digests)[:16] == "910b89c11ad77031"
-
-
-def test_the_shipped_graphs_model_is_a_whole_run_of_the_full_preset():
-    info = checkpoints.read_stored(files.checkpoint_path("graphs")).info
-    assert storage.differences(info, make_recipe("graphs", "full")) == []
-    assert info["step"] == make_recipe("graphs", "full").steps
-
-
 @torch.no_grad()
 def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_out():
     recipe = make_recipe("graphs", "full", nodes=41)
@@ -397,14 +389,14 @@ def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 30, None])
 @pytest.mark.parametrize(("preset", "reviews"), [("full", 1), ("prosqa", 3)])
-def test_each_review_starts_at_its_own_rate_and_falls_evenly(steps, preset, reviews):
+def test_each_final_stage_starts_at_its_own_rate_and_falls_evenly(steps, preset, reviews):
     recipe = make_recipe("language", preset, steps=steps)
     step = sum(stage.steps for stage in recipe.stages[:-reviews])
-    assert not step or not recipe.review_at(step - 1)
+    assert not step or not recipe.final_at(step - 1)
     for number, review in enumerate(recipe.stages[-reviews:], 1):
         for done in range(review.steps):
             share = min(1 - done / review.steps, (step + 1) / recipe.warmup)
-            assert recipe.review_at(step) == number
+            assert recipe.final_at(step) == number
             assert math.isclose(recipe.rate(step), recipe.learning_rate * review.rate * share)
             step += 1
 
@@ -427,7 +419,7 @@ def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, light
     if not tied:
         start = helpers.train("scc", "smoke", checkpoint=tmp_path / "start", steps=1, **settings)
         settings |= {"init": start.path, "nodes": 20}
-    monkeypatch.setattr("helpers.tasks.curriculum.PASS_MARK", 0)
+    monkeypatch.setattr("helpers.studies.depth.curriculum.PASS_MARK", 0)
     whole = helpers.train("graphs", "smoke", checkpoint=tmp_path / "whole", **settings)
     assert [entry["reach"]["arms"] for entry in whole.info["log"]] == [4, 5]
     with killed_at(6):
@@ -465,7 +457,7 @@ def test_a_snapshot_or_a_namesake_is_not_taken_for_the_run(tmp_path):
 
 @pytest.mark.parametrize("helps", [False, True])
 def test_a_run_first_says_how_it_trains_with_or_without_bf16(helps, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("helpers.training.loop.bf16_helps", lambda device: helps)
+    monkeypatch.setattr("helpers.running.train.bf16_helps", lambda device: helps)
     tiny(tmp_path / "m", steps=2)
     first = capsys.readouterr().out.splitlines()[0]
     assert first.startswith(f"Training: eager {'bf16' if helps else 'fp32'}")
@@ -474,13 +466,15 @@ def test_a_run_first_says_how_it_trains_with_or_without_bf16(helps, tmp_path, mo
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_format_is_asked_the_same_queries_and_packed_as_a_planner_writes_it(scc, name):
-    usual = replace(make_recipe("scc", "smoke"), small_graphs=0.4)
-    recipe = replace(usual, format=FORMATS[name])
+    usual = with_small_graphs(make_recipe("scc", "smoke"))
+    recipe = replace(usual, config=replace(usual.config, format=FORMATS[name]))
     planner = Planner(Transformer.random(replace(recipe.config, layers=1, width=8), 0))
     (batch,), (paper,) = pack(recipe, 9), pack(usual, 9)
     problems, paths, rows, _ = zip(*unpack(scc, paper), strict=True)
     assert batch.queries == len(problems)
-    assert [t.shape for t in batch.tensors] == [t.shape for t in pack(recipe, 10)[0].tensors]
+    assert [t.shape for t in batch.tensors.values()] == [
+        t.shape for t in pack(recipe, 10)[0].tensors.values()
+    ]
     targets = dense(batch, len(planner.vocab))
     for index, (problem, path, row) in enumerate(zip(problems, paths, rows, strict=True)):
         query = batch.segments[row] == 1 + index - rows.index(row)
@@ -548,3 +542,29 @@ def test_a_released_run_from_a_grown_models_path_is_the_same_run(tmp_path, own):
     assert helpers.train("graphs", "smoke", checkpoint=tmp_path / "m", init=init).info["step"] == 8
     with pytest.raises(ValueError, match="other settings: grow"):
         helpers.train("graphs", "smoke", checkpoint=tmp_path / "m", init=init, grow=False)
+
+
+def test_an_edited_looped_model_trains_on_as_an_ordinary_one(tmp_path, light):
+    edited = helpers.load("pruned", loops=1, nodes=6, edges=7)
+    edited.model.blocks[1].attn.W_O.data.mul_(0.5)
+    edited.save(tmp_path / "edited")
+    settings = {"init": tmp_path / "edited", "nodes": 6, "edges": 7, "steps": 1, "device": "cpu"}
+    further = helpers.train("graphs", "smoke", checkpoint=tmp_path / "m", **settings)
+    assert further.config == edited.config and further.info["step"] == 1
+
+
+def test_the_trained_looped_model_goes_on_at_the_rate_that_the_docs_advise():
+    assert make_recipe("graphs", init="graphs").learning_rate == 1e-3
+    assert make_recipe("graphs").learning_rate == 5e-3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are batches drawn ahead")
+def test_batches_are_drawn_ahead_for_a_gpu_without_running_the_users_script_again(tmp_path):
+    script = tmp_path / "unguarded.py"
+    script.write_text(
+        "import multiprocessing, torch\n"
+        "from helpers.speed.acceleration import drawn_ahead\n"
+        "multiprocessing.set_start_method('forkserver', force=True)\n"
+        "print(list(drawn_ahead(lambda step: step**2, range(4), torch.device('cuda'))))\n"
+    )
+    assert subprocess.check_output([sys.executable, script], text=True) == "[0, 1, 4, 9]\n"

@@ -12,12 +12,12 @@ from tiny_models import OTHER, PROBLEM, make_model, plain
 
 import helpers
 from helpers.analysis.interventions import intervene
-from helpers.models import checkpoints
-from helpers.tasks import words
-from helpers.training import batches, loop
-from helpers.training.batches import step_batch
-from helpers.training.packing import EDGES
-from helpers.training.recipes import make_recipe
+from helpers.inputs.recipes import make_recipe
+from helpers.storage import checkpoints
+from helpers.studies.depth.recipe import CurriculumRecipe
+from helpers.studies.language import words
+from helpers.studies.language.recipe import LanguageRecipe
+from helpers.training.rows import EDGES
 
 REACH = {"arms": 3}
 
@@ -41,7 +41,7 @@ def test_training_never_meets_an_unseen_noun_or_wording_and_its_targets_are_righ
     assert not unseen & set(words.nouns("trained"))
     assert set(tiny.sample("chains", 1)[0].children) <= unseen
     nouns, decode = set(words.nouns("trained")), tiny.encoder.tokenizer.decode
-    for group in (g for step in range(20) for g in step_batch(recipe, tiny.encoder, step, REACH)):
+    for group in (g for step in range(20) for g in recipe.batch(tiny.encoder, step, REACH)):
         for row, (tokens, segments) in enumerate(zip(group.tokens, group.segments, strict=True)):
             rules = decode(tokens[segments == EDGES])
             assert "must be" not in rules and not unseen & set(re.findall(r"\w+", rules))
@@ -65,7 +65,7 @@ def test_the_review_starts_the_rate_again_and_adds_words_that_are_in_neither_lis
     assert rates[79] < rates[80] / 5 and rates[80:] == sorted(rates[80:], reverse=True)
 
     def new_words(steps):
-        groups = (g for step in steps for g in step_batch(recipe, tiny.encoder, step, REACH))
+        groups = (g for step in steps for g in recipe.batch(tiny.encoder, step, REACH))
         text = " ".join(tiny.encoder.tokenizer.decode(g.tokens[g.segments == 0]) for g in groups)
         return set(re.findall(r"(?:Every|Each) (\w+) is", text)) - set(words.nouns("trained"))
 
@@ -89,8 +89,8 @@ def test_the_review_starts_the_rate_again_and_adds_words_that_are_in_neither_lis
 )
 def test_logits_and_loss_are_the_models_own_on_each_query_alone(tmp_path, kind, settings, packs):
     recipe = make_recipe("language", init=make_model(tmp_path, kind, **settings))
-    learner, model = loop.make_learner(recipe, torch.device("cpu"), False), plain(tmp_path)
-    group = step_batch(recipe, learner.encoder, 0, REACH)[0]
+    learner, model = recipe.learner(None, torch.device("cpu"), False), plain(tmp_path)
+    group = recipe.batch(learner.encoder, 0, REACH)[0]
     assert group.queries > len(group.tokens)
     assert (group.tokens.shape[1] <= learner.longest_packed) == packs
     with torch.no_grad():
@@ -101,7 +101,9 @@ def test_logits_and_loss_are_the_models_own_on_each_query_alone(tmp_path, kind, 
                 alone = tokens[(segments == EDGES) | (segments == query)]
                 theirs = model(alone[None]).logits[0, -slots.sum() :]
                 torch.testing.assert_close(ours[row, slots], theirs, atol=1e-4, rtol=0)
-                for answers, weights in zip(*(t[row, slots].T for t in group[4:6]), strict=True):
+                for answers, weights in zip(
+                    *(t[row, slots].T for t in (group.answers, group.weights)), strict=True
+                ):
                     total += (
                         torch.nn.functional.cross_entropy(theirs, answers, reduction="none")
                         @ weights
@@ -118,10 +120,10 @@ def test_a_run_resumes_exactly_and_leaves_an_adapter_that_peft_opens(kind, tmp_p
     def interrupted(recipe, encoder, step, reach):
         if step == 6:
             raise KeyboardInterrupt
-        return step_batch(recipe, encoder, step, reach)
+        return CurriculumRecipe.batch(recipe, encoder, step, reach)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(batches, "step_batch", interrupted)
+        patch.setattr(LanguageRecipe, "batch", interrupted)
         tune(folder, tmp_path / "cut")
     assert checkpoints.read_stored(next(tmp_path.glob("cut/*.state.*"))).info["step"] == 4
     assert tune(folder, tmp_path / "cut").info["digest"] == whole.info["digest"]
@@ -149,7 +151,7 @@ def test_an_adapter_keeps_the_format_that_it_was_tuned_in(gpt2, tmp_path):
     with pytest.raises(ValueError, match="other settings: format"):
         tune(gpt2, tmp_path / "first", steps=1)
     recipe = make_recipe("language", format=mine)
-    for group in step_batch(recipe, first.encoder, 0):
+    for group in recipe.batch(first.encoder, 0):
         text = first.encoder.tokenizer.decode(group.tokens[0, : group.columns[0, 0] + 1])
         assert re.fullmatch(r"( \w+ to \w+;)+ From \w+ reach \w+: then", text)
 

@@ -13,10 +13,10 @@ from claim_tests.verdicts import Check
 from helpers import files
 from helpers.analysis.interventions import intervene
 from helpers.analysis.pairs import population
-from helpers.models.handbuilt import VARIANTS
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
 from helpers.stats import UNDEFINED, Estimate
+from helpers.studies.handbuilt.variants import VARIANTS
 from helpers.tasks.changes import change_edge, change_goal
 
 

@@ -8,7 +8,7 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 import helpers
-from helpers.tasks import words
+from helpers.studies.language import words
 
 RULES = [("cat", "dog"), ("hen", "owl"), ("cat", "hen"), ("dog", "fox")]
 PROBLEM, OTHER = helpers.Problem(RULES, "cat", "fox"), helpers.Problem(RULES, "cat", "owl")

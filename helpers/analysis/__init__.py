@@ -1,5 +1,5 @@
 """Measurements and interventions. They return labelled data, and never draw."""
 
-from helpers.lazy import submodules
+from helpers.registry import submodules
 
 __getattr__ = submodules(__name__)

@@ -1,12 +1,11 @@
 """The one engine for interventions: it runs a model under edits, a chunk of rows at a time.
 
-Reading activations, ablating, patching maps and the circuit finder are all calls of `Engine.run`.
+Reading, ablating, steering and direct paths are all calls of `Engine.run`.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations
 from random import Random
 
 import torch
@@ -14,21 +13,14 @@ from jaxtyping import Int
 from torch import Tensor
 
 from helpers.analysis.sites import HEAD_SITES, Compute, Edit, Site, depth_read, entrance
-from helpers.arguments import choose
+from helpers.inputs.arguments import choose
+from helpers.inputs.edits import check_edits, shaped
+from helpers.interop.reference import Chunk, Hook, Positions, Seen
 from helpers.models.batches import Batch
 from helpers.models.planner import Planner
-from helpers.models.reference import Chunk, Hook, Positions, Seen, in_order
 from helpers.models.transformer import Resid
-
-
-def first_true(mask: Tensor) -> Int[Tensor, " *rows"]:
-    """Along the last axis; its length where there is none."""
-    return torch.where(mask.any(-1), mask.int().argmax(-1), mask.shape[-1])
-
-
-def first_difference(one: Batch, other: Batch) -> Int[Tensor, " batch"]:
-    """Before it, each row of the two has the same activations, since attention is causal."""
-    return first_true((one.tokens != other.tokens) | (one.position_ids != other.position_ids))
+from helpers.speed import windows
+from helpers.speed.windows import first_true
 
 
 def resampled(batch: Batch) -> Batch:
@@ -55,37 +47,12 @@ class Engine:
         self.planner, self.batch, self.reader = planner, batch, planner.reader(len(batch))
 
     def chunks(self, first: Int[Tensor, " batch"], edits: Sequence[Edit] = ()) -> Iterator[Chunk]:
-        """The rows, to be run from `first` on, or from as early as the edits can change them."""
-        # A pattern that a user writes may look ahead, at padding that a plan would trim.
-        given = (edit.value for edit in edits if edit.site.name == "pattern")
-        if any(isinstance(value, Tensor) and value.any() for value in given):
-            return in_order(self.batch)
-        first = torch.stack([first, *map(self._first_change, edits)]).amin(0)
-        # To start within an edge list, the whole list must be run first, unless it has been.
-        late = first >= self.batch.list_end
-        if first[~late].any():
-            late |= self.reader.has_run(self.batch)
-        return self.reader.plan(self.batch, first * late)
-
-    def _first_change(self, edit: Edit) -> Int[Tensor, " batch"]:
-        first, donor = first_true(edit.site.positions(self.batch)), edit.value
-        if isinstance(donor, Batch) and donor.list_end != self.batch.list_end:
-            return torch.zeros_like(first)  # its edge list ends elsewhere, so it is run whole
-        if isinstance(donor, Batch) and not edit.add:
-            return torch.maximum(first, first_difference(self.batch, donor))
-        return first
+        """The rows, a few at a time. The fast path leaves out what comes before `first`."""
+        return windows.plan(self.reader, self.batch, first, edits)
 
     def prepared(self, edits: Sequence[Edit]) -> list[Edit]:
         """The edits, checked, and with a batch, a tensor or a function as each one's value."""
-        for edit in edits:
-            edit.check(self.planner, self.batch)
-        for one, other in combinations({edit.into for edit in edits if edit.into}, 2):
-            if one.hook == other.hook and (
-                one.head == other.head or None in (one.head, other.head)
-            ):
-                raise ValueError(
-                    "Direct paths into one place add up only if they share one `into` Site."
-                )
+        check_edits(edits, self.planner, self.batch)
         averaged = [e.site for e in edits if isinstance(e.value, str) and e.value == "mean"]
         means = self._means(averaged) if averaged else {}
         return [replace(edit, value=self._value(edit, means)) for edit in edits]
@@ -93,7 +60,7 @@ class Engine:
     def _value(self, edit: Edit, means: Seen) -> Batch | Tensor | Compute:
         value, shape = edit.value, edit.site.shape(self.planner, self.batch)
         if isinstance(value, Tensor):
-            return _shaped(value, shape)
+            return shaped(value, shape)
         if isinstance(value, Batch):
             self.planner.check_batch(value)
             if not torch.equal(value.real, self.batch.real):
@@ -117,7 +84,7 @@ class Engine:
             seen = self.run(chunk, real)
             for hook, site in real.items():
                 counted = seen[hook].float().cpu() * site.mask(planner, chunk)
-                site.cut(sums[hook], chunk).add_(counted.sum(0, keepdim=True))
+                chunk.cut(sums[hook], site.name == "pattern").add_(counted.sum(0, keepdim=True))
         return {hook: sums[hook] / s.mask(planner).sum(0).clamp(min=1) for hook, s in real.items()}
 
     def run(
@@ -142,7 +109,7 @@ class Engine:
             if isinstance(value, Batch):
                 value = donors[value][site.hook]
             elif isinstance(value, Tensor):
-                value = site.cut(value, chunk)
+                value = chunk.cut(value, site.name == "pattern")
             assert not isinstance(value, str)
             hook: Hook = site.hook, self._writer(edit, chunk, value)
             if edit.into:
@@ -156,7 +123,7 @@ class Engine:
     def _writer(self, edit: Edit, chunk: Chunk, value: Tensor | Compute) -> Callable[..., Tensor]:
         """A hook's function, which writes or adds `value` on the edit's site."""
         site, mask = edit.site, edit.site.mask(self.planner, chunk)
-        everywhere = site.where is None and site.head is None
+        everywhere = site.where is None and site.head is None and site.neuron is None
         # A pattern keeps its total, which is under 1 in a model with attention sinks. A whole row
         # that is patched in brings its own.
         patched = not isinstance(edit.value, Tensor) and mask.shape[-1] == 1 and not edit.add
@@ -188,19 +155,3 @@ class Engine:
             return entrance(into), self._writer(Edit(into, sent, add=True), chunk, sent)
         received = read(into.hook, (entrance(into), lambda stream, hook: stream + sent))
         return into.hook, self._writer(Edit(into, received), chunk, received)
-
-
-def _shaped(value: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A user's tensor, with as many axes as the activation has."""
-    given = tuple(value.shape)
-    if value.ndim in (1, 2):
-        value = value.reshape(-1, *[1] * (len(shape) - 2), given[-1])
-    fits = value.ndim == len(shape) and all(
-        a in (1, b) for a, b in zip(value.shape, shape, strict=True)
-    )
-    if not fits or (len(given) > 1 and len(value) != shape[0]):
-        raise ValueError(
-            f"A value of shape {given} does not fit {shape[0]} rows of an activation of shape "
-            f"{shape}. Give one vector, a vector for each row, or a whole activation."
-        )
-    return value

@@ -1,20 +1,16 @@
 """Whole-path accuracy on the fixed evaluation sets, beside what simple rules score."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from random import Random
+from collections.abc import Callable, Sequence
 
 import pandas as pd
 
 from helpers import files
 from helpers.models.planner import Planner
 from helpers.stats import proportion
-from helpers.tasks.families import FAMILIES
+from helpers.tasks.evaluation_sets import Sets
 from helpers.tasks.problems import Path, Problem, distances
-from helpers.tasks.sampling import ORDERS, NoSuchProblem
+from helpers.tasks.sampling import ORDERS
 
-Sets = Iterator[tuple[str, str, list[Problem]]]  # each with its name and edge order
 # Each rule scores a child by the distances to the nodes that it leads to.
 RULES: dict[str, Callable[[list[int]], int]] = {
     "random walk": lambda below: 0,
@@ -40,69 +36,11 @@ def rule_score(problem: Problem, rule: str, path: Path | None = None) -> float:
     return sum(rule_score(problem, rule, [*path, child]) for child in right) / len(best)
 
 
-def _smaller_graphs(planner: Planner, n: int) -> Sets:
-    config, sizes = planner.config, []
-    for nodes in range(4, config.nodes + 1):
-        fewest, most = FAMILIES[planner.task.main_family].edge_range(nodes)
-        for edges in range(fewest, min(config.edges - 1, most) + 1):
-            sizes += [(family, nodes, edges) for family in planner.task.families]
-    problems = []
-    for index, (family, nodes, edges) in enumerate(sizes):
-        with suppress(NoSuchProblem):  # a dense graph with few labels may never be held out
-            share = math.ceil(n / len(sizes))
-            problems += planner.sample(family, share, seed=-index, nodes=nodes, edges=edges)
-    yield "smaller graphs", "shuffled", problems
-
-
-def _inner_nodes(planner: Planner, n: int) -> Sets:
-    rng = Random(0)
-    for family in ("uniform", "deep"):
-        trees = planner.sample(family, n)
-        posed = [Problem(tree.edges, tree.start, rng.choice(tree.edges)[1]) for tree in trees]
-        yield f"{family}, any goal", "shuffled", posed
-    starts = [Problem(p.edges, rng.choice(p.path[:-1]), p.goal) for p in posed]
-    yield "deep, any start and goal", "shuffled", starts
-
-
-def _two_bare_chains(planner: Planner, n: int) -> Sets:
-    problems = []
-    for k in range(2, (planner.config.nodes + 1) // 2):
-        problems += planner.sample("twin", math.ceil(n / 10), nodes=2 * k + 1, lengths=[k])
-    yield "two bare chains", "shuffled", problems
-
-
-def _even_lengths(planner: Planner, n: int) -> Sets:
-    if (planner.config.nodes, planner.config.edges) == (16, 24):  # others may have no such paths
-        each = [planner.sample("scc", math.ceil(n / 20), seed=k, lengths=[k]) for k in range(1, 11)]
-        yield "scc, even lengths", "shuffled", [problem for part in each for problem in part]
-
-
-def _papers_size(planner: Planner, n: int) -> Sets:
-    if planner.config.nodes >= 16 and planner.config.edges >= 24:
-        for family in ("uniform", "deep", "twin", "scc"):
-            yield f"{family}, 16 nodes", "shuffled", planner.sample(family, n, nodes=16)
-
-
-def _trivial(planner: Planner, n: int) -> Sets:
-    graphs = planner.sample(planner.task.main_family, n)
-    yield "start is goal", "shuffled", [Problem(p.edges, p.goal, p.goal) for p in graphs]
-    pairs = [planner.sample(family, math.ceil(n / 2), nodes=2) for family in ("dag", "scc")]
-    yield "two nodes", "shuffled", pairs[0] + pairs[1]
-
-
-EXTRA_SETS = {  # by task, beside each of its families in each edge order
-    "trees": (_smaller_graphs, _inner_nodes, _two_bare_chains),
-    "scc": (_smaller_graphs, _even_lengths),
-    "graphs": (_papers_size, _trivial),
-    "language": (_two_bare_chains,),
-}
-
-
 def _sets(planner: Planner, n: int) -> Sets:
     for family in planner.task.families:
         for order in ORDERS:
             yield family, order, planner.sample(family, n, order=order)
-    for sets in EXTRA_SETS[planner.task.name]:
+    for sets in planner.task.extra_sets:
         yield from sets(planner, n)
 
 

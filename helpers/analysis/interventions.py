@@ -9,11 +9,13 @@ from torch import Tensor
 
 from helpers.analysis.engine import Engine
 from helpers.analysis.sites import Edit, Site
-from helpers.arguments import Flag, checked
-from helpers.limits import require_memory
+from helpers.inputs.arguments import Flag, checked
+from helpers.inputs.edits import check_edit, check_site, read_positions
+from helpers.inputs.limits import require_memory
+from helpers.inputs.posed import SMALLER, check_memory
+from helpers.interop.reference import LOGITS, Hook, Zero, picked
 from helpers.models.batches import Batch
-from helpers.models.planner import SMALLER, Planner
-from helpers.models.reference import LOGITS, Hook, Zero, picked
+from helpers.models.planner import Planner
 
 __all__ = ["Edit", "Site", "activations", "intervene", "switch_off"]
 
@@ -45,7 +47,7 @@ def activations(
     torch.Size([1, 6, 4, 3, 11])
     """
     with torch.set_grad_enabled(grad):
-        engine, positions = Engine(planner, batch), _positions(batch, at)
+        engine, positions = Engine(planner, batch), read_positions(batch, at)
         chosen = range(planner.config.layers) if layers is None else layers
         several = site != LOGITS and isinstance(chosen, Iterable)
         listed = chosen if isinstance(chosen, Iterable) else [chosen]
@@ -53,9 +55,9 @@ def activations(
         if site != LOGITS and not sites:
             raise ValueError("layers is empty. Give one or more, or None for all.")
         for each in sites:
-            each.check(planner, batch)
+            check_site(each, planner, batch)
         if grad:
-            planner.check_memory(batch, planner.config.layers, "A run with gradients")
+            check_memory(planner, batch, planner.config.layers, "A run with gradients")
         edits = engine.prepared([edits] if isinstance(edits, Edit) else list(edits))
         result = _gathered(engine, sites, positions.reshape(len(batch), -1), edits)
     if positions.ndim == 1:
@@ -63,16 +65,6 @@ def activations(
     elif site == "pattern":
         result = result.transpose(2, 3)
     return result if several else result[:, 0]
-
-
-def _positions(batch: Batch, at: slice | int | Tensor) -> Int[Tensor, "batch *picks"]:
-    if isinstance(at, slice):
-        return batch.index[at].expand(len(batch), -1)
-    at = torch.as_tensor(at).cpu()
-    at = at.expand(len(batch)) if at.ndim == 0 else at
-    if at.dtype == torch.bool or len(at) != len(batch) or at.ndim > 2:
-        raise ValueError(f"Give positions for each of the {len(batch)} rows, as in `batch.last`.")
-    return batch.index[at]  # counts negative ones from the end
 
 
 def _gathered(
@@ -118,7 +110,7 @@ def intervene(
 def switch_off(planner: Planner, sites: Sequence[Site]) -> list[Hook]:
     """Hooks for `Planner.solve` that zero whole heads or MLPs."""
     for site in sites:
-        Edit(site, "zero").check(planner)
+        check_edit(Edit(site, "zero"), planner)
         if site.where is not None:
             raise ValueError("A generated path has no fixed positions: leave `where` out.")
     return [(site.hook, Zero(site.mask(planner))) for site in sites]

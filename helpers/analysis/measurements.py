@@ -1,15 +1,18 @@
-"""Measurements that several notebooks share: where attention goes, and linear probes."""
+"""Measurements that several notebooks share: where attention goes."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from helpers.analysis.interventions import activations
+from helpers.inputs.posed import Posed
 from helpers.models.batches import Batch, Mask
 from helpers.models.planner import Planner
-from helpers.tasks.problems import distances
+from helpers.tasks.changes import Unusable
+from helpers.tasks.problems import Problem, distances
 
 Patterns = Float[Tensor, "batch layer head query key"]
 TARGETS = ["goal", *(f"edge {k} back" for k in range(1, 8)), "edges out of start", "itself"]
@@ -58,22 +61,39 @@ def edge_attention(
     return torch.einsum("blhqk,cbqk->cblh", seen, keys)
 
 
-def probe(
-    features: Float[Tensor, "graph width"], labels: Int[Tensor, "graph *answers"], test: int
-) -> Bool[Tensor, " test"]:
-    """Fit a ridge regression on all but the last `test` graphs, and score it on those.
+def _in_common_order(batch: Batch, listed: Sequence[Problem]) -> Int[Tensor, "batch pos"]:
+    """Each row's positions, with its edges' tokens moved into the order that `listed` has."""
+    places = torch.zeros_like(batch.tokens)
+    for row, (problem, like) in enumerate(zip(batch.problems, listed, strict=True)):
+        if {*problem.edges} != {*like.edges}:
+            raise Unusable("the prompts do not line up", "List the same edges in both.")
+        place = torch.tensor([*map(like.edges.index, problem.edges), -1])
+        places[row] = place[batch.edge_index[row]]
+    listed_so_far = (batch.edge_index >= 0).cumsum(1) > 0
+    places[listed_so_far & (batch.edge_index < 0)] = len(batch.index)
+    return places.argsort(dim=1, stable=True)
 
-    With several labels a graph, the probe's top guesses must be exactly that set.
+
+def pattern_distance(
+    planner: Planner, problems: Sequence[Posed], reordered: Sequence[Posed]
+) -> Float[Tensor, "batch layer head"]:
+    """Total variation between two edge orders' attention, averaged over path positions.
+
+    Keys are matched edge to edge, so attention that follows a moved edge has not changed.
+
+    >>> pattern_distance(helpers.load("trees"), ["0>1,0>2|1:0"], ["0>2,0>1|1:0"]).shape
+    torch.Size([1, 6, 1])
     """
-    if features.ndim != 2 or len(labels) != len(features) or not 0 < test < len(features):
-        raise ValueError(
-            f"Got features of shape {tuple(features.shape)}, {len(labels)} labels and test={test}. "
-            "Give one vector and one label a graph, and leave some graphs to fit on."
-        )
-    features, labels = features.detach().float().cpu(), labels.cpu().reshape(len(labels), -1)
-    x = F.layer_norm(features, features.shape[1:]).double()
-    wanted = x.new_zeros(len(labels), int(labels.max()) + 2).scatter(1, labels, 1)[:-test]
-    fitted, tested = (x - x[:-test].mean(0)).tensor_split([-test])
-    weights = torch.linalg.solve(fitted.T @ fitted + torch.eye(x.shape[1]), fitted.T @ wanted)
-    guesses = (tested @ weights + wanted.mean(0)).topk(labels.shape[1]).indices
-    return (guesses.sort().values == labels[-test:].sort().values).all(1)
+    ours = planner.encode(problems)
+    theirs = planner.encode(reordered, ours.paths)
+    distances = []
+    for rows in torch.arange(len(ours)).split(500):  # all the patterns at once would be large
+        one, other, path = ours[rows], theirs[rows], slice(ours.answer, None)
+        order = _in_common_order(other, one.problems)
+        if not torch.equal(other.part_index.gather(1, order), one.part_index):
+            raise Unusable("the prompts do not line up", "Keep the last edge in its place.")
+        keys = order[:, None, None, None]
+        before, after = (activations(planner, batch, "pattern", at=path) for batch in (one, other))
+        moved = (before - after.take_along_dim(keys, -1)).abs().sum((-1, -2)) / 2
+        distances.append(moved / one.real[:, path].sum(1)[:, None, None])
+    return torch.cat(distances)

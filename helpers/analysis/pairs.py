@@ -11,17 +11,20 @@ import torch
 from jaxtyping import Bool, Float, Int
 from pydantic import Field
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from helpers.analysis.interventions import activations, intervene
-from helpers.arguments import MaybeWhole, Size, checked
+from helpers.analysis.interventions import intervene
+from helpers.analysis.measurements import pattern_distance
+from helpers.analysis.metrics import Fork, Metric, Scale, logit_diff
+from helpers.inputs.arguments import MaybeWhole, Size, checked
+from helpers.inputs.generators import Source
+from helpers.inputs.posed import Posed
+from helpers.inputs.samples import Lengths, Seed, check_count
 from helpers.models.batches import Batch, Rows
-from helpers.models.planner import Planner, Posed
+from helpers.models.planner import Planner
 from helpers.stats import Estimate, estimate
 from helpers.tasks.changes import Unusable, change_edge, change_goal, fork, swap_edges
-from helpers.tasks.families import Source
 from helpers.tasks.problems import Problem
-from helpers.tasks.sampling import Lengths, Seed, check_count, is_held_out, relabel
+from helpers.tasks.sampling import is_held_out, relabel
 
 __all__ = [
     "Pairs",
@@ -32,8 +35,8 @@ __all__ = [
     "population",
     "swap_edges",
 ]
-MIN_GAP = 1e-3  # in logits; dividing by less would magnify rounding error
-GAPS = WeakIdKeyDictionary()  # of each sweep's result: the gaps of the model that gave it
+NO_GAP = 1e-3  # in logits: one pair's gap, if it is less, is rounding error
+MIN_GAP = 0.5  # on average. An effect is a share of the gap, so of less it would mean nothing
 FinalLogits = Float[Tensor, "batch *cells vocab"]
 Change = Callable[[Problem, Random], Problem]
 MaybeSize = Annotated[Size | None, Field(description="a whole number, 1 or more")]
@@ -127,20 +130,56 @@ class Pairs:
         clean, corrupted = self.difference(self.logits).unbind(1)
         return clean - corrupted
 
-    def effect(self, recovered: Float[Tensor, " batch"]) -> Estimate:
-        """A ratio of means. Signs are aligned, or an untrained model's gaps would cancel out.
+    def mean_gap(self, min_gap: float = MIN_GAP) -> float:
+        """The gap's mean size. Below `min_gap` there is no effect to explain, which is refused."""
+        size = float(self.gap.abs().mean())
+        if not size >= max(min_gap, 1e-6):
+            raise NoGap(
+                f"The change moves the model's choice by {size:.3f} logits on average, so there is "
+                "no effect to explain. Give a trained model, or easier pairs."
+            )
+        return size
 
-        A column of a `patching.sweep` is scaled by the model as it was in that sweep.
+    def fork(self) -> Fork:
+        return Fork(self.steps[:, 0], self.steps[:, 1], self.logits[:, 0])
+
+    def gap_in(self, metric: Metric) -> Float[Tensor, " batch"]:
+        """`gap`, by any metric."""
+        fork = self.fork()
+        gap = metric(fork.clean, fork).float() - metric(self.logits[:, 1], fork).float()
+        if not gap.any():
+            raise NoGap("The metric scores the clean and the corrupted runs alike. Give another.")
+        return gap
+
+    def effect(self, recovered: Float[Tensor, " batch"], min_gap: float = MIN_GAP) -> Estimate:
+        """A ratio of means. Signs are aligned, or the gaps of a weak model would cancel out.
+
+        A column of a `patching.sweep` is scaled by the model and the metric of that sweep.
         """
+        metric, swept = getattr(recovered, "scale", Scale(logit_diff))
         recovered = torch.as_tensor(recovered)
         if recovered.shape != (len(self),):
             raise ValueError(
                 f"Got values of shape {tuple(recovered.shape)}. Give one for each of the "
                 f"{len(self)} pairs, such as `swept[:, layer, cell]`."
             )
-        swept = GAPS.get(recovered if recovered._base is None else recovered._base)
-        gap = swept if swept is not None and len(swept) == len(self) else self.gap
-        return estimate(recovered * gap.sign(), per=gap.abs())
+        pairs = self.fixed() if swept is None else swept.matching(self)
+        pairs.mean_gap(min_gap)
+        gap = pairs.gap_in(metric)
+        return estimate(recovered.as_subclass(Tensor) * gap.sign(), per=gap.abs())
+
+    def matching(self, some: "Pairs") -> "Pairs":
+        """The rows of these pairs that hold the problems of `some`, in that order."""
+        if some.clean is self.clean:
+            return self
+        ours, theirs = (
+            zip(p.clean.problems, p.corrupted.problems, strict=True) for p in (self, some)
+        )
+        row_of = {pair: row for row, pair in enumerate(ours)}
+        rows = [row_of.get(pair, -1) for pair in theirs]
+        if -1 in rows:
+            raise ValueError("Those values are from a sweep of other pairs. Ask those pairs.")
+        return self[rows]
 
     def flipped(self, logits: FinalLogits) -> Bool[Tensor, " batch"]:
         """The corrupted run took its own right step, and once patched takes the clean run's."""
@@ -227,7 +266,7 @@ def population(
         more = list(islice(candidates, asked))
         found += more
         pairs = line_up(planner, found) if found else None
-        usable = (pairs.gap.abs() >= MIN_GAP).nonzero()[:, 0].tolist() if pairs else []
+        usable = (pairs.gap.abs() >= NO_GAP).nonzero()[:, 0].tolist() if pairs else []
         excluded[NoGap.REASON] += len(found) - len(usable)
         found = [found[row] for row in usable]
         if pairs and len(found) >= (n if len(more) == asked else enough):
@@ -270,41 +309,3 @@ def _held_out(planner: Planner, rng: Random, a: Problem, b: Problem) -> tuple[Pr
     if not (named := relabel(rng, shapes, planner.config.nodes, held_out=True)):
         raise Unusable("it is not held out", "Use larger graphs.")
     return Problem(*named[0]), Problem(*named[1])
-
-
-def _in_common_order(batch: Batch, listed: Sequence[Problem]) -> Int[Tensor, "batch pos"]:
-    """Each row's positions, with its edges' tokens moved into the order that `listed` has."""
-    places = torch.zeros_like(batch.tokens)
-    for row, (problem, like) in enumerate(zip(batch.problems, listed, strict=True)):
-        if {*problem.edges} != {*like.edges}:
-            raise Unusable("the prompts do not line up", "List the same edges in both.")
-        place = torch.tensor([*map(like.edges.index, problem.edges), -1])
-        places[row] = place[batch.edge_index[row]]
-    listed_so_far = (batch.edge_index >= 0).cumsum(1) > 0
-    places[listed_so_far & (batch.edge_index < 0)] = len(batch.index)
-    return places.argsort(dim=1, stable=True)
-
-
-def pattern_distance(
-    planner: Planner, problems: Sequence[Posed], reordered: Sequence[Posed]
-) -> Float[Tensor, "batch layer head"]:
-    """Total variation between two edge orders' attention, averaged over path positions.
-
-    Keys are matched edge to edge, so attention that follows a moved edge has not changed.
-
-    >>> pattern_distance(helpers.load("trees"), ["0>1,0>2|1:0"], ["0>2,0>1|1:0"]).shape
-    torch.Size([1, 6, 1])
-    """
-    ours = planner.encode(problems)
-    theirs = planner.encode(reordered, ours.paths)
-    distances = []
-    for rows in torch.arange(len(ours)).split(500):  # all the patterns at once would be large
-        one, other, path = ours[rows], theirs[rows], slice(ours.answer, None)
-        order = _in_common_order(other, one.problems)
-        if not torch.equal(other.part_index.gather(1, order), one.part_index):
-            raise Unusable("the prompts do not line up", "Keep the last edge in its place.")
-        keys = order[:, None, None, None]
-        before, after = (activations(planner, batch, "pattern", at=path) for batch in (one, other))
-        moved = (before - after.take_along_dim(keys, -1)).abs().sum((-1, -2)) / 2
-        distances.append(moved / one.real[:, path].sum(1)[:, None, None])
-    return torch.cat(distances)

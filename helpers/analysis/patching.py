@@ -1,35 +1,37 @@
 """Patching maps: over the positions of one pair, or the roles or heads of a population."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import TYPE_CHECKING
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from helpers.analysis.engine import Engine, first_difference, first_true
-from helpers.analysis.pairs import GAPS, MIN_GAP, NoGap, Pairs, line_up
-from helpers.analysis.roles import edges_back, role_ids
-from helpers.analysis.sites import HEAD_SITES, Edit, Site, as_mask
-from helpers.arguments import Flag, MaybeWhole, checked, choose
-from helpers.limits import require_memory
+from helpers.analysis.engine import Engine
+from helpers.analysis.metrics import Metric, Recovered, Scale, name_of
+from helpers.analysis.pairs import MIN_GAP, Pairs, line_up
+from helpers.analysis.roles import edges_back, role_mask
+from helpers.analysis.sites import HEAD_SITES, Edit, Site
+from helpers.inputs.arguments import Flag, MaybeWhole, Number, checked, choose
+from helpers.inputs.edits import Cells, read_cells, read_metric
+from helpers.inputs.limits import require_memory
+from helpers.inputs.posed import Posed
+from helpers.interop.reference import LOGITS, Reference, in_order
 from helpers.models.batches import Mask
-from helpers.models.planner import Planner, Posed
-from helpers.models.reference import LOGITS, Chunk, Seen
+from helpers.models.planner import Planner
+from helpers.speed.sweeps import quick_sweep
 from helpers.tasks.problems import Path, Problem
 
 if TYPE_CHECKING:
     from helpers.drawing.canvas import Figure
 
-Cells = Bool[Tensor, "batch cell pos"]  # each cell is a set of positions, patched together
-
 
 @dataclass(frozen=True)
 class Patch:
-    """The normalised logit difference at the fork: 0 is the corrupted run's, 1 the clean run's."""
+    """The effect of each patch at the fork: 0 is the corrupted run's score, 1 the clean run's."""
 
     effect: Float[Tensor, "layer pos"]
     labels: list[str]
@@ -37,6 +39,8 @@ class Patch:
     corrupted: Problem
     path: Path  # shared by both, up to the fork
     site: str
+    metric: str
+    gap: float  # between the two runs' logit differences; for a population, its mean size
 
     def figure(self) -> "Figure":
         from helpers.drawing.results import patch_figure  # matplotlib takes a second
@@ -54,6 +58,8 @@ class HeadMap:
     table: pd.DataFrame  # by layer and head: the `effect`, and `low` and `high` of its 95% interval
     n: int
     site: str
+    metric: str
+    gap: float  # between the two runs' logit differences; for a population, its mean size
 
     @property
     def effect(self) -> Float[Tensor, "layer head"]:
@@ -76,13 +82,18 @@ def patch(
     *,
     site: str = "resid_pre",
     head: MaybeWhole = None,
+    neuron: int | Sequence[int] | None = None,
     reverse: Flag = False,
+    metric: str | Metric = "logit_diff",
+    min_gap: Number = MIN_GAP,
 ) -> Patch:
     """Patch each layer and position of the clean run into the corrupted one.
 
     Args:
-        site, head: What is patched: see `Site`.
+        site, head, neuron: What is patched: see `Site`.
         reverse: Patch the corrupted run into the clean one. The scale stays the same.
+        metric: A name in `metrics.METRICS`, or a function like those.
+        min_gap: If the two runs' logit differences are closer than this, the map is refused.
 
     >>> result = patch(helpers.load("trees"), "0>1,1>2,0>3|2:0", "0>1,1>2,0>3|3:0")
     >>> result.labels[-3], round(float(result.effect[0, -3]), 2)
@@ -90,14 +101,16 @@ def patch(
     """
     pair = line_up(planner, [(clean, corrupted)])
     cells = torch.eye(len(pair.clean.index), dtype=torch.bool)[None]
-    recovered, pair = _sweep(planner, pair, cells, site, [head], reverse)
-    if pair.gap.abs() < MIN_GAP:
-        raise NoGap("The model answers both alike: try another pair.")
-    effect = recovered[0, :, 0] / pair.gap
+    recovered = _recovered(
+        planner, pair, [Site(site, 0, None, head, neuron)], cells, metric, reverse
+    )
+    metric, pair = recovered.scale
+    gap = pair.mean_gap(min_gap)
+    effect = recovered.as_subclass(Tensor)[0, :, 0] / pair.gap_in(metric)
     both = zip(pair.clean.labels(), pair.corrupted.labels(), strict=True)
     labels = [ours if ours == theirs else f"{ours} / {theirs}" for ours, theirs in both]
     problems = pair.clean.problems[0], pair.corrupted.problems[0]
-    return Patch(effect, labels, *problems, pair.clean.paths[0], site)
+    return Patch(effect, labels, *problems, pair.clean.paths[0], site, name_of(metric), gap)
 
 
 @checked
@@ -108,6 +121,8 @@ def patch_heads(
     where: Mask | None = None,
     site: str = "z",
     reverse: Flag = False,
+    metric: str | Metric = "logit_diff",
+    min_gap: Number = MIN_GAP,
 ) -> HeadMap:
     """Patch each head of each layer from the clean runs into the corrupted ones.
 
@@ -116,6 +131,7 @@ def patch_heads(
         where: The positions to patch, such as `pairs.clean.path`. By default, all of them.
         site: The head's output, `z`; or its `q`, `k`, `v` or `pattern`.
         reverse: Patch the corrupted runs into the clean ones. The scale stays the same.
+        metric, min_gap: As for `patch`.
 
     >>> from helpers.analysis.pairs import change_goal, population
     >>> planner = helpers.load("scc")
@@ -123,14 +139,17 @@ def patch_heads(
     torch.Size([6, 4])
     """
     choose("site", site, HEAD_SITES)
-    heads = range(Site(site, 0).heads(planner))
-    cell = _read_cells(pairs, [pairs.clean.real if where is None else where])
-    recovered, pairs = _sweep(planner, pairs, cell, site, heads, reverse)
+    heads = range(planner.heads_at(Site(site, 0).hook))
+    cell = read_cells(pairs, [pairs.clean.real if where is None else where])
+    places = [Site(site, 0, head=head) for head in heads]
+    recovered = _recovered(planner, pairs, places, cell, metric, reverse)
+    metric, pairs = recovered.scale
     index = pd.MultiIndex.from_product(
         [range(planner.config.layers), heads], names=["layer", "head"]
     )
-    effects = [pairs.effect(column)[:3] for column in recovered.flatten(1).T]
-    return HeadMap(pd.DataFrame(effects, index, ["effect", "low", "high"]), len(pairs), site)
+    effects = [pairs.effect(column, min_gap)[:3] for column in recovered.flatten(1).T]
+    table = pd.DataFrame(effects, index, ["effect", "low", "high"])
+    return HeadMap(table, len(pairs), site, name_of(metric), pairs.mean_gap(min_gap))
 
 
 def roles(pairs: Pairs, depth: int = 4) -> dict[str, Mask]:
@@ -142,7 +161,7 @@ def roles(pairs: Pairs, depth: int = 4) -> dict[str, Mask]:
     ['rest', 'edge 1 back', 'goal', 'colon', 'fork']
     """
     names = "fork", "colon", "goal", *edges_back(depth), "rest"
-    ids = role_ids([pairs.clean], names)
+    ids = torch.stack([role_mask(pairs.clean, name) for name in names]).int().argmax(0)  # the first
     return {name: (ids == names.index(name)) & pairs.clean.real for name in reversed(names)}
 
 
@@ -154,8 +173,11 @@ def sweep(
     site: str = "resid_pre",
     head: MaybeWhole = None,
     reverse: Flag = False,
+    *,
+    neuron: int | Sequence[int] | None = None,
+    metric: str | Metric = "logit_diff",
 ) -> Float[Tensor, "batch layer cell"]:
-    """The logit difference recovered by each cell at each layer. `pairs.effect` scales a column.
+    """The metric recovered by each cell at each layer. `pairs.effect` scales a column.
 
     A cell is a mask of positions that are patched together. Give a dict of them, as `roles` does,
     or a list, or a tensor in which they are stacked on axis 1.
@@ -166,97 +188,58 @@ def sweep(
     >>> sweep(planner, pair, roles(pair)).shape
     torch.Size([1, 6, 8])
     """
-    recovered, pairs = _sweep(planner, pairs, _read_cells(pairs, cells), site, [head], reverse)
-    recovered = recovered[:, :, 0].clone()
-    GAPS[recovered] = pairs.gap
-    return recovered
+    place = Site(site, 0, None, head, neuron)
+    return _recovered(planner, pairs, [place], read_cells(pairs, cells), metric, reverse)[:, :, 0]
 
 
-def _read_cells(pairs: Pairs, cells: Cells | Mapping[str, Mask] | Sequence[Mask]) -> Cells:
-    rows, length = pairs.clean.real.shape
-    named = isinstance(cells, Mapping | Sequence)
-    if isinstance(cells, Mapping | Sequence):
-        masks = cells.values() if isinstance(cells, Mapping) else cells
-        cells = torch.stack([as_mask("A cell", mask) for mask in masks], 1)
-    cells = as_mask("cells", cells)
-    fits = cells.ndim == 3 and (len(cells), cells.shape[2]) == (rows, length)
-    if fits and not named and cells.shape[1] == rows:  # roles show their axis by tiling each row
-        tiles = [torch.equal(cells.sum(axis), pairs.clean.real.long()) for axis in (0, 1)]
-        fits = tiles != [True, False]
-    if not fits:
-        raise ValueError(
-            f"The cells have shape {tuple(cells.shape)}, and these pairs need ({rows}, cells, "
-            f"{length}). Give the dict from `roles(pairs)`, or stack the masks on axis 1."
-        )
-    return cells
+def plain_sweep(
+    planner: Planner,
+    pairs: Pairs,
+    sites: Sequence[Site],
+    cells: Cells,
+    metric: Metric,
+    reverse: bool,
+) -> tuple[Float[Tensor, "batch site cell"], Pairs]:
+    """Activation patching, one run for each site and cell. It gives the scores, and their scale."""
+    source, base = (pairs.corrupted, pairs.clean) if reverse else (pairs.clean, pairs.corrupted)
+    model, pairs = Reference(planner.model), pairs.scored_by(planner).fixed()
+    scores = torch.empty(len(pairs), len(sites), cells.shape[1])
+    for chunk in in_order(base):
+        cache = model.read(chunk.of(source), [site.hook for site in sites])
+        for (index, site), cell in product(enumerate(sites), range(cells.shape[1])):
+            mask = replace(site, where=cells[chunk.rows, cell]).mask(planner).to(model.device)
+
+            def copy(
+                old: Tensor, hook: object, new: Tensor = cache[site.hook], at: Tensor = mask
+            ) -> Tensor:
+                return torch.where(at, new, old)
+
+            logits = model.read(chunk, [LOGITS], [(site.hook, copy)])[LOGITS].float().cpu()
+            scores[chunk.rows, index, cell] = metric(logits, pairs[chunk.rows].fork())
+    return scores, pairs
 
 
 @torch.no_grad()
-def _sweep(
+def _recovered(
     planner: Planner,
     pairs: Pairs,
+    places: Sequence[Site],
     cells: Cells,
-    name: str,
-    heads: Sequence[int | None],
+    metric: str | Metric,
     reverse: bool,
-) -> tuple[Float[Tensor, "batch layer head cell"], Pairs]:
-    """The logit differences that the patches recover, and the pairs on this model's scale."""
-    layers = range(planner.config.layers)
-    sites = [Site(name, layer, head=head) for layer in layers for head in heads]
-    source, base = (pairs.corrupted, pairs.clean) if reverse else (pairs.clean, pairs.corrupted)
-    engine = Engine(planner, base)
-    engine.prepared([Edit(site, source) for site in sites])
-    shape = len(pairs), len(sites), cells.shape[1]
-    require_memory(4 * math.prod(shape), "This map", "Patch fewer pairs at a time.")
-    differences, unpatched = torch.empty(shape), torch.empty(len(pairs), 2, len(planner.vocab))
+) -> Recovered:
+    """The metric above the corrupted run's, by pair, layer, place and cell."""
+    layers, metric = range(planner.config.layers), read_metric(metric)
+    sites = [replace(place, layer=layer) for layer in layers for place in places]
+    Engine(planner, pairs.corrupted).prepared([Edit(site, pairs.clean) for site in sites])
+    size = 4 * len(pairs) * len(sites) * cells.shape[1]
+    require_memory(size, "This map", "Patch fewer pairs at a time.")
 
-    read = {LOGITS, *(site.hook for site in sites)}
-    streams = {Site("resid_pre", layer).hook for layer in layers}
-    first = torch.maximum(first_difference(source, base), first_true(cells.any(1)))
-    for chunk in engine.chunks(first):
-        donor, own = engine.run(chunk.of(source), read), engine.run(chunk, read | streams)
-        both = torch.stack([donor[LOGITS], own[LOGITS]], 1).float().cpu()
-        unpatched[chunk.rows] = both.flip(1) if reverse else both
-        own_cells, steps = cells[chunk.rows, :, : chunk.window.stop], pairs.steps[chunk.rows]
-        for index, site in enumerate(sites):
-            logits = _patched(engine, chunk, site, own_cells, donor, own, steps)
-            differences[chunk.rows, index] = logits[..., 0] - logits[..., 1]
-    pairs = pairs.fixed(unpatched)
-    return differences.unflatten(1, (len(layers), -1)) - pairs.floor[:, None, None, None], pairs
-
-
-def _patched(
-    engine: Engine,
-    chunk: Chunk,
-    site: Site,
-    cells: Cells,
-    donor: Seen,
-    own: Seen,
-    steps: Int[Tensor, "batch 2"],
-) -> Float[Tensor, "batch cell 2"]:
-    """One chunk's logits for the two steps, with each cell of a site patched in turn.
-
-    Only what a patch can change is run again: not the layers below it, nor the positions before
-    it, nor any cell in which the two runs already agree.
-    """
-    logits = own[LOGITS].float().cpu().gather(1, steps)[:, None].repeat(1, cells.shape[1], 1)
-    differs = (donor[site.hook] != own[site.hook]).movedim(site.position_axis, 1)
-    differs = differs.flatten(2).any(2).cpu() & chunk.batch.real[:, chunk.window]
-    changed = cells[..., chunk.window] & differs[:, None]
-    row, cell = changed.any(2).nonzero().T  # a job for each
-    if not len(row):
-        return logits
-
-    def of_job(site: Site, whole: Tensor, job: Chunk) -> Tensor:
-        window = slice(job.begin - chunk.begin, job.window.stop - chunk.begin)
-        if site.name == "pattern":
-            return whole[row[job.rows], :, window, : job.window.stop]
-        return whole[row[job.rows], window]
-
-    where, stream = replace(site, where=cells[row, cell]), Site("resid_pre", site.layer)
-    edit = Edit(where, lambda old, job: of_job(site, donor[site.hook], job))
-    for job in engine.reader.plan(chunk.batch[row], chunk.begin + first_true(changed[row, cell])):
-        resume = site.layer, of_job(stream, own[stream.hook], job)
-        patched = engine.run(job, [LOGITS], [edit], resume)[LOGITS].float().cpu()
-        logits[row[job.rows], cell[job.rows]] = patched.gather(1, steps[row[job.rows]])
-    return logits
+    run = quick_sweep if planner.fast else plain_sweep
+    scores, pairs = run(planner, pairs, sites, cells, metric, reverse)
+    floor = metric(pairs.logits[:, 1], pairs.fork()).float()
+    recovered = (
+        (scores - floor[:, None, None]).unflatten(1, (len(layers), -1)).as_subclass(Recovered)
+    )
+    recovered.scale = Scale(metric, pairs)
+    return recovered

@@ -6,6 +6,6 @@ from helpers.drawing.charts import attention_grid, curves, heatmap, heatmaps
 from helpers.drawing.graphs import failures, graph, graph_key, graph_row
 from helpers.drawing.labels import plain
 from helpers.drawing.summaries import accuracy_figure, from_log, learning_curves, sweep_summary
-from helpers.lazy import submodules
+from helpers.registry import submodules
 
 __getattr__ = submodules(__name__)

@@ -8,8 +8,8 @@ from functools import cache, lru_cache
 from matplotlib import font_manager
 from matplotlib.textpath import text_to_path
 
+from helpers.inputs.prompts import node_names
 from helpers.tasks.problems import Node
-from helpers.tasks.prompts import node_names
 
 FALLBACKS = ("Noto Sans CJK JP", "Noto Sans Devanagari", "Noto Sans Thai", "Arial Unicode MS")
 # matplotlib takes each character from the first of these that has it. It comes with the first.

@@ -16,8 +16,8 @@ import pygraphviz
 from numpy.typing import ArrayLike
 
 from helpers.drawing import labels
+from helpers.inputs.prompts import node_names
 from helpers.tasks.problems import Edge, Node, Problem
-from helpers.tasks.prompts import node_names
 
 Point = tuple[float, float]
 FONT_SIZE, LINE_HEIGHT = 11, 13

@@ -49,7 +49,7 @@ def learning_curves(log: Sequence[Entry]) -> Figure:
     over_steps = partial(curves, xlabel="step", xscale="log")
     over_steps(axes[0], loss, title="training loss", ylabel="loss", yscale="log")
     accuracy = from_log(log, "accuracy")
-    over_steps(axes[1], accuracy, title="held-out graphs", ylabel="share of whole paths right")
+    over_steps(axes[1], accuracy, title="held-out problems", ylabel="share of whole answers right")
     if reach:
         over_steps(axes[2], reach, title="the graphs trained on", ylabel="edges from fork to goal")
     elif attention:

@@ -1,5 +1,5 @@
 """Tokens, the transformer, the planner that users hold, and its files."""
 
-from helpers.lazy import submodules
+from helpers.registry import submodules
 
 __getattr__ = submodules(__name__)

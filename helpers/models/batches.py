@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from helpers.arguments import choose
+from helpers.inputs.arguments import choose
+from helpers.inputs.formats import COLON, GOAL, NONE, PARTS, START, STEP
 from helpers.models.encoders import Encoder, Ids, Mask, Row
-from helpers.models.formats import COLON, GOAL, NONE, PARTS, START, STEP
 from helpers.tasks.problems import Edge, Node, Path, Problem
 
 CHUNK = 48  # rows run at once: bounds memory, and keeps activations in the CPU's cache

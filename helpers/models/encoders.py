@@ -18,8 +18,10 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from helpers.models.formats import EDGE_LIST, GOAL, SLOT, STEP, Format, blank, nodes_in_order
-from helpers.tasks.problems import LARGER, Edge, Node, Path, Problem
+from helpers.inputs.formats import EDGE_LIST, GOAL, SLOT, STEP, Format, blank, nodes_in_order
+from helpers.inputs.graphs import LARGER
+from helpers.inputs.vocabularies import node_shapes, usual_vocab
+from helpers.tasks.problems import Edge, Node, Path, Problem
 
 Mask = Bool[Tensor, "batch pos"]
 Ids = Int[Tensor, "batch pos"]
@@ -46,6 +48,7 @@ class Encoder(ABC):
     ending: list[int]  # the tokens that close a path
     stops: set[int]  # an answer goes no further than any of these
     lead: str  # the start of a step, if that is written before the model chooses its node
+    reads_words = False  # it writes a node's own label, and not a number for it
     remedy = LARGER  # for a graph that is too large
 
     @abstractmethod
@@ -80,6 +83,11 @@ class Encoder(ABC):
 
     def write(self, problem: Problem, path: Path) -> Row:
         return self._row(problem, path, goes_on=path[-1] != problem.goal)
+
+    def writes_like(self, other: "Encoder") -> bool:
+        """A model that has a tokenizer reads any format, and one of ours only its own."""
+        same = (other.vocab, other.query_position) == (self.vocab, self.query_position)
+        return same and (other.query_position is None or other.format == self.format)
 
     def goes_on(self, tokens: Int[Tensor, " *shape"]) -> Bool[Tensor, " *shape"]:
         """Whether an answer continues after each of these tokens."""
@@ -119,31 +127,9 @@ class Encoder(ABC):
         return list(known[key])
 
 
-def usual_vocab(format: Format, nodes: int) -> list[str]:
-    """A token for each word, run of punctuation and node. A step without spaces is one token."""
-    step = next(run for run in blank(format.step).split() if SLOT in run)
-    texts = [*map(blank, (format.edge, format.query, format.step))]
-    symbols = {
-        symbol
-        for text in (*texts, format.separator, format.end, format.preamble)
-        for piece in re.split(f"({re.escape(step)}|{SLOT})", text)
-        for symbol in ([piece] if SLOT in piece else re.findall(r"<\S+?>|\w+|[^\w\s]+", piece))
-    }
-    shapes = sorted((symbol for symbol in symbols if SLOT in symbol), key=len)
-    numbered = [shape.replace(SLOT, str(node)) for shape in shapes for node in range(nodes)]
-    return sorted(symbols.difference(shapes, numbered)) + numbered
-
-
-def _shapes(vocab: Sequence[str], format: Format) -> list[str]:
-    """The forms in which a vocabulary writes a format's nodes, such as `7` and `>7`."""
-    texts = [*map(blank, (format.edge, format.query, format.step))]
-    shapes = [token.replace("0", SLOT) for token in vocab if re.fullmatch(r"\D*0\D*", token)]
-    return [shape for shape in shapes if any(shape in text for text in texts)]
-
-
 def count_nodes(vocab: Sequence[str], format: Format = EDGE_LIST) -> int:
     """The number of nodes that a vocabulary names, once it is checked against the format."""
-    known, shapes = set(vocab), _shapes(vocab, format)
+    known, shapes = set(vocab), node_shapes(vocab, format)
     named = [n for n in range(len(vocab)) if any(s.replace(SLOT, str(n)) in known for s in shapes)]
     return NumberEncoder(format, max(named, default=0) + 1, 1, vocab).nodes
 
@@ -163,28 +149,28 @@ class NumberEncoder(Encoder):
     ) -> None:
         self.format, self.nodes, self.edges, self.remedy = format, nodes, edges, remedy
         self.vocab = usual_vocab(format, nodes) if vocab is None else list(vocab)
-        known = sorted([*_shapes(self.vocab, format), *filter(None, self.vocab)], key=len)
+        known = sorted([*node_shapes(self.vocab, format), *filter(None, self.vocab)], key=len)
         self._longest_match = re.compile("|".join([*map(re.escape, known[::-1]), r"\w+|\S"]))
         self._outlines: dict[tuple[int, int, bool], tuple[list, list[int], list[int]]] = {}
 
-        if not self._split(format.end):
+        if not self.split(format.end):
             raise ValueError(f"end is {format.end!r}, which is no token. Give a word or a mark.")
-        example = format.pieces(2, 1, False, self._split)
-        self._ids = self._look_up({*(piece.text for piece in example), *self._split(format.end)})
-        self.ending = [self._ids[self._split(format.end)[0]][0]]  # its first token says it all
-        steps = {token for text in self._split(blank(format.step)) for token in self._ids[text]}
+        example = format.pieces(2, 1, False, self.split)
+        self.ids = self._look_up({*(piece.text for piece in example), *self.split(format.end)})
+        self.ending = [self.ids[self.split(format.end)[0]][0]]  # its first token says it all
+        steps = {token for text in self.split(blank(format.step)) for token in self.ids[text]}
         self.stops = set(range(len(self.vocab))) - steps
-        lead, rest = format.lead_and_rest(self._split)
-        self.lead, self._choices = "".join(lead), self._ids[rest[0]]
+        lead, rest = format.lead_and_rest(self.split)
+        self.lead, self._choices = "".join(lead), self.ids[rest[0]]
 
         self.query_position = self.list_length(edges)
-        longest = format.pieces(1, nodes - 1, False, self._split)[self.list_length(1) :]
+        longest = format.pieces(1, nodes - 1, False, self.split)[self.list_length(1) :]
         self.context = self.query_position + len(longest) + len(self.ending)
-        # No prompt begins with the padding, so `locate` can tell where one does.
+        # No prompt begins with the padding, so one can tell where it does begin.
         fillers = (*self.ending, *self.stops)
-        self.padding = next((t for t in fillers if t not in self._ids[example[0].text]), 0)
+        self.padding = next((t for t in fillers if t not in self.ids[example[0].text]), 0)
 
-    def _split(self, text: str) -> list[str]:
+    def split(self, text: str) -> list[str]:
         return self._longest_match.findall(text)
 
     def _look_up(self, pieces: set[str]) -> dict[str, list[int]]:
@@ -226,8 +212,8 @@ class NumberEncoder(Encoder):
     def _outline(self, edges: int, steps: int, goes_on: bool) -> tuple[list, list[int], list[int]]:
         """All rows of one size share theirs, and only the nodes are filled in."""
         if (size := (edges, steps, goes_on)) not in self._outlines:
-            pieces = self.format.pieces(*size, self._split)
-            choices = [(self._ids[piece.text], piece.node) for piece in pieces]
+            pieces = self.format.pieces(*size, self.split)
+            choices = [(self.ids[piece.text], piece.node) for piece in pieces]
             self._outlines[size] = choices, [p.edge for p in pieces], [p.part for p in pieces]
         return self._outlines[size]
 
@@ -247,7 +233,7 @@ class NumberEncoder(Encoder):
         return {
             ids[number]: piece.replace(SLOT, str(node))
             for node, number in self.numbering(problem).items()
-            for piece, ids in self._ids.items()
+            for piece, ids in self.ids.items()
             if SLOT in piece
         }
 
@@ -265,19 +251,3 @@ class NumberEncoder(Encoder):
         if all(node == number for node, number in numbers.items()):  # absent nodes have names too
             return {str(number): number for number in range(self.nodes)}
         return {str(number): node for node, number in numbers.items()}
-
-    def locate(self, tokens: Ids) -> tuple[Ids, Mask]:
-        """Position ids for bare tokens, from where the query stands; and all but the padding."""
-        texts = [piece.text for piece in self.format.pieces(2, 0, False, self._split)]
-        listed = self._split(f"{self.format.preamble} {blank(self.format.edge)}")
-        common = {*listed, *self._split(self.format.separator)}
-        landmark = next((t for t in texts if t not in common and SLOT not in t), None)
-        if landmark is None:
-            raise ValueError("No token shows where this format's query is. Give `position_ids`.")
-        position = self.query_position - self.list_length(2) + texts.index(landmark)
-
-        readable = (tokens != self.padding).cumsum(1) > 0
-        found = (tokens == self._ids[landmark][0]) & readable
-        shift = (position - found.int().argmax(1, keepdim=True)) * found.any(1, keepdim=True)
-        index = torch.arange(tokens.shape[1], device=tokens.device)
-        return (index + shift).clamp(0, self.context - 1), readable

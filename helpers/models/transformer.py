@@ -1,23 +1,22 @@
 """A plain pre-norm transformer whose parameters have TransformerLens's names.
 
-Its `forward` is our only forward pass: training and the fast paths both run on it.
+Its `forward` is our only forward pass: training and the fast paths both run on it. A *tap* is
+called wherever TransformerLens has a hook, with that hook's name and in its shape.
 """
 
 import math
-import platform
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import xxhash
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from helpers.inputs.formats import EDGE_LIST, Format
 from helpers.models.encoders import Ids, Mask, NumberEncoder
-from helpers.models.formats import EDGE_LIST, Format
 
 Resid = Float[Tensor, "batch pos width"]
 Heads = Float[Tensor, "batch head pos d_head"]
@@ -25,8 +24,10 @@ Visible = Bool[Tensor, "batch 1 query key"]
 Bias = Float[Tensor, "batch 1 query key"]  # 0 where visible, and minus infinity elsewhere
 Logits = Float[Tensor, "batch pos vocab"]
 Tap = Callable[[str, Tensor], Tensor]  # sees a named activation, and returns what is to be used
-ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 FINAL_NORM = "ln_final.hook_in"
+PATTERN = "attn.hook_pattern"
+NEURONS = "mlp.hook_post"
+MIDDLE = "resid_mid"  # ours: an edit at TransformerLens's `hook_resid_mid` reaches only the MLP
 _usual_encoder = lru_cache(maxsize=32)(NumberEncoder)
 
 
@@ -39,6 +40,8 @@ class Config:
     nodes: int
     edges: int
     format: Format = field(default=EDGE_LIST, repr=False)
+    attn_only: bool = field(default=False, repr=False)  # the blocks have no MLP
+    norm: bool = field(default=True, repr=False)  # whether the stream is read through LayerNorm
     # Only other people's models set these.
     context: int | None = field(default=None, repr=False)
     head_width: int | None = field(default=None, repr=False)
@@ -48,10 +51,8 @@ class Config:
 
     def stored(self) -> dict[str, Any]:
         """As a checkpoint holds it, without the fields that have their usual value."""
-        unusual = {name: value for name, value in asdict(self).items() if value is not None}
-        if self.format == EDGE_LIST:
-            del unusual["format"]
-        return unusual
+        plain = asdict(self)
+        return {f.name: plain[f.name] for f in fields(self) if getattr(self, f.name) != f.default}
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Config":
@@ -89,14 +90,6 @@ class Config:
         )
 
 
-def checksum(weights: Iterable[Tensor]) -> str:
-    """Tells whether weights have changed, quickly enough to be asked at every call."""
-    total = xxhash.xxh3_128()
-    for weight in weights:
-        total.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return total.hexdigest()
-
-
 def causal(readable: Mask, begin: int = 0) -> Visible:
     """Each token from `begin` on sees itself and the readable tokens before it."""
     keys = torch.arange(readable.shape[1], device=readable.device)
@@ -119,65 +112,55 @@ def _in_layer(tap: Tap, layer: int, name: str, activation: Tensor) -> Tensor:
     return tap(f"blocks.{layer}.{name}", activation)
 
 
-class Linear(nn.Linear):
-    """For inference, large inputs go to oneDNN: torch's default is half as fast on AMD's CPUs."""
+def _norm(config: Config) -> nn.Module:
+    return nn.LayerNorm(config.width) if config.norm else nn.Identity()
 
-    def forward(self, x: Float[Tensor, "*batch width"], gelu: str = "") -> Tensor:
-        """`gelu` follows it with a GELU, whose approximation it names: `none` or `tanh`."""
-        plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if ONEDNN and not torch.is_grad_enabled() and plain_fp32 and x.numel() >= 256 * 128:
-            linear = torch.ops.mkldnn._linear_pointwise
-            return linear(x, self.weight, self.bias, "gelu" if gelu else "none", [], gelu)
-        x = super().forward(x)
-        return F.gelu(x, approximate=gelu) if gelu else x
+
+class MLP(nn.ModuleDict):
+    def __init__(self, config: Config) -> None:
+        up = nn.Linear(config.width, config.d_mlp)
+        super().__init__({"in": up, "out": nn.Linear(config.d_mlp, config.width)})
+        self.gelu = config.gelu or "none"
+
+    def forward(self, x: Resid, tap: Tap) -> Resid:
+        neurons = F.gelu(self["in"](x), approximate=self.gelu)
+        return self["out"](tap(NEURONS, neurons))
 
 
 class Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.heads, self.gelu = config.heads, config.gelu or "none"
+        self.heads = config.heads
         width, inner = config.width, config.heads * config.d_head
-        self.ln1, self.ln2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        reads = {name: Linear(width, inner) for name in "qkv"}
-        self.attn = nn.ModuleDict(reads | {"o": Linear(inner, width)})
-        self.mlp = nn.ModuleDict(
-            {"in": Linear(width, config.d_mlp), "out": Linear(config.d_mlp, width)}
-        )
+        self.ln1 = _norm(config)
+        self.ln2 = nn.Identity() if config.attn_only else _norm(config)
+        reads = {name: nn.Linear(width, inner) for name in "qkv"}
+        self.attn = nn.ModuleDict(reads | {"o": nn.Linear(inner, width)})
+        self.mlp = None if config.attn_only else MLP(config)
 
-    def project(self, x: Resid, tap: Tap = untouched, skip: int = 0) -> tuple[Heads, Heads, Heads]:
-        """Queries, keys and values. The first `skip` positions ask no query."""
-        x = self.ln1(tap("ln1.hook_in", x))
+    def forward(
+        self, x: Resid, bias: Bias, skip: int, tap: Tap, unseen: Collection[str] = ()
+    ) -> Resid:
+        """The stream after this block, less its first `skip` positions, which ask no query."""
 
-        def heads(name: str, x: Resid) -> Heads:
+        def by_head(name: str, x: Resid) -> Heads:
             split = self.attn[name](x).unflatten(-1, (self.heads, -1))
             return tap(f"attn.hook_{name}", split).transpose(1, 2)
 
-        return heads("q", x[:, skip:]), heads("k", x), heads("v", x)
-
-    def forward(
-        self, x: Resid, bias: Bias, skip: int = 0, tap: Tap = untouched, fused: bool = False
-    ) -> Resid:
-        """The stream after this block, less its first `skip` positions.
-
-        `tap` is called where TransformerLens has hooks, with their names and in their shapes.
-        """
         x = tap("hook_resid_pre", x)
-        q, k, v = self.project(x, tap, skip)
-        if fused:
+        normed = self.ln1(tap("ln1.hook_in", x))
+        q, k, v = by_head("q", normed[:, skip:]), by_head("k", normed), by_head("v", normed)
+        if PATTERN in unseen:  # the same as below, in one quicker step
             z = F.scaled_dot_product_attention(q, k, v, bias[:, :, skip:])
         else:
             scores = (q / math.sqrt(q.shape[-1])) @ k.mT
-            z = tap("attn.hook_pattern", scores.add_(bias[:, :, skip:]).softmax(-1)) @ v
+            z = tap(PATTERN, scores.add_(bias[:, :, skip:]).softmax(-1)) @ v
         z = tap("attn.hook_z", z.transpose(1, 2))
-        x = x[:, skip:] + tap("hook_attn_out", self.attn["o"](z.flatten(2)))
-        return tap("hook_resid_post", x + tap("hook_mlp_out", self._mlp(tap("ln2.hook_in", x))))
-
-    def _mlp(self, x: Resid) -> Resid:
-        out = self.mlp["out"]
-        assert isinstance(out, Linear)
-        if not (torch.is_grad_enabled() or out.weight[0].any() or out.weight.any()):
-            return out.bias.expand_as(x)  # most of a hand-built model's MLPs write nothing
-        return out(self.mlp["in"](self.ln2(x), gelu=self.gelu))
+        x = tap(MIDDLE, x[:, skip:] + tap("hook_attn_out", self.attn["o"](z.flatten(2))))
+        if self.mlp is not None:
+            normed = self.ln2(tap("ln2.hook_in", x))
+            x = x + tap("hook_mlp_out", self.mlp(normed, untouched if NEURONS in unseen else tap))
+        return tap("hook_resid_post", x)
 
 
 class Transformer(nn.Module):
@@ -188,7 +171,7 @@ class Transformer(nn.Module):
         self.embed = nn.Embedding.from_pretrained(torch.empty(vocab, width), freeze=False)
         self.pos_embed = nn.Embedding.from_pretrained(torch.empty(config.positions, width), False)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.ln_final = nn.LayerNorm(width)
+        self.ln_final = _norm(config)
         self.unembed = nn.Linear(width, vocab)
         self.in_use = tuple(range(config.layers))  # fewer while the model grows
 
@@ -228,8 +211,9 @@ class Transformer(nn.Module):
         for layer, block in net.active.items():
             # A block that is switched on later starts quiet, so as not to upset what is learnt.
             quiet = 0.1 if first and layer not in first else 1
-            for projection in (block.attn["o"], block.mlp["out"]):
-                projection.get_parameter("weight").mul_(quiet / math.sqrt(2 * config.layers))
+            for name, weight in block.named_parameters():
+                if name in ("attn.o.weight", "mlp.out.weight"):
+                    weight.mul_(quiet / math.sqrt(2 * config.layers))
         if sinusoids:
             rates = torch.linspace(0.05, 1.6, config.width // 2)
             angles = torch.arange(config.positions)[:, None] * rates
@@ -250,7 +234,7 @@ class Transformer(nn.Module):
         *,
         tap: Tap | None = None,
         resume: tuple[int, Resid] | None = None,
-        fused: Collection[int] = (),
+        unseen: Mapping[int, Collection[str]] | None = None,
         run: Callable[..., Resid] = Block.forward,
     ) -> Logits:
         """Logits after the first `skip` positions.
@@ -259,7 +243,7 @@ class Transformer(nn.Module):
             tap: Sees each activation under TransformerLens's name for it, and may replace it. To
                 start at a later position, it puts the earlier keys and values before these.
             resume: A layer to start at, and the stream that enters it.
-            fused: Layers whose pattern is not wanted. Their attention is one quicker step.
+            unseen: By layer, activations that the tap does not need, which may then be skipped.
             run: A compiled `Block.forward`.
         """
         device, bias = self.embed.weight.device, as_bias(visible)
@@ -269,7 +253,7 @@ class Transformer(nn.Module):
         for layer in (layer for layer in self.in_use if layer >= first):
             own_tap = partial(_in_layer, tap, layer) if tap else untouched
             own_skip = skip if layer == self.in_use[-1] else 0
-            x = run(self.blocks[layer], x, bias, own_skip, own_tap, layer in fused)
+            x = run(self.blocks[layer], x, bias, own_skip, own_tap, unseen[layer] if unseen else ())
         return self.unembed(self.ln_final(tap(FINAL_NORM, x) if tap else x))
 
     def weights(self) -> dict[str, Tensor]:

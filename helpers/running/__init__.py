@@ -1,5 +1,5 @@
 """What starts work: `train`, the notebooks and their report, and sweeps."""
 
-from helpers.lazy import submodules
+from helpers.registry import submodules
 
 __getattr__ = submodules(__name__)

@@ -4,10 +4,14 @@ These are ordinary outputs with a note in their metadata, so an executed noteboo
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from IPython.display import Image, Markdown
 
 from helpers.drawing.canvas import Figure
+
+if TYPE_CHECKING:
+    from helpers.models.planner import Planner
 
 DPI, SHOWN_AT = 135, 90  # the spare pixels are for a reader who enlarges a figure
 
@@ -44,3 +48,15 @@ def listed(items: Iterable[object]) -> str:
     """
     *others, last = [str(item) for item in items] or ["none"]
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def describe(planner: "Planner") -> str:
+    """A model's size, and how long and where it was trained, if its file says.
+
+    >>> describe(helpers.load("trees").untrained())
+    "Planner(task='trees', ...): it has no training log, so there are no curves to draw."
+    """
+    if not (log := planner.info.get("log")):
+        return f"{planner}: it has no training log, so there are no curves to draw."
+    length = f"{log[-1]['step']:,} steps, {log[-1]['queries']:,} queries"
+    return f"{planner}: {length}\n{planner.info['machine']}"

@@ -10,9 +10,10 @@ from typing import Any
 import yaml
 
 from helpers import files
-from helpers.arguments import choose, misspelt
+from helpers.inputs.arguments import choose, misspelt
+from helpers.inputs.recipes import make_recipe
 from helpers.running import notebooks, parameters
-from helpers.training.recipes import Recipe, make_recipe
+from helpers.training.recipe import Recipe
 
 Run = dict[str, Any]  # a value for some of the KEYS, of the type that is declared for it
 DEFAULTS: Run = {"notebook": "train-trees", "preset": "quick", "seed": 0}

@@ -37,7 +37,7 @@ EVERY = (
 )
 ONLINE = ("train-language", "language")  # these download GPT-2
 PAPERS_TASKS = ("trees", "scc")
-SMOKE_SIZES = {"n": 8, "sample_size": 8, "evaluation_size": 8}
+SMOKE_SIZES = {"n": 8, "sample_size": 8, "evaluation_size": 8, "min_gap": 0}
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},

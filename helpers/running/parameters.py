@@ -8,9 +8,11 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from helpers import files
-from helpers.arguments import Size, Text, Whole, misspelt
-from helpers.training.recipes import make_recipe
-from helpers.training.settings import Declared, MaybeText, Options, Settings
+from helpers.inputs.arguments import Number, Size, Text, Whole, misspelt
+from helpers.inputs.recipes import make_recipe
+from helpers.inputs.settings import Declared, MaybeText, Options, Settings
+from helpers.storage import checkpoints
+from helpers.tasks.catalogue import find_task
 
 Population = Annotated[Whole, Field(ge=8, description="a whole number, 8 or more")]
 
@@ -27,6 +29,7 @@ class Study(Declared):
     table: Text = "shipped"
     no_growth: Text = "shipped"
     n: Population = 1000
+    min_gap: Number = 0.5
     evaluation_size: Size = 10_000
     sample_size: Size = 300
     out: Text = "results"
@@ -99,4 +102,17 @@ def check(namespace: dict[str, Any], task: str | None = None) -> None:
         raise ValueError(
             f"{', '.join(changed)} can only apply to a new model, but preset is 'shipped'. "
             "Set preset to 'smoke', 'quick', 'full' or 'original' to train one."
+        )
+    elif task and namespace.get("checkpoint"):
+        _check_task(namespace["checkpoint"], task)
+
+
+def _check_task(checkpoint: str, task: str) -> None:
+    path = files.checkpoint_path(checkpoint)
+    info = checkpoints.read_stored(path, foreign=True).info if path.is_file() else {}
+    held = find_task(info["config"]["task"] if info else task)
+    if not {*find_task(task).families} <= {*held.families}:
+        raise ValueError(
+            f"{checkpoint} holds a model for the task {held.name!r}, and this notebook is for "
+            f"{task!r}. Name another checkpoint, or use train-{held.name}."
         )

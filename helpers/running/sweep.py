@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from helpers import files
-from helpers.arguments import choose
+from helpers.inputs.arguments import choose
 from helpers.running import grids, kernels, sweep_table
 from helpers.running import slurm as cluster
 from helpers.running.sweep_run import ERROR, RESULT, adopt_weights, train_and_test

@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from helpers import files
-from helpers.models import checkpoints
 from helpers.running import grids, notebooks
 from helpers.running.kernels import Kernel
-from helpers.training.storage import differences
+from helpers.storage import checkpoints
+from helpers.storage.runs import differences
 
 MODEL, STATE, EVALUATION = "model.safetensors", "model.state.safetensors", "model.evaluation.json"
 RESULT, ERROR = "result.json", "error.txt"

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from helpers import drawing, files
-from helpers.analysis import lookahead
+from helpers import drawing, files, registry
 from helpers.analysis.evaluation import accuracy, stored_evaluation
-from helpers.models.loading import load
+from helpers.interop.loading import load
 from helpers.running import grids, notebooks
 from helpers.running.sweep_run import MODEL, RESULT
 
@@ -36,7 +35,8 @@ def write_row(run: grids.Run, folder: Path) -> None:
     row |= {key: run[key] for key in grids.SAMPLE_SIZES}
     scores = accuracy(stored_evaluation(planner, size))["model"]
     row |= {f"accuracy {name} {order}": value for (name, order), value in scores.items()}
-    row["reach"] = lookahead.reach(planner, math.ceil(size / 10))
+    for name in registry.SWEEP_MEASURES:
+        row[name] = registry.find(registry.SWEEP_MEASURES, name)(planner, math.ceil(size / 10))
     if task in notebooks.PAPERS_TASKS:
         row |= verdict_columns(json.loads((folder / "claims.json").read_text(encoding="utf-8")))
         row |= files.read_record(folder / "circuit.json")[task]

@@ -4,17 +4,20 @@ import inspect
 import sys
 from pathlib import Path
 
+import torch
+
 from helpers import files
-from helpers.arguments import misspelt
-from helpers.models.loading import load
+from helpers.inputs.arguments import misspelt
+from helpers.inputs.recipes import recipe_for
+from helpers.inputs.settings import Options, Settings
+from helpers.interop.loading import load
 from helpers.models.planner import Planner
+from helpers.running.progress import Progress, Show
+from helpers.speed.acceleration import allow_forks, bf16_helps, pick_device
+from helpers.storage.runs import Run, RunFiles, as_begun
 from helpers.tasks.catalogue import find_task
 from helpers.training import loop
-from helpers.training.monitor import Entry
-from helpers.training.progress import Show
-from helpers.training.recipes import recipe_for
-from helpers.training.settings import Options, Settings
-from helpers.training.storage import as_begun
+from helpers.training.recipe import Entry, Recipe
 
 PARAMETERS = Options.model_fields | Settings.model_fields
 
@@ -43,11 +46,38 @@ def train(task: str, preset: str = "quick", **parameters: object) -> Planner:
     given = parameters | {"device": str(parameters.get("device", "auto"))}
     settings, options = Settings.among(given), Options.among(given)
     path = files.checkpoint_path(options.checkpoint or default_path(task, preset, settings.seed))
-    if find_task(task).in_words and path.suffix != files.SUFFIX:
-        path /= files.ADAPTER
-    recipe = recipe_for(task, preset, *as_begun(settings, path, options.overwrite))
-    loop.run(recipe, path, options, _live_curves())
+    if find_task(task).weights_file and path.suffix != files.SUFFIX:
+        path /= find_task(task).weights_file
+    begun = as_begun(path, options.overwrite) if settings.init else None
+    carry_out(recipe_for(task, preset, settings, begun), path, options)
     return load(path)
+
+
+def carry_out(recipe: Recipe, path: Path, options: Options) -> None:
+    """Leave the recipe's model at `path`: train it, resume it, or find it finished."""
+    stored = RunFiles(path, recipe)
+    if path.is_dir():
+        raise ValueError(f"checkpoint is the folder {path}. Name a file, such as {path}/model.")
+    if path.exists() and not options.overwrite:
+        stored.check_finished()
+        return
+    files.protect_shipped(path)
+    stored.check_name()
+    device = pick_device(options.device)
+    allow_forks()
+    # Notebooks that follow TransformerLens's demos begin by switching gradients off.
+    with stored.locked(), torch.inference_mode(False), torch.enable_grad():
+        run = Run(stored, options)
+        if run.step:
+            print(f"Resuming from step {run.step}.")
+        bf16 = recipe.may_use_bf16 and bf16_helps(device)
+        if recipe.may_use_bf16 and not bf16:
+            run.notice = " bf16 does not help on this machine; falling back to fp32."
+        learner = recipe.learner(run.saved, device, bf16)
+        progress = Progress(recipe, run.step, _live_curves())
+        with progress.bar:
+            loop.train(recipe, learner, run, progress.advance)
+        stored.state.unlink(missing_ok=True)
 
 
 # So that `help` and completion list the keywords, which are declared once, in `settings`.
@@ -63,7 +93,7 @@ train.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 def default_path(task: str, preset: str, seed: int | None, out: files.Location = "results") -> Path:
     """A file for a small model, and a folder for a language model's adapter."""
     name = f"{task}-{preset}" if seed is None else f"{task}-{preset}-seed{seed}"
-    return Path(out, "checkpoints", name if find_task(task).in_words else name + files.SUFFIX)
+    return Path(out, "checkpoints", name if find_task(task).weights_file else name + files.SUFFIX)
 
 
 def _live_curves() -> Show | None:

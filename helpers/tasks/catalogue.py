@@ -1,13 +1,15 @@
 """The tasks: what each one's models are asked. `training.presets` has how they are trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
 
 import networkx as nx
 
-from helpers.arguments import choose
+from helpers import registry
+from helpers.inputs.arguments import choose
+from helpers.tasks import evaluation_sets as sets
 from helpers.tasks.families import FAMILIES
 from helpers.tasks.problems import Problem, parents_of
 
@@ -21,7 +23,8 @@ class Task:
     nodes: int  # these are the shipped model's sizes
     edges: int
     heads: int
-    in_words: bool = False  # it is told in English, to a pretrained language model
+    extra_sets: tuple[Callable[..., sets.Sets], ...]  # to evaluate on, given a planner and a size
+    weights_file: str = ""  # if a trained model is a folder, the file in it that holds the weights
 
     @cached_property
     def possible_families(self) -> tuple[str, ...]:
@@ -30,7 +33,7 @@ class Task:
         return tuple(name for name, shape in drawn.items() if not self.fault(Problem(*shape)))
 
 
-def _no_fault(problem: Problem) -> None:
+def no_fault(problem: Problem) -> None:
     return None
 
 
@@ -50,22 +53,27 @@ def _not_a_tree(problem: Problem) -> str | None:
     return f"Node {shared[0]!r} has several parents, {parents[shared[0]]}, and {remedy}."
 
 
-TREES = Task("trees", ("uniform", "deep", "twin"), "deep", _not_a_tree, nodes=16, edges=15, heads=1)
-SCC = Task("scc", ("scc",), "scc", _no_fault, nodes=16, edges=24, heads=4)
-GRAPHS = Task(
-    "graphs", ("dag", *TREES.families, "scc"), "dag", _no_fault, nodes=41, edges=56, heads=4
+TREES = Task(
+    "trees",
+    families=("uniform", "deep", "twin"),
+    main_family="deep",
+    fault=_not_a_tree,
+    nodes=16,
+    edges=15,
+    heads=1,
+    extra_sets=(sets.smaller_graphs, sets.inner_nodes, sets.two_bare_chains),
 )
-LANGUAGE = Task(
-    "language",
-    ("chains", "twin", "uniform"),
-    "chains",
-    _no_fault,
-    nodes=13,
-    edges=12,
-    heads=12,
-    in_words=True,
+SCC = Task(
+    "scc",
+    families=("scc",),
+    main_family="scc",
+    fault=no_fault,
+    nodes=16,
+    edges=24,
+    heads=4,
+    extra_sets=(sets.smaller_graphs, sets.even_lengths),
 )
-TASKS = {task.name: task for task in (TREES, SCC, GRAPHS, LANGUAGE)}
+TASKS: Mapping[str, Task] = registry.OnDemand(registry.TASKS)
 
 
 def find_task(name: str) -> Task:

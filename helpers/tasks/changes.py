@@ -92,19 +92,6 @@ def change_edge(clean: Problem, rng: Random, hops: int | None = None) -> Problem
     raise Unusable("no new source for that edge flips the answer", "Try another edge or problem.")
 
 
-def cross(problem: Problem, rng: Random, hops: int) -> Problem:
-    """On two bare arms, swap the sources of the edge `hops` back and its twin on the other arm.
-
-    >>> str(cross(Problem([(0, 1), (1, 2), (0, 3), (3, 4)], start=0, goal=2), Random(0), 1))
-    '0>1,3>2,0>3,1>4|2:0'
-    """
-    top = next(child for child in problem.children[problem.start] if child != problem.path[1])
-    ours, theirs = problem.path, [problem.start, *distances(problem.children, top)]
-    sources = {ours[-hops]: theirs[-hops - 1], theirs[-hops]: ours[-hops - 1]}
-    edges = [(sources.get(target, source), target) for source, target in problem.edges]
-    return Problem(edges, problem.start, problem.goal)
-
-
 def swap_edges(clean: Problem, rng: Random) -> Problem:
     """The same problem with two edges exchanged in the list.
 

@@ -21,21 +21,6 @@ def star(rng: Random, arms: int, length: int, extras: int = 0) -> Shape:
     return edges, 0, length * rng.randint(1, arms)
 
 
-def crowded(rng: Random, length: int, extras: int) -> Shape:
-    """Two arms, with `extras` more nodes in chains that run into the last quarter of the goal's.
-
-    So very many nodes lead to the goal, though none is farther from it than the start is.
-    """
-    edges, start, goal = star(rng, 2, length)
-    first, end = 1 + 2 * length, 1 + 2 * length + extras
-    while first < end:
-        before_goal = rng.randint(0, length // 4)
-        chain = range(first, min(end, first + rng.randint(1, length - before_goal)))
-        edges += pairwise([*chain, goal - before_goal])
-        first = chain.stop
-    return edges, start, goal
-
-
 def rivals(rng: Random, length: int, longer_by: int = 1, closed: bool = False) -> Shape:
     """Two routes from the start to the goal, which share no other node.
 

@@ -1,24 +1,23 @@
 """From shapes to problems: labels, edge orders, and the split that holds graphs out of training."""
 
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from random import Random
-from typing import Annotated
 
-from pydantic import Field
-
-from helpers.arguments import Count, MaybeWhole, Number, Whole, checked, choose, read
-from helpers.limits import require_memory
-from helpers.tasks.families import Source, find_family
-from helpers.tasks.problems import MAX_NODES, Edge, Node, Problem, Shape, children_of, distances
+from helpers.inputs.arguments import (
+    Count,
+    MaybeWhole,
+    Whole,
+    checked,
+    choose,
+)
+from helpers.inputs.generators import Source, find_family
+from helpers.inputs.graphs import MAX_NODES
+from helpers.inputs.samples import Lengths, Seed, check_count, read_lengths
+from helpers.tasks.problems import Edge, Node, Problem, Shape, children_of, distances
 
 ORDERS = ("shuffled", "backward", "forward")
-MAX_PROBLEMS = 1_000_000
-Lengths = Collection[int] | int | None
-Seed = Annotated[
-    Whole | Number | str | None, Field(union_mode="left_to_right", description="a whole number")
-]
 
 
 class NoSuchProblem(ValueError):
@@ -71,19 +70,6 @@ def arrange(rng: Random, edges: Sequence[Edge], order: str, start: Node) -> list
             listed.append(edge)
             frontier += [(edge[1], child) for child in children.pop(edge[1], ())]
     return listed if order == "forward" else listed[::-1]
-
-
-def check_count(n: int, edges: int) -> None:
-    if n > MAX_PROBLEMS:
-        raise ValueError(f"n is {n:,}, and the limit is {MAX_PROBLEMS:,}. Ask for several seeds.")
-    require_memory(n * 200 * edges, f"{n:,} problems", "Ask for fewer at a time.")
-
-
-def read_lengths(lengths: Lengths) -> Collection[int] | None:
-    if lengths is None or isinstance(lengths, range):
-        return lengths
-    several = isinstance(lengths, Iterable) and not isinstance(lengths, str)
-    return {read("lengths", k, Whole) for k in (lengths if several else [lengths])}  # type: ignore[union-attr]
 
 
 def stream(

@@ -1,5 +1,5 @@
-"""Training, in the order to read it: `recipes`, `batches`, `packing`, `learners` and `loop`."""
+"""Training, in the order to read it: `loop`, `learner`, `recipe`, and the paper's `batches`."""
 
-from helpers.lazy import submodules
+from helpers.registry import submodules
 
 __getattr__ = submodules(__name__)

@@ -14,13 +14,14 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from helpers.analysis.interventions import Edit, Site, activations
-from helpers.analysis.measurements import edge_attention, edge_steps, probe
+from helpers.analysis.measurements import edge_attention, edge_steps
+from helpers.inputs.formats import EDGE_PARTS
+from helpers.inputs.samples import Lengths
 from helpers.models.batches import Batch
-from helpers.models.formats import EDGE_PARTS
 from helpers.models.planner import Planner
 from helpers.stats import estimate
+from helpers.studies.circuits.probes import probe
 from helpers.tasks.problems import Problem
-from helpers.tasks.sampling import Lengths
 
 from .samples import MOST, first_step_is_right, long_problems
 from .verdicts import Check, Claim, Known, Test

@@ -5,8 +5,8 @@ from functools import cache
 
 import pandas as pd
 
-from helpers.models.handbuilt import VARIANTS, handbuilt
 from helpers.models.planner import Planner
+from helpers.studies.handbuilt.variants import VARIANTS, handbuilt
 
 from .verdicts import Claim, run, verdict
 

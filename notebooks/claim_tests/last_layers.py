@@ -5,7 +5,7 @@ from random import Random
 import torch
 
 from helpers.analysis.interventions import activations
-from helpers.analysis.pairs import pattern_distance
+from helpers.analysis.measurements import pattern_distance
 from helpers.models.planner import Planner
 from helpers.stats import estimate
 from helpers.tasks.changes import swap_edges

@@ -25,8 +25,8 @@ def goal_moves_to_fork(planner: Planner, n: int) -> list[Check]:
     goal, fork = pairs.clean.part("goal"), pairs.clean.at(pairs.clean.last)
     recovered = patching.sweep(planner, pairs, [goal, fork])  # (pair, layer, place)
     later_layers = range(1, planner.config.layers)
-    at_goal = max(pairs.effect(recovered[:, layer, 0]) for layer in later_layers)
-    at_fork = min(pairs.effect(recovered[:, layer, 1]) for layer in later_layers)
+    at_goal = max(pairs.effect(recovered[:, layer, 0], min_gap=0) for layer in later_layers)
+    at_fork = min(pairs.effect(recovered[:, layer, 1], min_gap=0) for layer in later_layers)
     return [
         Check(
             "largest effect of patching the goal after layer 0",
@@ -51,7 +51,7 @@ def changed_edge_carries_effect(planner: Planner, n: int) -> list[Check]:
     changed_token = pairs.clean.tokens != pairs.corrupted.tokens  # one in each row
     changed_edge = pairs.clean.edge_index == pairs.clean.edge_index[changed_token][:, None]
     edit = Edit(Site("resid_post", 0, changed_edge), pairs.clean)
-    effect = pairs.effect(pairs.recovered(intervene(planner, pairs.corrupted, edit)))
+    effect = pairs.effect(pairs.recovered(intervene(planner, pairs.corrupted, edit)), min_gap=0)
     return [Check("effect of patching the changed edge after layer 0", effect, 0.8, is_share=False)]
 
 
@@ -60,7 +60,7 @@ def layer_4_moves_effect(planner: Planner, n: int) -> list[Check]:
     pairs = edge_pairs(planner, n)
     edits = [Edit(Site("resid_post", layer, pairs.clean.path), pairs.clean) for layer in (3, 4)]
     before, after = (pairs.recovered(intervene(planner, pairs.corrupted, edit)) for edit in edits)
-    effect = pairs.effect(after - before)
+    effect = pairs.effect(after - before, min_gap=0)
     name = "rise over layer 4 in the effect of patching the path positions"
     return [Check(name, effect, 0.25, is_share=False)]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from helpers.analysis.pairs import MIN_GAP, NoGap
+from helpers.analysis.pairs import NO_GAP, NoGap
 from helpers.models.planner import Planner
 from helpers.stats import UNDEFINED, Estimate
 from helpers.tasks.sampling import NoSuchProblem
@@ -133,7 +133,7 @@ def run(measure: Measure, planner: Planner, n: int, untrained: Planner) -> list[
         try:
             return measure(model, n)
         except NoGap:  # the model ignores the change that the test makes, and so has failed it
-            return [Check("logit gap", UNDEFINED, MIN_GAP)]
+            return [Check("logit gap", UNDEFINED, NO_GAP)]
         except NoSuchProblem:  # its graphs are too small to pose the test
             return []
 

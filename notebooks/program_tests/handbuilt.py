@@ -5,9 +5,9 @@ At the start of two arms, it runs the notebook's program, except that it guesses
 
 import torch
 
-from helpers.models.looped import GOAL, KEPT, KINDS, SOURCE, Design, Looped
-from helpers.models.looped_planner import LoopedPlanner
-from helpers.models.tied import NORM_WIDTH, SCORE_SCALE, TiedBlock
+from helpers.studies.looped.model import GOAL, KEPT, KINDS, SOURCE, Design, Looped
+from helpers.studies.looped.planner import LoopedPlanner
+from helpers.studies.looped.tied import NORM_WIDTH, SCORE_SCALE, TiedBlock
 
 SET, OWN, FIRST = range(3)  # the channels: a token's set, its own node, and its source or the goal
 MEMBER = 0.1  # a node's number in a channel, which is too small to change a token's norm

@@ -5,8 +5,8 @@ from random import Random
 
 import numpy as np
 
-from helpers.models.looped_planner import LoopedPlanner
 from helpers.stats import ROUNDS, UNDEFINED, Estimate
+from helpers.studies.looped.planner import LoopedPlanner
 from helpers.tasks.changes import with_goal
 from helpers.tasks.problems import Edge, Problem
 from program_tests.programs import FITTING, Program, Run, arms

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from helpers.analysis.knowledge import Sets
-from helpers.models.looped_planner import LoopedPlanner
+from helpers.studies.looped.knowledge import Sets
+from helpers.studies.looped.planner import LoopedPlanner
 from helpers.tasks import forks
 from helpers.tasks.problems import Node, Problem
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.analysis import knowledge
-from helpers.models.looped_planner import LoopedPlanner
 from helpers.stats import Estimate, estimate
+from helpers.studies.looped import knowledge
+from helpers.studies.looped.planner import LoopedPlanner
 from helpers.tasks.problems import Node, Problem, distances
 from program_tests.swaps import rewriting, takes
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from helpers.analysis import knowledge
-from helpers.analysis.knowledge import Channels, Reading, Sets
 from helpers.models.batches import Batch
 from helpers.stats import Estimate, estimate
+from helpers.studies.looped import knowledge
+from helpers.studies.looped.knowledge import Channels, Reading, Sets
 from helpers.tasks.problems import Problem, distances, parents_of
 from program_tests.programs import FITTING, KINDS
 

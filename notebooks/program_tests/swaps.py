@@ -7,14 +7,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from helpers.analysis import knowledge
 from helpers.analysis.interventions import Edit, Site, intervene
-from helpers.analysis.knowledge import Channels, Sets
+from helpers.interop.reference import Chunk
 from helpers.models.batches import Batch
-from helpers.models.looped_planner import LoopedPlanner
-from helpers.models.reference import Chunk
 from helpers.stats import Estimate, estimate
-from helpers.tasks.changes import cross
+from helpers.studies.depth.tracing import cross
+from helpers.studies.looped import knowledge
+from helpers.studies.looped.knowledge import Channels, Sets
+from helpers.studies.looped.planner import LoopedPlanner
 from program_tests.programs import KINDS, Program, as_tensor
 
 MARK = 0.95  # the share of right answers that must be kept

@@ -9,14 +9,13 @@ import networkx as nx
 import torch
 
 from helpers.analysis.pairs import Pairs
-from helpers.models import replies
+from helpers.inputs.formats import COLON, NONE, SEPARATOR, START
 from helpers.models.batches import Batch
 from helpers.models.encoders import Row
-from helpers.models.formats import COLON, NONE, SEPARATOR, START
-from helpers.models.language import LanguagePlanner
-from helpers.tasks import prosqa
+from helpers.studies.language import prosqa, replies
+from helpers.studies.language.planner import LanguagePlanner
+from helpers.studies.language.prosqa import Question
 from helpers.tasks.problems import Node
-from helpers.tasks.prosqa import Question
 
 Crossed = tuple[Question, Question]
 
@@ -51,7 +50,7 @@ def crossed_questions(length: int) -> Iterator[list[Crossed]]:
     """New questions with one right first step, each crossed at every rule after the person's."""
     rng = Random("crossed")
     while True:
-        question = prosqa.draw(rng, lengths={length: 1})
+        question = prosqa.draw(rng, prosqa.dead_ends, {length: 1})
         if len(first_steps(question)) == 1:
             others = [cross(question, back) for back in range(1, length)]
             if all(others):

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from helpers.analysis.interventions import Edit, Site, intervene
-from helpers.models.language import LanguagePlanner
 from helpers.stats import Estimate, estimate
+from helpers.studies.language.planner import LanguagePlanner
+from helpers.studies.language.prosqa import Question
 from helpers.tasks.problems import Node, distances, parents_of
-from helpers.tasks.prosqa import Question
 from question_tests.crossing import Crossed, line_up
 
 KINDS = (

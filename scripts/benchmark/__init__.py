@@ -8,7 +8,7 @@ import torch
 
 from helpers import files
 from helpers.analysis.pairs import change_edge, change_goal
-from helpers.training.acceleration import bf16_helps
+from helpers.speed.acceleration import bf16_helps
 from scripts.benchmark.finder_speed import finder
 from scripts.benchmark.patching_speed import head_map, many_pairs, patching_map, query_edit
 from scripts.benchmark.solving_speed import solving

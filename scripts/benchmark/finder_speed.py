@@ -4,12 +4,12 @@ import time
 
 import torch
 
-from helpers.analysis.circuits import as_gates, find_circuit
-from helpers.analysis.gates import Gated
 from helpers.analysis.pairs import change_goal, population
-from helpers.analysis.roles import find_shifts
-from helpers.models import fast
-from helpers.models.loading import load
+from helpers.interop.loading import load
+from helpers.speed import fast
+from helpers.studies.circuits.finder import as_gates, find_circuit
+from helpers.studies.circuits.gates import Gated
+from helpers.studies.circuits.roles import find_shifts
 from scripts.benchmark.timing import Figures
 
 SAMPLE = 20  # connections that are patched exactly; each takes one run, whichever it is

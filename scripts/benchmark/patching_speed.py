@@ -12,10 +12,10 @@ from torch import Tensor
 from helpers import files
 from helpers.analysis import pairs, patching
 from helpers.analysis.interventions import Edit, Site, intervene
-from helpers.models import fast
+from helpers.interop.loading import load
 from helpers.models.batches import CHUNK
-from helpers.models.loading import load
 from helpers.models.planner import Planner
+from helpers.speed import fast
 from scripts.benchmark.timing import Figures, best_times, peak_gigabytes
 
 

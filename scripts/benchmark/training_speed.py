@@ -1,6 +1,7 @@
 """The speed of training, against a plain TransformerLens loop."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
@@ -12,18 +13,18 @@ from torch.nn.functional import cross_entropy
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from helpers import drawing
-from helpers.models.expansion import expanded_config
+from helpers.inputs.recipes import make_recipe
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer
 from helpers.running.train import train
-from helpers.tasks import curriculum
+from helpers.studies.depth.recipe import CurriculumRecipe
+from helpers.studies.looped.expansion import expanded_config
+from helpers.studies.looped.recipe import LoopedRecipe
 from helpers.tasks.catalogue import find_task
 from helpers.tasks.problems import Problem
-from helpers.training.batches import step_batch
-from helpers.training.loop import make_learner
+from helpers.training.batches import GraphRecipe
 from helpers.training.optimisers import make_optimisers
-from helpers.training.packing import EDGES, Packed
-from helpers.training.recipes import Recipe, make_recipe
+from helpers.training.rows import EDGES, Packed
 from scripts.benchmark.timing import Figures, best_times
 
 STEPS = 4  # different batches, timed together
@@ -41,18 +42,26 @@ def _decisions(groups: list[Packed]) -> int:
     return sum(int((group.weights.sum(-1) > 0.99).sum()) for group in groups)
 
 
-def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], None], int, int]:
+def _batch(recipe: GraphRecipe, step: int) -> list[Packed]:
+    """At full size: under a curriculum, as if every exam had been passed."""
+    full_size = replace(recipe, grow=False) if isinstance(recipe, CurriculumRecipe) else recipe
+    return full_size.batch(recipe.config.encoder, step)
+
+
+def _plain_step(recipe: GraphRecipe) -> tuple[Callable[[], None], int, int]:
     """The authors' loop: TransformerLens, fp32, AdamW, and 64 sequences of one whole query each.
 
     The graphs are those of our own batches. With it come its queries and its fork decisions.
     """
     config = recipe.config
-    if recipe.looped:
-        config = expanded_config(recipe.design, recipe.task, recipe.nodes, recipe.edges)
+    if isinstance(recipe, LoopedRecipe):
+        config = expanded_config(
+            recipe.design, config.task, recipe.config.nodes, recipe.config.edges
+        )
     planner = Planner(Transformer.random(config, 0))
     model, vocab = planner.model.train(), planner.vocab
     problems: list[Problem] = []
-    batches = (step_batch(recipe, planner.encoder, step, reach) for step in count(recipe.steps))
+    batches = (_batch(recipe, step) for step in count(recipe.steps))
     groups = chain.from_iterable(batches)
     while len(problems) < 64:
         group = next(groups)
@@ -60,7 +69,9 @@ def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], N
             listed = (segments == EDGES) | (segments == 1)
             problems.append(planner.check("".join(vocab[token] for token in tokens[listed])))
     # The looped model is so large, once expanded, that 64 sequences would not fit in memory.
-    batch = planner.encode(Random(0).sample(problems, 8 if recipe.looped else 64))
+    batch = planner.encode(
+        Random(0).sample(problems, 8 if isinstance(recipe, LoopedRecipe) else 64)
+    )
     optimiser = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.99), weight_decay=0.01)
 
     def step() -> None:
@@ -77,12 +88,11 @@ def _plain_step(recipe: Recipe, reach: curriculum.Reach) -> tuple[Callable[[], N
 def training(task: str, bf16: bool) -> Figures:
     """Full-size steps of `quick`, sampling and optimiser included."""
     recipe = make_recipe(task, "quick", nodes=find_task(task).nodes)
-    learner = make_learner(recipe, torch.device("cpu"), bf16)
-    reach = curriculum.longest(recipe.nodes, recipe.edges)
+    learner = recipe.learner(None, torch.device("cpu"), bf16)
     optimisers = make_optimisers(learner.matrices, learner.rest, recipe.weight_decay, bf16)
 
     def batches() -> list[list[Packed]]:
-        return [step_batch(recipe, learner.encoder, recipe.steps + n, reach) for n in range(STEPS)]
+        return [_batch(recipe, recipe.steps + n) for n in range(STEPS)]
 
     def steps() -> None:
         for groups in batches():
@@ -99,7 +109,7 @@ def training(task: str, bf16: bool) -> Figures:
                 optimiser.step()
     learner.begin(recipe.stages[-1], example[0])  # only now, since nor does it see compiled code
     print(f"{task}: {learner}")
-    plain_step, plain_queries, plain_forks = _plain_step(recipe, reach)
+    plain_step, plain_queries, plain_forks = _plain_step(recipe)
     squares = [torch.rand(n, n).to(torch.bfloat16 if bf16 else torch.float32) for n in (1024, 2048)]
     matmuls = [partial(torch.matmul, square, square) for square in squares]
     ours, theirs, sampling, *times = best_times(steps, plain_step, batches, *matmuls, rounds=4)
@@ -121,7 +131,7 @@ def training(task: str, bf16: bool) -> Figures:
 def accuracy_against_time(out: Path, minutes: float, rates: Figures) -> Figures:
     """Accuracy against wall time, with both schedules cut to about `minutes`."""
     quick = make_recipe("trees")
-    queries = step_batch(quick, quick.config.encoder, quick.steps)[0].queries
+    queries = quick.batch(quick.config.encoder, quick.steps)[0].queries
     per_second = {
         "quick": 1.5 * rates["queries a second"] / queries,  # growth's steps are cheaper
         "original": rates["plain TransformerLens"] / 64,

@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from helpers.models import pretrained
-from helpers.training.batches import step_batch
-from helpers.training.loop import make_learner
-from helpers.training.lora import LanguageModel
+from helpers.inputs.recipes import make_recipe
+from helpers.studies.language import pretrained
+from helpers.studies.language.lora import QuestionModel
+from helpers.studies.language.recipe import LanguageRecipe
 from helpers.training.optimisers import make_optimisers
-from helpers.training.packing import EDGES, Packed
-from helpers.training.recipes import make_recipe
+from helpers.training.rows import EDGES, Packed
 from scripts.benchmark.timing import Figures, best_times
 
 REACH = {"arms": 4}
@@ -56,14 +55,15 @@ def _plain_step(base: str, groups: Sequence[Packed]) -> Callable[[], None]:
 def tuning(bf16: bool) -> Figures:
     """One step at a lookahead of 4. Ours includes the sampling, and the peer's does not."""
     recipe = make_recipe("language")
-    learner = make_learner(recipe, torch.device("cpu"), bf16)
+    assert isinstance(recipe, LanguageRecipe)
+    learner = recipe.learner(None, torch.device("cpu"), bf16)
     (optimiser,) = make_optimisers(learner.matrices, learner.rest, recipe.weight_decay, bf16)
 
     def step() -> None:
-        learner.backprop(step_batch(recipe, learner.encoder, 0, REACH))
+        learner.backprop(recipe.batch(learner.encoder, 0, REACH))
         optimiser.step()
 
-    groups = step_batch(recipe, learner.encoder, 0, REACH)
+    groups = recipe.batch(learner.encoder, 0, REACH)
     queries = sum(group.queries for group in groups)
     ours, theirs = best_times(step, _plain_step(str(recipe.init), groups), rounds=3)
     return {
@@ -73,7 +73,7 @@ def tuning(bf16: bool) -> Figures:
     }
 
 
-class _Exact(LanguageModel):
+class _Exact(QuestionModel):
     def _quicken(self) -> None:
         """It keeps Hugging Face's own products."""
 
@@ -81,8 +81,9 @@ class _Exact(LanguageModel):
 def quick_products(bf16: bool) -> Figures:
     """The gradient of one full-size step on ProsQA's questions, with and without `frozen`."""
     recipe, cpu = make_recipe("language", "prosqa"), torch.device("cpu")
-    quick, exact = (kind(recipe, None, cpu, bf16) for kind in (LanguageModel, _Exact))
-    groups = step_batch(recipe, quick.encoder, recipe.main_steps)
+    assert isinstance(recipe, LanguageRecipe)
+    quick, exact = (kind(recipe, None, cpu, bf16) for kind in (QuestionModel, _Exact))
+    groups = recipe.batch(quick.encoder, recipe.main_steps)
     ours, theirs = best_times(*(partial(one.backprop, groups) for one in (quick, exact)), rounds=3)
     one, other = (
         torch.cat([w.grad.flatten() for w in learner.weights if w.grad is not None])

@@ -1,0 +1,1 @@
+"""The explorer: a widget that runs a model on one problem, and shows what it did."""

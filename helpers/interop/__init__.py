@@ -1,0 +1,1 @@
+"""Our models in TransformerLens and Hugging Face, and other people's models in our tools."""

@@ -1,0 +1,1 @@
+"""Files that are checked when they are read, and the rules that keep training runs apart."""

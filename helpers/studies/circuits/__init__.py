@@ -1,0 +1,1 @@
+"""The circuit finder: which attention connections carry a change to the answer?"""

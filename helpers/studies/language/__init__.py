@@ -1,0 +1,1 @@
+"""Planning in English: GPT-2 and other language models, and logic questions like ProsQA's."""

@@ -1,0 +1,1 @@
+"""The looped model: one block, run many times, that treats every node's label alike."""
