@@ -1,6 +1,9 @@
+from contextlib import nullcontext
+
 import networkx as nx
 import pandas as pd
 import pytest
+from scipy.stats import fisher_exact
 
 import helpers
 from helpers import files
@@ -17,11 +20,48 @@ def test_a_shipped_evaluation_is_read_and_not_made_again(name):
     assert evaluation.accuracy(counts)["n"].iloc[0] == stored["n"]
 
 
-def test_a_recheck_does_not_repeat_the_stored_figures_and_the_mistakes_are_real(scc):
-    blank = scc.untrained()
-    table = evaluation.recheck(blank, evaluation.stored_evaluation(scc, 2), 2)
+def test_a_recheck_passes_true_counts_and_fails_wrong_ones(scc):
+    counts = evaluation.stored_evaluation(scc, 2)
+    table = evaluation.recheck(scc, counts, 8)
     assert list(table) == ["model", "low", "high", "n", "stored"]
-    assert table["stored"].min() > 99 and table["model"].max() < 50
+    assert table["stored"].min() > 99 and table.loc[("scc", "shuffled"), "n"] == 8
+    with pytest.raises(ValueError, match=r"0 of 8 paths are right .* against 99\d\d of 10000"):
+        evaluation.recheck(scc.untrained(), counts, 8)
+    counts.loc[counts["order"] == "forward", "right"] = 0
+    with pytest.raises(ValueError, match=r"8 of 8 .*forward.* against 0 of 10000"):
+        evaluation.recheck(scc, counts, 8)
+
+
+def one_set(right, n):
+    row = {"set": "deep", "order": "shuffled", "length": 3, "n": n, "right": right}
+    return pd.DataFrame([row | dict.fromkeys(evaluation.RULES, 0.0)])
+
+
+@pytest.mark.parametrize(
+    "right, n, stored, total, fails",
+    [
+        (0, 1, 9993, 10000, False),
+        (1, 2, 10000, 10000, False),
+        (0, 2, 2, 2, False),
+        (0, 4, 0, 4, False),
+        (297, 300, 9993, 10000, False),
+        (5000, 10000, 5100, 10000, False),
+        (285, 300, 9993, 10000, True),
+        (300, 300, 9000, 10000, True),
+    ],
+)
+def test_a_recheck_fails_only_on_what_chance_cannot_explain(
+    right, n, stored, total, fails, monkeypatch
+):
+    exact = fisher_exact([[right, n - right], [stored, total - stored]])
+    assert (exact.pvalue < 1e-6) == fails
+    monkeypatch.setattr(evaluation, "evaluate", lambda planner, n, seed: one_set(right, n))
+    with pytest.raises(ValueError, match="stored") if fails else nullcontext():
+        evaluation.recheck(None, one_set(stored, total), n)
+
+
+def test_the_mistakes_are_real(scc):
+    blank = scc.untrained()
     problems = scc.sample("scc", 3)
     assert len(evaluation.mistakes(blank, problems)) == 3 and not evaluation.mistakes(scc, problems)
 

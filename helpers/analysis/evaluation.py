@@ -1,6 +1,7 @@
 """Whole-path accuracy on the fixed evaluation sets, beside what simple rules score."""
 
 from collections.abc import Callable, Sequence
+from math import comb
 
 import pandas as pd
 
@@ -36,18 +37,18 @@ def rule_score(problem: Problem, rule: str, path: Path | None = None) -> float:
     return sum(rule_score(problem, rule, [*path, child]) for child in right) / len(best)
 
 
-def _sets(planner: Planner, n: int) -> Sets:
+def _sets(planner: Planner, n: int, seed: int) -> Sets:
     for family in planner.task.families:
         for order in ORDERS:
-            yield family, order, planner.sample(family, n, order=order)
+            yield family, order, planner.sample(family, n, order=order, seed=seed)
     for sets in planner.task.extra_sets:
         yield from sets(planner, n)
 
 
-def evaluate(planner: Planner, n: int) -> pd.DataFrame:
+def evaluate(planner: Planner, n: int, seed: int = 0) -> pd.DataFrame:
     """Counts of problems and of right paths, by set, edge order and path length."""
     rows = []
-    for name, order, problems in _sets(planner, n):
+    for name, order, problems in _sets(planner, n, seed):
         rules = RULES if order == "shuffled" and name in planner.task.families else ()
         for problem, path in zip(problems, planner.solve(problems), strict=True):
             key = {"set": name, "order": order, "length": len(problem.path) - 1}
@@ -84,9 +85,16 @@ def accuracy(counts: pd.DataFrame, by: tuple[str, ...] = ("set", "order")) -> pd
 
 
 def recheck(planner: Planner, counts: pd.DataFrame, n: int) -> pd.DataFrame:
-    """Accuracy measured now on `n` problems a set, beside that of some stored `counts`."""
-    now = accuracy(evaluate(planner, n))
-    return now[["model", "low", "high", "n"]].assign(stored=accuracy(counts)["model"])
+    """Accuracy on a new sample, beside that of stored `counts`. It raises if the two disagree."""
+    fresh = evaluate(planner, n, seed=2)  # the families' stored problems have 0, and training's 1
+    sums = [table.groupby(["set", "order"])[["right", "n"]].sum() for table in (fresh, counts)]
+    for name, right, size, stored, total in pd.concat(sums, axis=1, join="inner").itertuples():
+        # Fisher's chance that the right paths split just so. There are at most size + 1 splits.
+        chance = comb(size, right) * comb(total, stored) / comb(size + total, right + stored)
+        if chance * (size + 1) < 1e-6:  # so true counts fail less than once in a million
+            found = f"{right} of {size} paths are right in {name}, against {stored} of {total}"
+            raise ValueError(f"{found} stored. Delete the model's .evaluation.json to remake it.")
+    return accuracy(fresh)[["model", "low", "high", "n"]].assign(stored=accuracy(counts)["model"])
 
 
 def hardest(planner: Planner, counts: pd.DataFrame) -> tuple[pd.Series, list[Problem]]:
