@@ -6,7 +6,7 @@ from functools import partial
 import jupytext
 import pytest
 import torch
-from claim_tests import among_edges, known_answers, routes, verdicts
+from claim_tests import among_edges, known_answers, routes, stopping, verdicts
 from claim_tests.known_answers import known_model
 from claim_tests.verdicts import Check
 
@@ -16,7 +16,7 @@ from helpers.analysis.pairs import population
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
 from helpers.stats import UNDEFINED, Estimate
-from helpers.studies.handbuilt.variants import VARIANTS
+from helpers.studies.handbuilt.variants import VARIANTS, handbuilt
 from helpers.tasks.changes import change_edge, change_goal
 
 
@@ -81,7 +81,7 @@ def test_a_record_has_every_documented_field(result):
     figures = {"value": 0.95, "interval": [0.9, 1], "control": 0, "criterion": criterion, "n": 100}
     assert record.items() >= {"id": "C1", "claim": "It is.", "note": "A note.", **figures}.items()
     assert record["checks"][0] == figures | {"question": "Is it?", "decides": ["verdict"]}
-    assert (record["verdict"], record["causal"], record["version"]) == ("supported", "partly", 2)
+    assert (record["verdict"], record["causal"], record["version"]) == ("supported", "partly", 3)
     assert [one["decides"] for one in record["checks"]] == [["verdict"], ["causal"]]
     assert record["calibrated"] == ["causal"] and not record["known_answer_control"]
 
@@ -105,6 +105,17 @@ def test_every_calibrated_test_gives_the_known_answer(notebook):
     assert len(table) == 30 and table.query("found != expected").to_dict("records") == []
     for _, rows in table.groupby(["claim", "decides"]):
         assert sorted(rows["found"]) == ["refuted", "refuted", "supported"]
+
+
+def test_no_test_is_counted_for_two_claims(notebook):
+    measures = [test.measure for claim in notebook["CLAIMS"] for test in claim.tests]
+    assert len(set(measures)) == len(measures)
+
+
+@pytest.mark.parametrize("mlp", range(4))
+def test_each_mlp_that_the_paper_names_is_found_to_end_the_path(mlp):
+    checks = stopping.mlps_end_the_path(handbuilt(copy=mlp, back=(4,)), 32)
+    assert verdicts.verdict(checks) == ("supported" if mlp < 3 else "refuted")
 
 
 @pytest.fixture(scope="module")

@@ -157,15 +157,13 @@ def both_ways_matter(planner: Planner, n: int) -> list[Check]:
     return first_steps_lost(planner, prompts, knockouts)
 
 
-ANCESTORS_MATTER = Test("Does the answer depend on it?", ancestors_matter)
-
 C6A = Claim(
     "C6a",
     "Edge tokens attend to their ancestors' edges, further back by layer.",
     layers=4,
     # The hand-built heads that search from the goal search from each edge too.
     verdict=Test("Do they attend there?", edges_attend_to_ancestors, Known("plain", "late")),
-    causal=ANCESTORS_MATTER,
+    causal=Test("Does the answer depend on it?", ancestors_matter),
 )
 C6B = Claim(
     "C6b",
@@ -174,7 +172,7 @@ C6B = Claim(
     verdict=Test(
         "Can a probe read them?", edges_hold_ancestors, Known("plain", "layer 4 only", 80)
     ),
-    causal=ANCESTORS_MATTER,
+    note="C6a's knockout takes this away too, and its result is counted there alone.",
 )
 C7A = Claim(
     "C7a",

@@ -10,7 +10,10 @@ from helpers.studies.handbuilt.variants import VARIANTS, handbuilt
 
 from .verdicts import Claim, run, verdict
 
-OPTIONS = VARIANTS | {"layer 4 only": {"back": (4,)}}
+OPTIONS = VARIANTS | {
+    "layer 4 only": {"back": (4,)},
+    "stops in MLP 3": {"copy": 3, "back": (4,)},  # the MLP of `copy` is the one that ends a path
+}
 
 
 @cache

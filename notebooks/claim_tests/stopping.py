@@ -2,7 +2,7 @@
 
 The paper guesses that a position attends to itself once the search has come back to it. In layer 1
 that is the path's last position, in layer 2 the one before, and so on. It also guesses that the
-MLPs decide this.
+MLP before each of those layers decides this.
 """
 
 from collections.abc import Iterable
@@ -88,13 +88,17 @@ def some_mlp_decides(planner: Planner, n: int) -> list[Check]:
     return checks
 
 
-def mlp_0_ends_the_path(planner: Planner, n: int) -> list[Check]:
-    """Only at the goal does stopping change the answer. Does MLP 0's output there end a path?"""
+def mlps_end_the_path(planner: Planner, n: int) -> list[Check]:
+    """Give a run that should go on the MLPs' output from a run that stops. Does its path end?
+
+    The paper names the MLP before each of layers 1, 2 and 3. All three are patched at once, and at
+    every path position, so that the claim holds however they share the work.
+    """
     stops, goes_on = stopping_and_going_on(planner, n)
-    patch = Edit(Site("mlp_out", 0, stops.at(stops.last)), stops)
+    patches = [Edit(Site("mlp_out", layer - 1, stops.path), stops) for layer in LAYERS]
     went_on = planner.encoder.goes_on(intervene(planner, goes_on).argmax(-1))
-    ends = ~planner.encoder.goes_on(intervene(planner, goes_on, patch).argmax(-1))
-    name = "paths that end early when given MLP 0's output from a run that has reached its goal"
+    ends = ~planner.encoder.goes_on(intervene(planner, goes_on, patches).argmax(-1))
+    name = "paths that end early when given the output of MLPs 0 to 2 from a run that stops there"
     return [Check(name, estimate(went_on & ends), 0.8)]
 
 
@@ -110,6 +114,9 @@ C5B = Claim(
     "The MLPs decide when backtracking stops.",
     layers=4,
     verdict=Test("Where a layer stops, does an MLP make it?", some_mlp_decides),
-    causal=Test("Does MLP 0 end the path?", mlp_0_ends_the_path, Known("plain", "late")),
-    note="The verdict covers only the layers that stop by attending to themselves.",
+    causal=Test("Do MLPs 0 to 2 end the path?", mlps_end_the_path, Known("late", "stops in MLP 3")),
+    note=(
+        "The first verdict covers only the layers that stop by attending to themselves. An MLP "
+        "that merely hands on the goal could pass either test."
+    ),
 )

@@ -7,7 +7,6 @@ A test gives one or more checks, and `verdict` turns those into a word.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import NamedTuple
 
 from helpers.analysis.pairs import NO_GAP, NoGap
@@ -15,7 +14,7 @@ from helpers.models.planner import Planner
 from helpers.stats import UNDEFINED, Estimate
 from helpers.tasks.sampling import NoSuchProblem
 
-VERSION = 2  # of the tests: verdicts of different versions cannot be compared
+VERSION = 3  # of the tests; docs/formats.md says which verdicts each version changed
 NOT_AT_HAND = "needs a model, layer or graph not at hand"
 
 
@@ -183,7 +182,6 @@ def judge(claims: Sequence[Claim], models: Mapping[str, Planner], n: int) -> dic
     """Each claim's result on `n` graphs, by its id."""
     untrained = {name: planner.untrained() for name, planner in models.items()}
 
-    @cache  # two claims may share a test
     def checks(test: Test, model: str) -> list[Check]:
         return run(test.measure, models[model], n, untrained[model])
 
