@@ -61,30 +61,28 @@ def stopping_and_going_on(planner: Planner, n: int) -> tuple[Batch, Batch]:
     return stops, planner.encode(far_goals, stops.paths)
 
 
-def rises_from_mlps(planner: Planner, stops: Batch, goes_on: Batch, k: int) -> list[Estimate]:
-    """For each MLP below layer k, the rise in self-attention when `goes_on` gets its output."""
-    before, where = self_attention(planner, goes_on, k), stops.at(stops.last - (k - 1))
-    patches = [Edit(Site("mlp_out", mlp, where), stops) for mlp in range(k)]
-    return [best_head(self_attention(planner, goes_on, k, [patch]) - before) for patch in patches]
+def rise_from_mlp(planner: Planner, stops: Batch, goes_on: Batch, k: int) -> Estimate:
+    """The rise in layer k's self-attention when `goes_on` gets the output of the MLP before it."""
+    patch = Edit(Site("mlp_out", k - 1, stops.at(stops.last - (k - 1))), stops)
+    before, after = (self_attention(planner, goes_on, k, edits) for edits in ([], [patch]))
+    return best_head(after - before)
 
 
-def some_mlp_decides(planner: Planner, n: int) -> list[Check]:
+def previous_mlp_decides(planner: Planner, n: int) -> list[Check]:
     """Give a run that should go on one MLP's output from a run that stops. Does attention follow?
 
-    Any MLP below the layer could matter, so the best counts, and the control is the same MLP of an
-    untrained model. A layer whose self-attention does not rise even in the run that stops has
-    nothing to explain, and gets no check.
+    The control is the same MLP of an untrained model. A layer whose self-attention does not rise
+    even in the run that stops has nothing to explain, and gets no check.
     """
     runs, few = stopping_and_going_on(planner, n), slice(max(8, n // 4))
     untrained, checks = planner.untrained(), []
     for k in LAYERS:
         stopped, going = (self_attention(planner, batch, k) for batch in runs)
         if best_head(stopped - going).value >= 0.25:
-            rises = rises_from_mlps(planner, *runs, k)
-            mlp = rises.index(max(rises))
-            control = rises_from_mlps(untrained, runs[0][few], runs[1][few], k)[mlp]
-            name = f"rise in layer {k}'s self-attention, given MLP {mlp}'s output at a stop"
-            checks.append(Check(name, rises[mlp], 0.25, control=control, is_share=False))
+            rise = rise_from_mlp(planner, *runs, k)
+            control = rise_from_mlp(untrained, runs[0][few], runs[1][few], k)
+            name = f"rise in layer {k}'s self-attention, given MLP {k - 1}'s output at a stop"
+            checks.append(Check(name, rise, 0.25, control=control, is_share=False))
     return checks
 
 
@@ -111,9 +109,9 @@ C5A = Claim(
 )
 C5B = Claim(
     "C5b",
-    "The MLPs decide when backtracking stops.",
+    "The MLP before each of layers 1 to 3 decides when backtracking stops.",
     layers=4,
-    verdict=Test("Where a layer stops, does an MLP make it?", some_mlp_decides),
+    verdict=Test("Where a layer stops, does the MLP before make it?", previous_mlp_decides),
     causal=Test("Do MLPs 0 to 2 end the path?", mlps_end_the_path, Known("late", "stops in MLP 3")),
     note=(
         "The first verdict covers only the layers that stop by attending to themselves. An MLP "
