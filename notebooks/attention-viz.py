@@ -99,7 +99,7 @@ drawing.attention_grid(differences, pair.clean, columns=3, signed=True)
 # %% [markdown]
 # ## Many graphs
 #
-# One example could be luck. So we average the start node's attention over many unseen graphs, with
+# One example could be luck. So we average the start node's attention over many graphs, with
 # shuffled edges and paths of four edges or more. An edge counts together with the separator after
 # it.
 

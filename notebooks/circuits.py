@@ -233,7 +233,7 @@ if tree_circuit:
     )
 finding(
     "**An automatic circuit finder**, which is told of no layer or head, recovers the exact "
-    f"circuit in {len(exact)} of {len(calibration)} models whose weights we wrote by hand. "
+    f"circuit in {len(exact)} of {len(calibration)} variants of a model that we wrote by hand. "
     f"In the tree model, it finds {found}.",
     headline=True,
 )

@@ -15,7 +15,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% [markdown]
 # # Do the paper's claims hold?
 #
-# The paper argues from one or two examples. Here each claim is tested on many held-out graphs, and
+# The paper argues from one or two examples. Here each claim is tested on many graphs, and
 # gets two verdicts: do we **see** what the paper says, and does the model **use** it? We build the
 # tests of the main claim, the backward search, and then run the others from
 # [claim_tests](claim_tests/__init__.py), where each is explained beside its code.
@@ -139,6 +139,9 @@ print(*heads_attend(gap, 16, layers=[0, 1, 2]), sep="\n")
 # the goal, or in the edge k steps back, and whose right paths part at a *fork*. Then *knock out*
 # (set to zero) all attention to the changed tokens, except that of layer k's heads. If the model
 # still gets both problems right, those heads carried the change. In the control, no head may.
+#
+# That shows that they are enough. It does not show that they are needed: another layer might read
+# the edge if they could not.
 
 
 # %% tags=["search"]
@@ -323,7 +326,8 @@ described(fig, caption, headline=True)
 # A claim is *supported* if all pass, and *partly* supported if most pass or all come half
 # way. It is *inconclusive* if the ends of an interval give different verdicts. The control is most
 # often an untrained model. A star marks a test that was tried on hand-built models, whose circuit
-# is known. Trust the others less.
+# is known. Trust the others less. For C1, C2, C3 and C10, *use* means that what a layer reads is
+# enough, and not that the model needs that layer.
 
 
 # %% tags=["report"]
@@ -357,24 +361,25 @@ table(header, map(row, results.values()))
 
 
 # %% tags=["report"]
-def depends_on_search(model):
+def search_suffices(model):
     own = [results[id] for id in SEARCH if results[id].claim.model == model]
     found = {verdict(result.deciding("causal")) for result in own}
     if found in ({"supported"}, {"refuted"}):
-        return "do" if "supported" in found else "do not"
+        return "is" if "supported" in found else "is not"
     mixed = "partly" in found or found >= {"supported", "refuted"}
-    return "do in part" if mixed else "were not shown to"
+    return "is in part" if mixed else "was not shown to be"
 
 
-answers = listed(f"the {NAMES[model]}'s **{depends_on_search(model)}**" for model in NAMES)
+answers = listed(f"in the {NAMES[model]} it **{search_suffices(model)}**" for model in NAMES)
 seen, used = (Counter(record[kind] for record in records) for kind in QUESTIONS)
 finding(
     "The paper's main claim is a **search backward from the goal**: layer 0 reads the goal, layer "
     "1 the edge into it, and layer 2 the edge before that. The shipped models were selected for "
-    f"looking there, so we ask whether their answers depend on it: {answers}. Of the paper's "
-    f"{len(records)} claims, we see {seen['supported']} in full and {seen['partly']} in part, and "
-    f"refute {seen['refuted']}. For {used['supported']}, we show that the model uses what the "
-    "claim describes.",
+    "looking there, so we ask whether what those layers read is enough to decide a fork near the "
+    f"goal: {answers}. Of the paper's {len(records)} claims, we see {seen['supported']} in full "
+    f"and {seen['partly']} in part, and refute {seen['refuted']}, which leaves "
+    f"{seen['inconclusive']} inconclusive and {seen['not applicable']} untested. An intervention "
+    f"supports {used['supported']}.",
     headline=True,
 )
 
@@ -384,6 +389,7 @@ finding(
 # [recurrence](recurrence.ipynb) shows what is learnt otherwise. We train with Muon, not AdamW, and
 # ask many queries of each graph. Our trees are deeper than the paper's seem to be, and it gives no
 # generator for graphs with cycles. [docs/claims.md](../docs/claims.md) lists every difference.
+# Brinkmann et al. (arXiv:2402.11917) also found the backward search, in a tree model of their own.
 
 # %% [markdown]
 # ## Do the tests work?

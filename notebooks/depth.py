@@ -167,9 +167,10 @@ if is_shipped:
     arms = pd.DataFrame(stored["lookahead"]).query("graphs == '2 arms'")
     longest = arms.loc[arms["distance"].idxmax()]
     text = (
-        f"The **graphs model** loops one block, and reaches farther each time round: "
+        f"The **graphs model** loops one block, and reaches farther with more loops: "
         f"{law[2]} edges with two loops, {law[4]} with four and {law[6]} with six. Trained on "
-        f"goals at most {FARTHEST} edges away, it finds one **{longest['distance']} edges** away "
+        f"goals at most {FARTHEST} edges away, it chooses rightly between two chains of "
+        f"**{longest['distance']} edges** each "
         f"**{longest['accuracy']:.1%}** of the time, where a guess gets half (a stored run). "
     )
 else:
@@ -186,8 +187,10 @@ finding(text, headline=True)
 if is_shipped:
     note = (
         f"The stored figure at {longest['distance']} edges is for {longest['n']} shuffled graphs, "
-        f"and its 95% interval is [{longest['low']:.1%}, {longest['high']:.1%}]. In the same run "
-        f"the graphs model wrote {stored['prosqa']['right']} of the {stored['prosqa']['n']} "
+        f"and its 95% interval is [{longest['low']:.1%}, {longest['high']:.1%}]. The last stages "
+        "of training were added to raise it, and it varies much between runs. The graphs model "
+        "also fails on some kinds of graph, such as a long path between two dense clusters. In "
+        f"the stored run it wrote {stored['prosqa']['right']} of the {stored['prosqa']['n']} "
         "validation proofs of the logic benchmark ProsQA, given their rules as an edge list and "
         "the true conclusion as the goal. To remake it: "
         "`python scripts/score_graphs.py prosqa_valid.json`."
@@ -195,4 +198,4 @@ if is_shipped:
     display(Markdown(note))
 
 # %% [markdown]
-# Next, [program](program.ipynb) writes down what the loop computes.
+# Next, [program](program.ipynb) writes down what the loop computes in a pruned, retrained copy.

@@ -286,7 +286,7 @@ if parts:
     said = f"On goals more than six edges away, with shuffled edges, accuracy falls by {losses}."
     if parts[0].startswith("attention to edges"):
         said = (
-            "Mainly because each edge first reads those above it (nearer the root) or below it, so "
-            f"that one look at an edge can cover several. {said}"
+            "In the tree model, mainly because each edge first reads those above it (nearer the "
+            f"root) or below it, so that one look at an edge can cover several. {said}"
         )
 finding(said)

@@ -376,12 +376,15 @@ def main_reads(attention):
 reads = "; ".join(f"layer {k}, {main_reads(attention)}" for k, attention in from_fork.iterrows())
 before, after = from_target[["1 above", "1 below"]].max()
 least = min(steered.loc["erase the search, write a node"])
+control = max(steered.loc["control: erase, write at random"])
+gentle = min(steered.loc["swap only the node reached"])
 said = (
     "Where the tree model must choose a branch, **its layers read** these, counting edges back "
     f"from the goal: {reads}. Meanwhile the edges read each other, with attention of up to "
-    f"{before:.2f} to the edge before and {after:.2f} to the edge after. Writing a node of the "
-    f"other branch into the search flips the answer in {least.value:.0%} of trees, at the worst of "
-    "layers 1 to 3."
+    f"{before:.2f} to the edge before and {after:.2f} to the edge after. Erasing the search "
+    f"and writing in a node of the other branch flips the answer in {least.value:.0%} of trees, at "
+    "the worst of layers 1 to 3. With a random direction in place of that node, up to "
+    f"{control.value:.0%} flip. Swapping only the node reached flips {gentle.value:.0%} or more."
 )
 if (right := estimate(on_top[-1])).high < 0.9:
     said = f"This model gets only {right.value:.0%} of these first steps right. {said}"

@@ -135,7 +135,7 @@ described(
 # %% [markdown]
 # ## Many pairs
 #
-# `population` draws unseen problems, and corrupts each with a function such as `change_goal`.
+# `population` draws many problems, and corrupts each with a function such as `change_goal`.
 # Positions differ from graph to graph, so `roles` groups the tokens by their **role**, such as the
 # goal or the edge 2 back from it. `sweep` patches each group at each layer. The effect is then the
 # mean logit difference that a patch recovers, over the mean gap between the two runs.

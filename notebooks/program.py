@@ -13,11 +13,11 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
 # %% [markdown]
-# # What does the looped model compute?
+# # What does a pruned looped model compute?
 #
-# The [graphs model](depth.ipynb) runs one block again and again, and multiplies its reach
-# each time. Here we write that search down as a program, and test whether the model runs it. The
-# [glossary](../docs/glossary.md) defines the terms.
+# The [graphs model](depth.ipynb) runs one block again and again, and reaches farther with
+# more loops. Here we write a search down as a program, and test whether that model, or a pruned
+# copy of it, runs it. The [glossary](../docs/glossary.md) defines the terms.
 
 # %% tags=["parameters"]
 pruned = "pruned"  # a shipped looped model's name, or a checkpoint's path
@@ -55,7 +55,7 @@ from program_tests.programs import FITTING, Run, arms
 count = max(4, n // 10)
 
 # %% [markdown] tags=["report"]
-# The graphs model has six heads a block, and several searches run in it at once. So we explain the
+# The graphs model has six heads a block, and we have not explained its search. We explain the
 # **pruned model**: the graphs model from late in its training, cut to one head a block and three
 # channels, and then retrained on *arms*: equal chains from the start, one of which ends at the
 # goal. (A *channel* is a part of a token's state that has one number for each node.) It learnt from
@@ -471,12 +471,14 @@ ours = {test: result[1].value for test, result in results.loc["pruned, program"]
 is_explained = passes.loc["pruned, program"].all() and not passes.loc["pruned, wrong program"].any()
 verdict = "is pointer doubling" if is_explained else "is not shown to be pointer doubling"
 finding(
-    f"**The search {verdict}**, in which each edge keeps a set of the nodes behind it, and each "
-    "loop joins those sets end to end. For the graphs model pruned to one head and retrained, that "
+    f"**In a copy of the graphs model, pruned to one head and retrained, the search {verdict}**: "
+    "each edge keeps a set of the nodes behind it, and each loop joins those sets end to end. We "
+    "chose that copy among several, with these tests in view. On chains, the "
     f"short program passes {passes.loc['pruned, program'].sum()} of 3 tests. Its match with the "
     f"model's state is an F1 of at least {ours['states']:.2f} after every loop. Put in place of "
     f"that state, it keeps at least {ours['swap']:.0%} of the right answers. It foretells the "
-    f"model's mistakes at an AUC of {ours['mistakes']:.2f}.",
+    f"model's mistakes at an AUC of {ours['mistakes']:.2f}. The graphs model itself passes "
+    f"{passes.loc['graphs, program'].sum()} of the 3.",
     headline=True,
 )
 
@@ -487,5 +489,7 @@ Markdown(
     "also has no distances, so it cannot choose between rival routes. The unpruned model gets "
     f"{weakened['neither'].value:.0%} of those right, and once the shorter route's nodes are "
     f"weakened, {weakened['the shorter route'].value:.0%}. We have not written down how its heads "
-    "work out those strengths."
+    "work out those strengths. Saparov et al. (arXiv:2412.04703) had already found sets of "
+    "reachable nodes that expand in each layer, and Brinkmann et al. (arXiv:2402.11917) the "
+    "backward search."
 )

@@ -47,7 +47,8 @@ from helpers.studies.circuits import chain_circuits
 # %% [markdown] tags=["report"]
 # Our recipe uses **growth**: the model starts with two layers and gains the others one at a time.
 # Its position embeddings start as **sinusoids**. Some runs do without both, and some have other
-# depths. They take hours to train, so this section reads a stored table of them. To remake it:
+# depths. All are short `quick` runs, where the shipped models are `full` ones. Together they take
+# hours to train, so this section reads a stored table of them. To remake it:
 #
 #     make sweep GRID=data/sweeps/recurrence.yaml
 #     cp results/sweeps/recurrence/results.csv data/recurrence.csv
@@ -159,13 +160,14 @@ scores_by_recipe(runs.astype(object))
 # ## Which claims hold
 #
 # A sweep runs [claims](claims.ipynb) on each model. Verdicts from different versions of its tests
-# do not compare, so we count only the runs whose `claims_version` is 2.
+# do not compare. So we leave out runs whose `claims_version` is 1, and from those of version 2,
+# the three verdicts that version 3 changed.
 
 
 # %% tags=["report"]
 def tally(verdicts):
     """One claim's verdicts in words, such as "3 supported, 1 partly"."""
-    counts = verdicts[verdicts != "not applicable"].value_counts()
+    counts = verdicts.value_counts().drop("not applicable", errors="ignore")
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
 
 
@@ -181,11 +183,14 @@ def verdicts_by_recipe(judged):
     return tallies[(tallies != "").any(axis=1)]
 
 
-judged = runs[claims_versions(runs) == 2]
+CHANGED_IN_VERSION_3 = ["C5b", "causal C5b", "causal C6b"]
+judged = runs[claims_versions(runs) >= 2].astype(object)
+judged.loc[claims_versions(judged) == 2, judged.columns.intersection(CHANGED_IN_VERSION_3)] = None
 if len(judged):
     text = (
         f"The paper's claims were tested on {len(judged)} of the {len(runs)} runs, "
-        f"with {judged['n'].min()} graphs each. A cell counts the runs that got each verdict."
+        f"with {judged['n'].min()} graphs each. A cell counts the runs that got each verdict. "
+        "Verdicts from a test that has since changed are left out."
     )
     display(Markdown(text), verdicts_by_recipe(judged))
 else:
@@ -301,7 +306,7 @@ chain_circuits.summary(compared)
 #
 # The tree model's training log shows how growth places the search. A layer's line begins when it is
 # switched on. Once layer k reads the edge k back, the model can decide a fork k + 1 edges from the
-# goal. Both are measured on unseen graphs of the size then being trained on.
+# goal. Both are measured on graphs of the size then being trained on, under held-out labellings.
 
 
 # %%
@@ -328,14 +333,18 @@ draw_heads_forming(log) if log else print("This checkpoint has no training log t
 recipe = runs["recipe"].iloc[0]
 seeds, tested = (group[group["recipe"] == recipe] for group in (runs, judged))
 text = (
-    f"In stored runs, **{seeds['as in the paper'].sum()} of {len(seeds)}** seeds of the {recipe} "
+    f"In stored runs of the `{seeds['preset'].iloc[0]}` preset, "
+    f"**{seeds['as in the paper'].sum()} of {len(seeds)}** seeds of the {recipe} "
     "look where the paper says: at the goal in layer 0, and one edge further back in each of "
     "layers 1 and 2."
 )
 if len(tested):
     claims = ["C1", "C2"] if tested["notebook"].iloc[0] == "train-trees" else ["C10"]
     uses = (tested[[f"causal {claim}" for claim in claims]] == "supported").all(axis=1)
-    text += f" Of the {len(tested)} that were patched, {uses.sum()} were shown to depend on that."
+    text += (
+        f" Of the {len(tested)} that were patched, {uses.sum()} still decide a fork near the goal "
+        "when only those layers may read those tokens."
+    )
 if records:
     steps = [chain_circuits.steps_back(record) for record in records.values()]
     backward = sum(any(1 in read for read in by_layer.values()) for by_layer in steps)
@@ -344,7 +353,7 @@ if records:
     if table == "shipped":
         which = (
             "Our recipe *grows* a model, by adding a layer at a time as it trains. Of "
-            f"{len(records)} tree models trained with all their layers from the start"
+            f"{len(records)} `quick` tree models trained with all their layers from the start"
         )
     words = {0: "none", len(records): "all"}
     text += (

@@ -347,7 +347,8 @@ ACCOUNTS = {
 means = pd.DataFrame(curves).map(lambda margin: margin.value)
 errors = means[list(ACCOUNTS)].sub(means["measured"], axis=0).abs().mean().sort_values()
 said = (
-    f"The cycle model acts as if {ACCOUNTS[errors.index[0]]}. We measure its *margin*: by how many "
+    f"Between two bare routes, the cycle model acts as if {ACCOUNTS[errors.index[0]]}. "
+    "We measure its *margin*: by how many "
     "logits it prefers the right first step to the wrong one. That account predicts the margin "
     f"with a mean error of {errors.iloc[0]:.2f}. The error is {errors.iloc[1]:.2f} if we suppose "
     f"that {ACCOUNTS[errors.index[1]]}, and {errors.iloc[2]:.2f} if we suppose that "

@@ -192,7 +192,8 @@ ANSWERS = {"accepted": "Yes", "rejected": "No", "inconclusive": "The test cannot
 if (verdict := result.verdict("ours")) in ANSWERS:
     error = {name: f"{max(result.errors(name)).value:.2f}" for name in result.chances}
     said = (
-        f"{ANSWERS[verdict]}. We replace each layer's output with one from another tree, which "
+        f"{ANSWERS[verdict]}. At the tree model's fork, we replace each layer's attention output "
+        "with one from another tree, which "
         "shares only the nodes that we say the layer depends on. The chance of the right step "
         f"then differs by at most {error['ours']} from what the tree's own outputs give, however "
         f"many layers are replaced. On this scale a change of goal is 1, and we allow {TOLERANCE}. "

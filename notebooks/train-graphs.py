@@ -13,12 +13,12 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
 # %% [markdown]
-# # Can one model learn every kind of graph?
+# # Can one model learn many kinds of graph?
 #
 # The **graphs model** reads prompts as the tree model does (see [train-trees](train-trees.ipynb)),
-# and takes any directed or two-way graph of up to 256 nodes. It has a first block, **one block that
-# is looped**, and a last block. The [glossary](../docs/glossary.md#the-families) defines the
-# families of graph.
+# and takes directed or two-way graphs of up to 256 nodes. It has a first block, **one block that is
+# looped**, and a last block. The [glossary](../docs/glossary.md#the-families) defines the families
+# that it learns. It [fails on some other kinds](../docs/graphs-model.md#where-it-fails) of graph.
 
 # %% tags=["parameters"]
 preset = "shipped"  # load the shipped model; or train one: smoke, quick, full, original
@@ -132,7 +132,8 @@ accuracy = evaluation.accuracy(counts)
 accuracy.astype(object).fillna("")
 
 # %% [markdown]
-# A stored number should not be taken on trust, so this run repeats the evaluation on a sample.
+# A stored number should not be taken on trust, so this run repeats the evaluation on a sample. It
+# stops here if the two differ by more than chance can explain.
 
 # %%
 evaluation.recheck(planner, counts, sample_size)
@@ -230,8 +231,9 @@ fig if solved else None
 shuffled = accuracy.xs("shuffled", level="order").loc[list(planner.task.families)]
 finding(
     f"The graphs model writes the whole path on {shuffled['model'].min():.1f}% to "
-    f"{shuffled['model'].max():.1f}% of graphs, depending on their family, in a stored evaluation "
-    f"on {shuffled['n'].min():,} of each. It does worst on `{shuffled['model'].idxmin()}`."
+    f"{shuffled['model'].max():.1f}% of shuffled graphs, depending on their family, in a stored "
+    f"evaluation on {shuffled['n'].min():,} of each. Of these families, it does worst on "
+    f"`{shuffled['model'].idxmin()}`. On kinds of graph that it never learnt, it can do far worse."
 )
 
 # %% [markdown]

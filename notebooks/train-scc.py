@@ -137,7 +137,8 @@ accuracy = evaluation.accuracy(counts)
 accuracy.astype(object).fillna("")
 
 # %% [markdown]
-# A stored number should not be taken on trust, so this run repeats the evaluation on a sample.
+# A stored number should not be taken on trust, so this run repeats the evaluation on a sample. It
+# stops here if the two differ by more than chance can explain.
 
 # %%
 evaluation.recheck(planner, counts, sample_size)
@@ -162,8 +163,9 @@ drawing.failures(wrong)
 shuffled = accuracy.loc["scc", "shuffled"]
 finding(
     "The **cycle model** is a transformer trained on graphs with cycles. It writes a whole "
-    f"shortest path on **{shuffled['model']:.4g}%** of {shuffled['n']:,.0f} unseen graphs of "
-    f"{planner.config.nodes} nodes, in a stored evaluation. Rules that ignore the goal get at most "
+    f"shortest path on **{shuffled['model']:.4g}%** of {shuffled['n']:,.0f} shuffled graphs of "
+    f"{planner.config.nodes} nodes, in a stored evaluation. Their labellings were held out of "
+    "training, but not their shapes. Rules that ignore the goal get at most "
     f"{shuffled[list(evaluation.RULES)].max():.1f}%.",
     headline=True,
 )

@@ -49,6 +49,8 @@ from helpers.running import parameters
 parameters.check(globals(), "trees")
 
 # %% tags=["figures"]
+import pandas as pd
+
 import helpers
 from helpers import drawing, files
 from helpers.analysis import evaluation
@@ -56,6 +58,7 @@ from helpers.drawing.canvas import BLUE, GREY
 from helpers.inputs.prompts import parse
 from helpers.running.findings import describe, described, finding
 from helpers.running.train import default_path
+from helpers.stats import proportion
 
 # %% [markdown] tags=["report"]
 # ## The task
@@ -97,8 +100,8 @@ drawing.graph_row(one_of_each, FAMILIES, size=(12, 3.2))
 # ## Training
 #
 # The only loss is next-token prediction on the path. Node labels are drawn afresh for every graph,
-# so nothing can be memorised. Training uses **growth**: it begins with two layers and small graphs,
-# and then adds layers and nodes.
+# though the same shape of tree comes up again and again. Training uses **growth**: it begins with
+# two layers and small graphs, and then adds layers and nodes.
 #
 # By default the next cell loads a trained model. Set `preset` in the parameters above to train
 # one. If the run is interrupted, run the cell again to resume it.
@@ -145,9 +148,10 @@ drawing.learning_curves(log) if log else None
 # ## Accuracy
 #
 # The model writes a path by taking its likeliest token each time, and must stop by itself. Training
-# never draws these graphs. Their edges are listed `shuffled`, `forward` (A>B before B>C) or
-# `backward`. The controls are three rules that never look at the goal, and are told when to stop.
-# At a fork they take a random child, the deeper branch, or the larger subtree.
+# never draws these trees under these labels, but may draw them under others. Their edges are listed
+# `shuffled`, `forward` (A>B before B>C) or `backward`. The controls are three rules that never look
+# at the goal, and are told when to stop. At a fork they take a random child, the deeper branch, or
+# the larger subtree.
 #
 # The counts are made once and stored beside the model. To remake them, delete
 # `checkpoints/*.evaluation.json` and run `make reproduce`.
@@ -192,10 +196,30 @@ described(
 accuracy.astype(object).fillna("")
 
 # %% [markdown]
-# A stored number should not be taken on trust, so this run repeats the evaluation on a sample.
+# A stored number should not be taken on trust, so this run repeats the evaluation on a sample. It
+# stops here if the two differ by more than chance can explain.
 
 # %%
 evaluation.recheck(planner, counts, sample_size)
+
+# %% [markdown] tags=["report"]
+# ## Shapes that were never trained on
+#
+# A test tree above may be a training tree with its nodes renamed. So we trained another tree model,
+# which never saw some *shapes* of tree, under any labels. The table gives its whole paths right,
+# with shuffled edges and 95% intervals. It is stored, and this command remakes it:
+#
+#     python scripts/hold_out_shapes.py
+
+# %% tags=["report"]
+record = files.read_record(files.ROOT / "data" / "shapes.json")
+cells = {"held-out shapes": {}, "shapes open to training": {}}
+for row in record["counts"]:
+    side = "held-out shapes" if row["held_out"] else "shapes open to training"
+    share = proportion(row["right"], row["n"])
+    cells[side][row["family"]] = f"{share:.1%} of {share.n:,} trees, in {row['shapes']:,} shapes"
+print(f"One `{record['preset']}` run, with one shape in {record['one_shape_in']} held out:")
+pd.DataFrame(cells)
 
 # %% [markdown]
 # ## Failures
@@ -218,8 +242,8 @@ finding(
     f"The **tree model** is a transformer of {planner.config.layers} layers. Given a tree's edges "
     f"in a random order, it writes the whole path to the goal **{shuffled['model'].min():.4g}%** "
     f"of the time. That is on the hardest of three kinds of {planner.config.nodes}-node tree, in a "
-    f"stored evaluation on {shuffled['n'].min():,} unseen trees of each. Rules that ignore the "
-    f"goal get at most {best_rule.max():.1f}%.",
+    f"stored evaluation on {shuffled['n'].min():,} trees of each, whose labellings were held out "
+    f"of training. Rules that ignore the goal get at most {best_rule.max():.1f}%.",
     headline=True,
 )
 

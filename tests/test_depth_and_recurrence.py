@@ -36,8 +36,9 @@ def test_depth_runs_on_an_edited_checkpoint_and_claims_nothing_stored_for_it(run
     assert "**0 edges**" in text and "stored" not in text and "tied" not in text
 
 
-@pytest.mark.parametrize("judged", [0, 2])
-def test_recurrence_counts_only_the_verdicts_of_todays_tests(run, judged, tmp_path, monkeypatch):
+@pytest.mark.parametrize("versions", [[], [2, 3]])
+def test_recurrence_counts_only_the_verdicts_of_todays_tests(run, versions, tmp_path, monkeypatch):
+    judged = len(versions)
     monkeypatch.setattr(chain_circuits, "measure", lambda planner, n: {"length": 0, "messages": []})
     table = pd.read_csv(SWEEP).filter(regex="^(?!causal|claims_version)")  # as version 1 stored it
     claims = list(table.filter(regex=r"^C\d"))
@@ -46,11 +47,16 @@ def test_recurrence_counts_only_the_verdicts_of_todays_tests(run, judged, tmp_pa
         today = [*claims, *(f"causal {claim}" for claim in claims)]
         table = table.reindex(columns=[*table, "claims_version", *today[len(claims) :]])
         table = table.astype(dict.fromkeys(today, object))
-        table.loc[: judged - 1, ["claims_version", *today]] = [2, *["supported"] * len(today)]
+        table.loc[: judged - 1, today] = "supported"
+        table.loc[: judged - 1, "claims_version"] = versions
     table.to_csv(tmp_path / "results.csv", index=False)
 
     seen = run("recurrence", table=str(tmp_path / "results.csv"), trees="handbuilt")
     assert len(seen["runs"]) == len(table) and "**5 of 5**" in seen["text"]
-    shown = set(seen["verdicts_by_recipe"](seen["judged"]).to_numpy().flat)
-    assert shown == ({"2 supported"} if judged else set())
+    shown = seen["verdicts_by_recipe"](seen["judged"])
+    assert set(shown.to_numpy().flat) == ({"1 supported", "2 supported"} if judged else set())
+    if judged:  # version 3 changed three verdicts
+        assert (shown.to_numpy() == "1 supported").sum() == 3
+        assert list(shown.loc["C5b"]) == ["1 supported", "1 supported"]
+        assert list(shown.loc["C6b"]) == ["2 supported", "1 supported"]
     assert ("Of the 2 that were patched, 2 " in seen["text"]) == bool(judged)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import pandas as pd
 
@@ -10,7 +11,8 @@ from helpers.studies.handbuilt.variants import VARIANTS, handbuilt
 
 from .verdicts import Claim, run, verdict
 
-OPTIONS = VARIANTS | {
+OPTIONS: dict[str, dict[str, Any]] = {
+    **VARIANTS,
     "layer 4 only": {"back": (4,)},
     "stops in MLP 3": {"copy": 3, "back": (4,)},  # the MLP of `copy` is the one that ends a path
 }
