@@ -10,6 +10,7 @@ from torch import Tensor, nn
 Rows = Float[Tensor, "token width"]
 Product = Callable[[Rows], Rows]
 DROPPED = 0.004  # of a gradient's squared size, which about half of the tokens make up
+TINY = 1e-30  # stands in for a scale of zero, which cannot be divided by
 
 
 def in_int8(matrix: Float[Tensor, "input output"]) -> Product:
@@ -17,13 +18,13 @@ def in_int8(matrix: Float[Tensor, "input output"]) -> Product:
 
     With an eighth bit, the sums would overflow in AVX2's instructions.
     """
-    scales = matrix.abs().amax(0) / 127
+    scales = matrix.abs().amax(0).clamp(min=TINY) / 127
     whole = (matrix / scales).round().to(torch.int8)
     packed = torch.ops.onednn.qlinear_prepack(whole.T.contiguous(), None)
     weights = packed, scales, torch.zeros(len(scales), dtype=torch.long), None
 
     def product(x: Rows) -> Rows:
-        step = torch.maximum(x.amax(1), -x.amin(1)).clamp(min=1e-30)[:, None] / 63
+        step = torch.maximum(x.amax(1), -x.amin(1)).clamp(min=TINY)[:, None] / 63
         rounded = torch.addcmul(torch.tensor(64.5), x, 1 / step).to(torch.uint8)
         plain_output: tuple[object, ...] = 1.0, 0, torch.float32, "none", [], ""
         return torch.ops.onednn.qlinear_pointwise(rounded, 1.0, 64, *weights, *plain_output).mul_(
@@ -53,6 +54,12 @@ class _TwoWays(torch.autograd.Function):
         return of_largest(ctx.product, gradient), None, None
 
 
+def _spread(matrix: Float[Tensor, "input output"]) -> Float[Tensor, " input"]:
+    """Each row's standard deviation. A row that hardly varies is measured by its size instead."""
+    deviation, size = matrix.std(1), matrix.abs().mean(1)
+    return torch.where(deviation > 0.1 * size, deviation, size).clamp(min=TINY)
+
+
 def linear(
     matrix: Float[Tensor, "input output"], bias: Tensor, usual: Rows, int8: bool
 ) -> Callable[[Tensor], Tensor]:
@@ -61,7 +68,8 @@ def linear(
         # A few inputs are far larger than the rest, which rounding would then lose. So they are
         # centred, and half of their scale moves into the matrix (SmoothQuant, Xiao et al. 2023).
         centre = usual.mean(0)
-        shrink = (matrix.std(1) / usual.std(0).clamp(min=0.02)).sqrt()
+        varies = usual.std(0) if len(usual) > 1 else torch.zeros_like(centre)
+        shrink = (_spread(matrix) / varies.clamp(min=0.02)).sqrt()
         product, back = in_int8(matrix / shrink[:, None]), in_int8(matrix.T)
         shift, offset = -centre * shrink, centre @ matrix + bias
 
