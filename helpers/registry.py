@@ -58,6 +58,16 @@ KINDS = {  # by the key that a checkpoint's config has; each has `check` and `lo
     "lora": "studies.language.loading",
 }
 PRETRAINED = {"language": "studies.language.loading"}  # by task; each has `load_pretrained`
+MEMBERS = {  # those that only some planners have, and where to get such a planner
+    **dict.fromkeys(
+        ("ask", "ask_all", "worded"),
+        "a language model. Use `helpers.load('language')`, or give this one a graph with `solve`",
+    ),
+    **dict.fromkeys(
+        ("loops", "resized", "knowledge", "channel_axes"),
+        "a model with a looped block. Use `helpers.load('graphs')`",
+    ),
+}
 SWEEP_MEASURES = {"reach": "studies.depth.lookahead"}  # columns, by the function that gives each
 
 

@@ -4,11 +4,10 @@ Importing this takes seconds, so it waits until someone asks for `planner.model`
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from functools import wraps
 from pkgutil import resolve_name
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -21,49 +20,15 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers.utils.output_capturing import CompileableContextVar
 
-from helpers.inputs.formats import SLOT, blank
-from helpers.interop import logit_check
+from helpers.interop import logit_check, tokenizer
+from helpers.interop.prompted import Bridge
 from helpers.interop.reference import Reference
-from helpers.models.encoders import Encoder, Ids, Mask, NumberEncoder
+from helpers.models.encoders import Encoder, NumberEncoder
 from helpers.models.transformer import Config, Transformer
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 LIBRARIES = ("transformers.", "transformer_lens.model_bridge.")  # which add hooks of their own
 SIMPLE = (bool, int, float, str, tuple, type(None), FunctionType, BuiltinFunctionType)
-
-
-class Bridge(TransformerBridge):
-    """Takes bare tokens at any graph size, by working out their positions from the query's."""
-
-    @wraps(TransformerBridge.forward)
-    def forward(self, input: object, *args: Any, **options: Any) -> Any:
-        encoder = encoder_of(self)
-        tokens = isinstance(input, Tensor) and not input.is_floating_point()
-        if encoder and tokens and options.get("position_ids") is None:
-            options["position_ids"], readable = _locate(encoder, torch.atleast_2d(input))
-            if options.get("attention_mask") is None and not readable.all():
-                options["attention_mask"] = readable.long()
-        return super().forward(input, *args, **options)
-
-    def _accepts_derived_position_ids(self) -> bool:
-        return False  # or `generate` would count a padded prompt's positions from 0
-
-
-def _locate(encoder: NumberEncoder, tokens: Ids) -> tuple[Ids, Mask]:
-    """Position ids for bare tokens, from where the query stands; and all but the padding."""
-    texts = [piece.text for piece in encoder.format.pieces(2, 0, False, encoder.split)]
-    listed = encoder.split(f"{encoder.format.preamble} {blank(encoder.format.edge)}")
-    common = {*listed, *encoder.split(encoder.format.separator)}
-    landmark = next((t for t in texts if t not in common and SLOT not in t), None)
-    if landmark is None:
-        raise ValueError("No token shows where this format's query is. Give `position_ids`.")
-    position = encoder.query_position - encoder.list_length(2) + texts.index(landmark)
-
-    readable = (tokens != encoder.padding).cumsum(1) > 0
-    found = (tokens == encoder.ids[landmark][0]) & readable
-    shift = (position - found.int().argmax(1, keepdim=True)) * found.any(1, keepdim=True)
-    index = torch.arange(tokens.shape[1], device=tokens.device)
-    return (index + shift).clamp(0, encoder.context - 1), readable
 
 
 def encoder_of(model: TransformerBridge) -> NumberEncoder | None:
@@ -102,16 +67,38 @@ def resized(config: Config, model: TransformerBridge) -> Config:
     cfg = model.cfg
     sized = replace(config, layers=cfg.n_layers, heads=cfg.n_heads, width=cfg.d_model)
     sized = replace(sized, attn_only=cfg.attn_only, norm=cfg.normalization_type is not None)
+    sized = replace(sized, gelu="tanh" if cfg.act_fn == "gelu_new" else None)
     return sized.with_sizes(cfg.d_vocab, cfg.n_ctx, cfg.d_head, cfg.d_mlp or 4 * cfg.d_model)
 
 
 @torch.inference_mode(False)
-def build(net: Transformer, encoder: Encoder | None) -> Bridge:
+def boot(cfg: TransformerBridgeConfig, words: Any = None) -> Any:
     with torch.random.fork_rng([]):  # its initial weights must not use up the user's seed
-        tokenizer = _copied(getattr(encoder, "tokenizer", None))
-        model = TransformerBridge.boot_native(settings(net.config), tokenizer)
+        return TransformerBridge.boot_native(cfg, words)
+
+
+def _give_tokenizer(model: Bridge, encoder: NumberEncoder | None, vocab: Sequence[str]) -> None:
+    """After booting, which would add a start token that the model has never seen."""
+    if encoder:
+        words = tokenizer.for_graphs(encoder, model.cfg.n_ctx)
+        words.pad_token = vocab[encoder.padding]
+        words.eos_token = vocab[encoder.ending[-1]]
+        words.padding_side = "left"  # as in a batch, so that every row answers at the last position
+    else:
+        words = tokenizer.for_own_task(vocab, model.cfg.n_ctx)
+        words.pad_token = vocab[0]  # on the right, where no token sees it
+    model.tokenizer = words
+    model.cfg.default_prepend_bos = model.cfg.tokenizer_prepends_bos = False
+
+
+@torch.inference_mode(False)
+def build(net: Transformer, encoder: Encoder | None, vocab: Sequence[str]) -> Bridge:
+    model = boot(settings(net.config), _copied(getattr(encoder, "tokenizer", None)))
     model.__class__ = Bridge
     vars(model)["_encoder"] = encoder if isinstance(encoder, NumberEncoder) else None
+    if model.tokenizer is None:
+        vars(model)["_is_small"] = True
+        _give_tokenizer(model, encoder_of(model), vocab)
     weight = net.embed.weight
     if not weight.is_cpu or weight.dtype != model.embed.weight.dtype:
         model.to(weight.device).to(weight.dtype)
@@ -126,13 +113,13 @@ def build(net: Transformer, encoder: Encoder | None) -> Bridge:
     return model
 
 
-def around(model: nn.Module, tokenizer: Any, expected: Tensor) -> TransformerBridge:
+def around(model: nn.Module, words: Any, expected: Tensor) -> TransformerBridge:
     """A Hugging Face model, which is changed in place. It must keep its `expected` logits."""
     name = type(model).__name__
     try:
         with torch.random.fork_rng([]):
             wrapped = build_bridge_from_module(
-                model, name, hf_config=deepcopy(model.config), tokenizer=_copied(tokenizer)
+                model, name, hf_config=deepcopy(model.config), tokenizer=_copied(words)
             )
         tokens = logit_check.prompt(wrapped.cfg.d_vocab, expected.shape[1])
         logits = wrapped.eval()(tokens)
@@ -146,11 +133,11 @@ def around(model: nn.Module, tokenizer: Any, expected: Tensor) -> TransformerBri
     return wrapped
 
 
-def _copied(tokenizer: Any) -> Any:
+def _copied(words: Any) -> Any:
     """TransformerLens changes a tokenizer, or loads it again if it knows from where."""
-    if tokenizer := deepcopy(tokenizer):
-        tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
-    return tokenizer
+    if words := deepcopy(words):
+        words.name_or_path = words.init_kwargs["name_or_path"] = ""
+    return words
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from helpers import files
+from helpers import files, registry
 from helpers.interop import hook_checks, logit_check
 from helpers.interop.reference import Reference
 from helpers.models.transformer import Config, Transformer, causal
@@ -35,7 +35,6 @@ class Model:
     Set `fast` to False to send all work through `model`, even while a fast path would be exact.
     """
 
-    encoder: Any = None  # a planner has one
     is_foreign = False  # whether `model` was built by someone else, so that its hooks are checked
 
     def __init__(
@@ -51,13 +50,40 @@ class Model:
         self._model: TransformerBridge | None = None
         self._as_loaded = self._digests()
 
+    if not TYPE_CHECKING:  # or every misspelt name would pass for a member
+
+        def __getattr__(self, name: str) -> Any:
+            """For a member that only another kind of model has, the error says which kind."""
+            if not hasattr(type(self), name) and (why := self._why_without(name)):
+                raise AttributeError(why)
+            return object.__getattribute__(self, name)  # to raise the usual error
+
+    def _why_without(self, name: str) -> str | None:
+        from helpers.models.planner import Planner
+
+        if name in registry.MEMBERS:
+            return f"{self!r} has no `{name}`, which is only for {registry.MEMBERS[name]}."
+        of_a_planner = name == "encoder" or hasattr(Planner, name)
+        if of_a_planner and not isinstance(self, Planner):
+            return (
+                f"This needs a planner, and a model from `helpers.fit` knows nothing of graphs, so "
+                f"it has no `{name}`. Run its `.model`, with TransformerLens's hooks. For a "
+                "planner, use `helpers.train` or `helpers.load('trees')`."
+            )
+        return None
+
+    @property
+    def _own_encoder(self) -> Any:
+        """A planner has one."""
+        return vars(self).get("encoder")
+
     def __repr__(self) -> str:
         shown = ("task", "layers", "heads", "width", "nodes", "edges", "attn_only", "norm")
         stored = self.config.stored()
-        if not self.encoder:
+        if not self._own_encoder:
             del stored["nodes"], stored["edges"]
         sizes = [f"{name}={stored[name]!r}" for name in shown if name in stored]
-        return f"{'Planner' if self.encoder else 'Model'}({', '.join(sizes)})"
+        return f"{'Planner' if self._own_encoder else 'Model'}({', '.join(sizes)})"
 
     @property
     def vocab(self) -> list[str]:
@@ -65,11 +91,11 @@ class Model:
 
     @property
     def model(self) -> "TransformerBridge":
-        """The model in TransformerLens. It takes bare tokens, at any graph size."""
+        """The model in TransformerLens. It takes text or bare tokens, at any graph size."""
         if self._model is None:
             from helpers.interop import bridge
 
-            self._model = bridge.build(self._net, self.encoder)
+            self._model = bridge.build(self._net, self._own_encoder, self.vocab)
             bridge.share_weights(self._model, self._net)
         return self._model
 
@@ -79,7 +105,7 @@ class Model:
 
         if not isinstance(model, bridge.TransformerBridge):
             raise ValueError(f"Give a TransformerBridge, not a {type(model).__name__}.")
-        if not bridge.reads_alike(model, self.config, len(self.vocab), self.encoder):
+        if not bridge.reads_alike(model, self.config, len(self.vocab), self._own_encoder):
             raise ValueError(
                 "That model has other tokens or positions than this planner's prompts. Make a "
                 "planner of its own, with `helpers.load(model, vocab=..., task=...)`."
@@ -116,6 +142,13 @@ class Model:
             if not (unchanged and bridge.share_weights(self._model, self._net)):
                 return False
         return all(w.is_cpu and w.dtype == torch.float32 for w in self._net.parameters())
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether its weights or parts are no longer those that its recipe and log describe."""
+        if self._as_loaded is None or not self.is_plain:
+            return True
+        return self._as_loaded[0] != self._weights_digest()
 
     @property
     def is_as_stored(self) -> bool:
@@ -161,7 +194,7 @@ class Model:
         target = files.checkpoint_path(path)
         files.protect_shipped(target)
         # An edited model no longer has the recipe or the curves of the run that it came from.
-        self._write(target, self.info if self.is_as_stored else {})
+        self._write(target, {} if self.is_edited else self.info)
 
     def _write(self, path: Path, notes: Info) -> None:
         checkpoints.save(path, self._plain_copy(), notes, vocab=self.vocab)

@@ -49,6 +49,8 @@ class LoopedPlanner(Planner):
     While `model` is unchanged, `solve` takes graphs of any size that a problem can have.
     """
 
+    _is_resized = False  # whether its sizes are not those of its file
+
     def __init__(
         self,
         net: Looped,
@@ -94,8 +96,7 @@ class LoopedPlanner(Planner):
         net = deepcopy(self._looped)
         net.design = replace(net.design, loops=loops)
         planner = LoopedPlanner(net, nodes, edges, self.info, self.path)
-        if wanted != own:  # so that its scores are never stored as the file's own
-            planner._as_loaded = None
+        planner._is_resized = self._is_resized or wanted != own
         return planner
 
     def untrained(self, seed: int = 0) -> "LoopedPlanner":
@@ -125,6 +126,11 @@ class LoopedPlanner(Planner):
     @property
     def is_plain(self) -> bool:
         return super().is_plain if self._is_expanded else not has_global_hook()
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Other sizes give other scores, which must never be stored as the file's own."""
+        return not self._is_resized and super().is_as_stored
 
     @property
     def _is_tied(self) -> bool:
