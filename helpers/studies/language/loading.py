@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from helpers.inputs.formats import ENGLISH, Format
-from helpers.interop import logit_check
+from helpers.interop import gpt2, logit_check
 from helpers.models.encoders import Ids, Mask
 from helpers.models.transformer import Config, Logits, Transformer, causal
 from helpers.storage.checkpoints import Info, Stored
@@ -23,13 +22,6 @@ if TYPE_CHECKING:
 
 
 FAST_ROUNDING = 1e-5  # strict, since a GPT-2 that is further off still runs in TransformerLens
-GPT2_PARTS = {
-    "ln_1": "ln1",
-    "ln_2": "ln2",
-    "attn.c_proj": "attn.o",
-    "mlp.c_fc": "mlp.in",
-    "mlp.c_proj": "mlp.out",
-}
 
 
 def check(stored: Stored) -> None:
@@ -38,15 +30,21 @@ def check(stored: Stored) -> None:
 
 @torch.inference_mode(False)
 def load(stored: Stored, path: Path, stated: Mapping[str, Any]) -> LanguagePlanner:
-    """Our adapter, merged into the model that it tunes."""
+    """Our adapter, merged into the model that it tunes. An edited folder is left to peft."""
     config = stored.info["config"]
-    base = config["lora"]["base_model_name_or_path"]
-    model, encoder = pretrained.fetch(base, added=config.get("added", ()))
-    model = pretrained.merged(pretrained.adapted(model, config["lora"], stored.weights))
+    is_edited = pretrained.has_other_settings(path, config)
+    if not is_edited:
+        base = config["lora"]["base_model_name_or_path"]
+        model, encoder = pretrained.fetch(base, added=config.get("added", ()))
+        is_edited = pretrained.has_other_tokenizer(path, encoder.tokenizer)
+    if is_edited:
+        model, encoder = pretrained.fetch(str(path.parent))
+    else:
+        model = pretrained.merged(pretrained.adapted(model, config["lora"], stored.weights))
     own = pretrained.trained_format(config, encoder)
     planner = _planner(model, encoder.formatted(stated["format"] or own), stored.info, path)
-    if planner.format != own:
-        planner._as_loaded = None
+    if is_edited or planner.format != own:
+        planner._as_loaded = None  # so that its scores are never stored as the adapter's own
     return planner
 
 
@@ -82,25 +80,12 @@ def _planner(
 
 
 def _as_ours(model: "PreTrainedModel", config: Config) -> Transformer:
-    """GPT-2's weights, under our names. It stores its matrices transposed."""
-    theirs = {name.removeprefix("transformer."): w for name, w in model.state_dict().items()}
-    weights: dict[str, Tensor] = {
-        "embed.weight": theirs["wte.weight"],
-        "pos_embed.weight": theirs["wpe.weight"],
-        "unembed.weight": theirs["lm_head.weight"].clone(),  # it may be the embedding itself
-        "unembed.bias": torch.zeros(config.d_vocab),
-    }
-    for kind in ("weight", "bias"):
-        weights[f"ln_final.{kind}"] = theirs[f"ln_f.{kind}"]
-        for layer, block in enumerate(model.transformer.h):
-            parts = {
-                ours: theirs[f"h.{layer}.{own}.{kind}"].t() for own, ours in GPT2_PARTS.items()
-            }
-            q, k, v = theirs[f"h.{layer}.attn.c_attn.{kind}"].t().chunk(3)
-            scale = block.attn.scaling * block.attn.head_dim**0.5  # 1, unless its config says not
-            parts |= {"attn.q": q * scale, "attn.k": k.clone(), "attn.v": v.clone()}
-            weights |= {f"blocks.{layer}.{name}.{kind}": part for name, part in parts.items()}
+    weights = gpt2.to_ours(model.state_dict())
+    for layer, block in enumerate(model.transformer.h):
+        scale = block.attn.scaling * block.attn.head_dim**0.5  # 1, unless its config says not
+        for kind in ("weight", "bias"):
+            weights[f"blocks.{layer}.attn.q.{kind}"] *= scale
     sizes = model.config
     config = replace(config, layers=sizes.n_layer, heads=sizes.n_head, width=sizes.n_embd)
     config = replace(config, context=sizes.n_positions, mlp_width=sizes.n_inner, gelu="tanh")
-    return Transformer.holding(config, {name: w.contiguous() for name, w in weights.items()})
+    return Transformer.holding(config, weights)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+SETTINGS = "adapter_config.json"
+TOKENIZER = "tokenizer_config.json"
 RANK = 64
 ATTENTION = (
     r".*\.(attn|self_attn|attention|self_attention)\.(\w+_proj|c_attn|query_key_value|dense)"
@@ -119,7 +121,7 @@ def _read_adapter(place: str) -> tuple["PreTrainedModel", "PreTrainedTokenizerBa
             "every prompt. Give an adapter that peft can merge into the weights, such as LoRA."
         )
     model, tokenizer = _read_model(settings.base_model_name_or_path, settings.revision)
-    if has_file(place, "tokenizer_config.json"):
+    if has_file(place, TOKENIZER):
         tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
         if len(tokenizer) > model.config.get_text_config().vocab_size:
             model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -143,6 +145,30 @@ def merged(tuned: "PeftModel") -> "PreTrainedModel":
     if not logit_check.close(model(tokens).logits, expected):
         raise ValueError("merging the adapter into its model changes the logits.")
     return model
+
+
+def has_other_settings(path: Path, config: Info) -> bool:
+    """Whether peft's settings beside one of our adapters are no longer those written with it."""
+    if path.name != files.ADAPTER or not path.with_name(SETTINGS).is_file():
+        return False
+    with _loading(str(path.with_name(SETTINGS))):
+        return bool(json.loads(path.with_name(SETTINGS).read_bytes()) != config["lora"])
+
+
+def has_other_tokenizer(path: Path, usual: "PreTrainedTokenizerBase") -> bool:
+    """Whether a tokenizer beside one of our adapters is not the one that it was tuned with."""
+    from transformers import AutoTokenizer
+
+    def rules(tokenizer: Any) -> list[object]:
+        parts = json.loads(tokenizer.backend_tokenizer.to_str())
+        splitting = [parts[name] for name in ("normalizer", "pre_tokenizer", "model")]
+        return [splitting, tokenizer.get_vocab(), tokenizer.special_tokens_map, tokenizer("a")]
+
+    if path.name != files.ADAPTER or not path.with_name(TOKENIZER).is_file():
+        return False
+    with _loading(str(path.parent)):
+        beside = AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False)
+        return rules(beside) != rules(usual)
 
 
 def trained_format(config: Info, encoder: TextEncoder) -> Format:
@@ -175,7 +201,7 @@ def adapted(
     import peft
 
     with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would reset every GPU's
         tuned = peft.get_peft_model(model, peft.LoraConfig(**settings))
     if weights is not None:
         wanted = {name: weight.shape for name, weight in adapter_weights(tuned).items()}
@@ -201,9 +227,9 @@ def write_adapter(
     optimiser: Mapping[str, Tensor] | None = None,
 ) -> None:
     if path.name == files.ADAPTER:
-        files.write(path.with_name("adapter_config.json"), json.dumps(config["lora"], indent=2))
+        files.write(path.with_name(SETTINGS), json.dumps(config["lora"], indent=2))
         # peft sizes the embedding by the tokenizer that it finds, so none may be out of date.
-        if "added" in config or path.with_name("tokenizer_config.json").exists():
+        if "added" in config or path.with_name(TOKENIZER).exists():
             tokenizer.save_pretrained(path.parent)
     dtype = torch.float32 if optimiser else torch.float16  # only resuming needs every digit
     checkpoints.write(path, weights, {"config": config, "vocab": []}, notes, optimiser, dtype)
