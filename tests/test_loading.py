@@ -36,7 +36,9 @@ def old_names(new, heads):
         "unembed.b_U": new["unembed.bias"],
     }
     for norm in ("ln_final", *(f"blocks.{n}.ln{k}" for n in range(6) for k in (1, 2))):
-        old |= {f"{norm}.w": new[f"{norm}.weight"], f"{norm}.b": new[f"{norm}.bias"]}
+        for kind in ("weight", "bias"):
+            if f"{norm}.{kind}" in new:
+                old[f"{norm}.{kind[0]}"] = new[f"{norm}.{kind}"]
     for attn, mlp in ((f"blocks.{n}.attn", f"blocks.{n}.mlp") for n in range(6)):
         for x in "qkv":
             old[f"{attn}.W_{x.upper()}"] = new[f"{attn}.{x}.weight"].view(heads, -1, 128).mT
@@ -45,7 +47,7 @@ def old_names(new, heads):
         old[f"{attn}.b_O"] = new[f"{attn}.o.bias"]
         old[f"{attn}.mask"] = torch.ones(65, 65, dtype=torch.bool).tril()
         old[f"{attn}.IGNORE"] = torch.tensor(-torch.inf)
-        for x in ("in", "out"):
+        for x in ("in", "out") if f"{mlp}.in.weight" in new else ():
             old[f"{mlp}.W_{x}"], old[f"{mlp}.b_{x}"] = (
                 new[f"{mlp}.{x}.weight"].T,
                 new[f"{mlp}.{x}.bias"],
@@ -112,7 +114,7 @@ def test_faulty_imports_are_refused_by_name(trees, tmp_path):
         (weights, ["0", *AUTHORS_VOCAB[1:]], r"lacks \[','\]"),
         (weights, [",", ":", "|", "0", ">0"], "35 tokens"),
         (weights, set(AUTHORS_VOCAB), "no order"),
-        ({"wte.weight": torch.ones(1)}, AUTHORS_VOCAB, "no 'embed.weight'"),
+        ({"tokens.weight": torch.ones(1)}, AUTHORS_VOCAB, "no 'embed.weight'"),
         (weights | {"ln_final.bias": torch.full([128], torch.nan)}, AUTHORS_VOCAB, "NaN"),
         (weights | {"pos_embed.weight": torch.ones(40, 128)}, AUTHORS_VOCAB, "64 positions"),
         (trees.path, AUTHORS_VOCAB, "Leave `vocab` out"),
