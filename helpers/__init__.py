@@ -19,12 +19,16 @@ if TYPE_CHECKING:
     from helpers.studies.circuits.finder import find_circuit
     from helpers.studies.depth.lookahead import lookahead
     from helpers.studies.handbuilt.variants import handbuilt
+    from helpers.studies.programs.channels import channels
+    from helpers.studies.programs.decompiler import decompile
     from helpers.tasks.problems import Problem
     from helpers.tasks.sampling import sample
 
 __all__ = [
     "Format",
     "Problem",
+    "channels",
+    "decompile",
     "explore",
     "find_circuit",
     "fit",

@@ -12,6 +12,8 @@ from typing import Any
 PUBLIC = {  # the names of `helpers` itself
     "Format": "inputs.formats",
     "Problem": "tasks.problems",
+    "channels": "studies.programs.channels",
+    "decompile": "studies.programs.decompiler",
     "explore": "explorer.widget",
     "find_circuit": "studies.circuits.finder",
     "fit": "running.fit",
