@@ -118,7 +118,7 @@ def test_answers_come_in_the_graphs_own_labels(trees, names):
         (lambda: helpers.Problem(nx.path_graph(602), 0, 2), "counting as two"),
         (lambda: helpers.Problem(nx.DiGraph([(0, 1, {"weight": 2})]), 0, 1), "weighted"),
         (lambda: helpers.Problem(nx.path_graph(17, nx.DiGraph), 0, 2), "limit is 16.*`nodes`"),
-        (lambda: helpers.Problem(((i, i + 1) for i in range(10**12)), 0, 2), "16.*`nodes`"),
+        (lambda: helpers.Problem(((i, i + 1) for i in range(10**12)), 0, 2), "no model takes"),
     ],
 )
 def test_bad_problems_are_refused_by_name(trees, make, message):
@@ -212,7 +212,7 @@ def test_weights_are_refused_however_they_come(graph):
 
 
 @pytest.mark.parametrize(
-    "graph", [dict.fromkeys(COSTS), dict.fromkeys(COSTS, 1.0), with_attribute("colour").edges]
+    "graph", [dict.fromkeys(COSTS), dict.fromkeys(COSTS, 1.0), with_attribute("edge_id").edges]
 )
 def test_what_is_no_weight_is_passed_over(graph):
     assert helpers.Problem(graph, 0, 2).path == [0, 2]
@@ -283,7 +283,11 @@ def test_a_faulty_table_is_explained(content, message, tmp_path):
         ([0, 3, 0, 1, 2], "0>3 is on no shortest path"),
         ([0, 3, 2], "0>3 is on no shortest path, and later 3>2 is no edge"),
         ([0, 2], "0>2 is no edge"),
-        ([0, 1, None], "1>None is no edge"),
+        ([0, 1, None], "after 1, it neither stops nor steps to a node"),
+        ([0, 1, 2, None], "after 2, it neither stops nor steps to a node"),
+        ([0, 3, None], "0>3 is on no shortest path"),
+        ([0, 3, 0, 3, 0, 3, None], "0>3 is on no shortest path, and it never stops"),
+        ([0, 1, 2, 0, 1, 2, None], "2>0 goes on past the goal, and it never stops"),
         ([0, 1], "it stops at 1, short of the goal"),
         ([0, 1, 2, 0], "2>0 goes on past the goal"),
     ],
@@ -335,3 +339,58 @@ def test_an_undirected_graph_is_two_way(kind):
         problem = helpers.Problem(given, 1, 4)
         assert sorted(problem.edges) == sorted(graph.to_directed().edges())
         assert problem.path == [1, 0, 4]
+
+
+def test_an_unreachable_goal_is_blamed_on_direction_only_if_that_is_the_cause():
+    for apart in (nx.Graph([(0, 1), (2, 3)]), [(0, 1), (2, 3)]):
+        with pytest.raises(ValueError, match="unreachable.*separate parts"):
+            helpers.Problem(apart, 0, 3)
+    with pytest.raises(ValueError, match="unreachable.*Edges are directed"):
+        helpers.Problem([(0, 1), (3, 1)], 0, 3)
+
+
+def test_a_graph_past_every_models_limit_is_not_told_to_train_one():
+    graph = nx.path_graph(602)
+    with pytest.raises(ValueError, match="no model takes over 1200.*ego_graph") as refusal:
+        helpers.Problem(graph, 0, 2)
+    assert "train" not in str(refusal.value)
+    assert helpers.Problem(nx.ego_graph(graph, 0, 5), 0, 2).path == [0, 1, 2]
+
+
+class Avoiding(helpers.Problem):
+    @property
+    def path(self):
+        return nx.shortest_path(nx.restricted_view(self.graph, [1], []), self.start, self.goal)
+
+
+class Fussy(helpers.Problem):
+    def right_steps(self, node):
+        return super().right_steps(node)[-1:]
+
+
+class Given(helpers.Problem):
+    def __init__(self, *problem):
+        super().__init__(*problem)
+        self.path = [0, 2, 4, 3]
+
+
+DETOUR = [(0, 1), (1, 3), (0, 2), (2, 4), (4, 3)], 0, 3
+
+
+@pytest.mark.parametrize("kind", [Avoiding, Fussy, Given])
+def test_a_family_with_its_own_right_paths_is_refused(kind, tmp_path):
+    problem = kind(*DETOUR)
+    for family in ([problem], lambda rng: problem):
+        with pytest.raises(ValueError, match=f"{kind.__name__} has its own.*helpers.fit"):
+            helpers.sample(family, 1)
+        with pytest.raises(ValueError, match="helpers.fit"):
+            helpers.train("scc", "smoke", family=family, checkpoint=tmp_path / "m")
+
+
+def test_a_subclass_that_only_adds_is_a_problem_like_any_other():
+    class Named(helpers.Problem):
+        name = "detour"
+
+    named = Named(*DETOUR)
+    assert named.path == [0, 1, 3]
+    assert helpers.sample([named], 3) == helpers.sample([helpers.Problem(*DETOUR)], 3)

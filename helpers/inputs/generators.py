@@ -11,6 +11,8 @@ from helpers.tasks.families import FAMILIES, Family
 from helpers.tasks.problems import Problem, Shape
 
 NO_MORE = object()
+# All that decides which of a problem's paths are right.
+ANSWERS = ("children", "distance", "right_steps", "possible_steps", "path", "is_shortest")
 # A user's own: a function of (rng) or (rng, nodes, edges) that returns or yields problems.
 Generator = Callable[..., Problem | Shape | Iterator[Problem]]
 Source = str | Family | Generator | Iterable[Problem]
@@ -86,9 +88,31 @@ def _as_shape(drawn: object) -> Shape:
             f"The generator gave {gave}. Have it give a Problem, or (edges, start, goal), each "
             "time that it is asked."
         )
+    check_shortest_paths(drawn)
     number = {node: index for index, node in enumerate(drawn.children)}
     edges = [(number[a], number[b]) for a, b in drawn.edges]
     return edges, number[drawn.start], number[drawn.goal]
+
+
+def check_shortest_paths(problem: Problem) -> None:
+    """Refuse a subclass with its own idea of the right path.
+
+    Problems are renamed, rewired and asked anew from their edges, which would drop that idea.
+    """
+    kind = type(problem)
+    if kind is Problem:
+        return
+    plain = Problem.unchecked(problem.edges, problem.start, problem.goal)
+    for name in ANSWERS:
+        overridden = getattr(kind, name) is not getattr(Problem, name)
+        assigned = name in vars(problem) and vars(problem)[name] != getattr(plain, name)
+        if overridden or assigned:
+            raise ValueError(
+                f"{kind.__name__} has its own `{name}`, which would be ignored: planners learn, "
+                "and are judged on, shortest paths alone. To teach other paths, write them as rows "
+                'of tokens for `helpers.fit` (docs/other-models.md, "Your own task"). For shortest '
+                "paths, give `helpers.Problem(problem.edges, problem.start, problem.goal)`."
+            )
 
 
 def fingerprint(family: Family, nodes: int, edges: int) -> str:

@@ -1,22 +1,43 @@
 """Reading a user's graph, with the checks that it is the one that they meant."""
 
+import math
+import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from itertools import islice
 from numbers import Real
 from typing import Any
 
 import networkx as nx
-from networkx.classes.reportviews import EdgeDataView, EdgeView, MultiEdgeDataView, MultiEdgeView
+from networkx.classes.reportviews import (
+    EdgeDataView,
+    EdgeView,
+    MultiEdgeDataView,
+    MultiEdgeView,
+    OutEdgeView,
+)
 
 Node = Any  # any hashable label
 Edge = tuple[Node, Node]
 
 # The most that any model takes; a huge input is refused without being read.
 MAX_NODES, MAX_EDGES = 256, 1200
-LARGER = "Use a smaller graph, or train a larger model with the `nodes` and `edges` parameters."
+LARGER = (
+    "Use a smaller graph, or train a larger model with the `nodes` and `edges` parameters, "
+    f"which go up to {MAX_NODES} and {MAX_EDGES}."
+)
 UNDIRECTED = EdgeView, EdgeDataView, MultiEdgeView, MultiEdgeDataView  # such a graph's `edges`
-WEIGHTS = ("weight", "weights", "cost", "length", "distance")  # the names that a weight goes by
+
+SPREADSHEET_ERROR = re.compile(r"#(N/A|N/D|NV|DIV/0!|[A-Z]+[!?])")
+# Word processors and phones swap these in as one types.
+PLAIN_MARKS = str.maketrans("‘’ʼ´′“”‐‑‒–—−", "'" * 5 + '"' * 2 + "-" * 6)
+
+WEIGHTS = ("weight", "weights", "cost", "length", "distance")  # a cost, whatever its values
+IDS = ("", "#", "no", "nr", "row", "index", "key", "networkx_key", "unnamed: 0")
+ID_WORD = re.compile(r"(edge|link|node|row|object|osm|[fgu]|[gu]u)?ids?")
+# As in 5 km, $3, 0:15 or about 9.
+QUANTITY = re.compile(r"(?i)(usd|eur|gbp|chf|about|approx\.?|ca\.?)?[-+~<>$€£¥₹\s]*\.?\d")
+DATE_OR_ORDINAL = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d|\d+(st|nd|rd|th)\b")
 
 
 def read_edges(graph: nx.Graph | Iterable[Edge], start: Node) -> tuple[Edge, ...]:
@@ -35,19 +56,16 @@ def read_edges(graph: nx.Graph | Iterable[Edge], start: Node) -> tuple[Edge, ...
     if not edges:
         raise ValueError("The graph has no edges. Add at least one.")
     if len(edges) > MAX_EDGES:
-        raise too_large("The graph")
-    for (a, b), weight in _weights(graph, edges, start):
-        if str(weight) not in ("1", "1.0", "True", "None"):
-            raise ValueError(
-                f"The graph is weighted ({a!r}>{b!r} has weight {weight!r}) and the models count "
-                "edges. Give the edges alone, as in `networkx.DiGraph(graph.edges)`, or for a "
-                "two-way graph `networkx.Graph(graph.edges)`."
-            )
+        raise ValueError(
+            f"The graph has too many edges: no model takes over {MAX_EDGES}, with a two-way edge "
+            "counting as two. Give a part of it, as in `networkx.ego_graph(graph, start, radius)`."
+        )
+    _check_unweighted(graph, edges, start)
     for index, (a, b) in enumerate(edges):
         if _is_missing(a) or _is_missing(b):
             raise ValueError(
-                f"Edge {index + 1}, {a!r}>{b!r}, has a missing label: None, NaN and blank text "
-                "cannot name a node. Give the node a name, or remove the edge."
+                f"Edge {index + 1}, {a!r}>{b!r}, has a missing label: None, NaN, #N/A and blank "
+                "text cannot name a node. Give the node a name, or remove the edge."
             )
         if a == b or (len(distinct) < len(edges) and (a, b) in edges[:index]):
             fault = "is a self-loop, a cycle of one node" if a == b else "is listed twice"
@@ -65,7 +83,7 @@ def _read_edge(edge: Iterable[Node]) -> Edge:
 
 def _is_missing(label: Node) -> bool:
     if isinstance(label, str):
-        return not appearance(label)
+        return not appearance(label) or bool(SPREADSHEET_ERROR.fullmatch(label))
     # NaN is unequal to itself, and pandas's NA is neither equal nor unequal.
     return type(label) is not int and (label is None or repr(label) == "<NA>" or label != label)
 
@@ -73,7 +91,7 @@ def _is_missing(label: Node) -> bool:
 def appearance(label: str) -> str:
     """What a reader sees of a label, whatever its spaces, unseen characters and Unicode form."""
     text = ""
-    for c in label:
+    for c in label.translate(PLAIN_MARKS):
         if unicodedata.decomposition(c).startswith(("<super>", "<sub>", "<circle>", "<font>")):
             text += c  # x² is not x2
         elif unicodedata.category(c) != "Cf" and c not in "\0\ufe0e\ufe0f":
@@ -81,22 +99,70 @@ def appearance(label: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
+def without_point(label: str) -> str:
+    """The whole number 2, which pandas writes as 2.0 in a column that once had a gap."""
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", label)
+
+
 def check_labels(nodes: Iterable[Node]) -> None:
     """A stray space, or a second way to spell an accent, would split one node into two."""
     seen: dict[str, str] = {}
     for label in nodes:
-        if isinstance(label, str) and (twin := seen.setdefault(appearance(label), label)) != label:
-            spaces = twin.split() == label.split()
+        if not isinstance(label, str):
+            continue
+        twin = seen.setdefault(without_point(appearance(label)), label)
+        if twin == label:
+            continue
+        if twin.split() == label.split():
+            difference = "spaces"
+        elif appearance(twin) == appearance(label):
+            difference = "their Unicode form or unseen characters"
+        else:
+            difference = "a decimal point"
+        raise ValueError(
+            f"The labels {twin!a} and {label!a} differ only in {difference}, and would "
+            "be two nodes. Spell them alike: `label.strip()` drops the spaces at both ends, "
+            "and `helpers.tasks.tables.read_csv` tidies a file's labels."
+        )
+
+
+def unreachable(edges: Iterable[Edge], start: Node, goal: Node) -> ValueError:
+    if nx.has_path(nx.Graph(list(edges)), start, goal):
+        cause = "Edges are directed, and every route goes against one"
+    else:
+        cause = "They lie in separate parts of the graph, which no edge joins"
+    return ValueError(
+        f"The goal {goal!r} is unreachable from the start {start!r}. {cause}: "
+        "choose another start or goal, or add an edge."
+    )
+
+
+# The models count edges, so a graph with costs would get a path that only looks right.
+
+
+def _check_unweighted(graph: object, edges: tuple[Edge, ...], start: Node) -> None:
+    """A cost can go by any name, so all unequal numbers are refused, bar ids."""
+    attributes = _attributes(graph, edges, start)
+    for name in dict.fromkeys(name for _, data in attributes for name in data):
+        # A list holds the values of an edge that was given several times.
+        values = [(edge, value) for edge, data in attributes for value in _each(data.get(name))]
+        unequal = len({_amount(value) for _, value in values}) > 1
+        if unequal and not _is_id(str(name)):
+            costs = [(edge, value) for edge, value in values if _amount(value) != 1]
+        elif str(name).lower() in WEIGHTS:
+            costs = [(edge, value) for edge, value in values if not _is_one(value)]
+        else:
+            costs = []
+        if costs:
+            (a, b), value = costs[0]
             raise ValueError(
-                f"The labels {twin!a} and {label!a} differ only in "
-                f"{'spaces' if spaces else 'their Unicode form or unseen characters'}, and would "
-                "be two nodes. Spell them alike: `label.strip()` drops the spaces at both ends, "
-                "and `helpers.tasks.tables.read_csv` tidies a file's labels."
+                f"The graph looks weighted ({a!r}>{b!r} has {name!r} of {value!r}), and the models "
+                f"count edges. To ignore {name!r}, give the edges alone: `{_edges_alone(graph)}`."
             )
 
 
-def _weights(graph: object, edges: tuple[Edge, ...], start: Node) -> Iterator[tuple[Edge, object]]:
-    """Each edge's weight, however it came: in a graph, in a mapping, or in a mapping's items."""
+def _attributes(graph: object, edges: tuple[Edge, ...], start: Node) -> list[tuple[Edge, Mapping]]:
+    """Each edge's data, however it came: in a graph, in a mapping, or in a mapping's items."""
     items: Iterable[tuple[Edge, object]] = ()
     if isinstance(graph, nx.Graph):
         defaults = graph.graph.get("edge_default", {})  # where networkx leaves GraphML's defaults
@@ -105,14 +171,41 @@ def _weights(graph: object, edges: tuple[Edge, ...], start: Node) -> Iterator[tu
         items = graph.items()
     elif all(type(a) is tuple and len(a) == 2 and isinstance(b, Real) for a, b in edges):
         items = edges if all(a != start for a, _ in edges) else ()
-    for edge, data in items:
-        named = data if isinstance(data, Mapping) else {"weight": data}
-        yield from ((edge, value) for key, value in named.items() if str(key).lower() in WEIGHTS)
+    return [(edge, data if isinstance(data, Mapping) else {"weight": data}) for edge, data in items]
 
 
-def too_large(what: str) -> ValueError:
-    return ValueError(
-        f"{what} has too many nodes or edges. No problem may have over {MAX_EDGES} edges, with a "
-        "two-way edge counting as two, and the limit of the `trees` and `scc` models is 16 nodes. "
-        f"{LARGER}"
-    )
+def _each(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _is_id(name: str) -> bool:
+    """As are `Id`, `edge_id` and `EdgeID`, but not `paid`."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    return name.lower().rstrip(".") in IDS or any(ID_WORD.fullmatch(w.lower()) for w in words)
+
+
+def _amount(value: Any) -> float | str:
+    """A value as a cost, to compare with others. What is no number costs 1, as a bare edge does."""
+    text = appearance(str(value))
+    if text in ("True", "False") or DATE_OR_ORDINAL.match(text):
+        return 1
+    if isinstance(value, str) and re.fullmatch(r"\d+[.,]000", text):
+        return text  # one, or a thousand: it equals only its like
+    try:
+        number = float(text.replace(",", ".") if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        return text if QUANTITY.match(text) else 1
+    return 1 if math.isnan(number) else number
+
+
+def _is_one(value: object) -> bool:
+    return bool(re.fullmatch(r"None|True|1([.,]0*)?([eE][-+]?0+)?", appearance(str(value))))
+
+
+def _edges_alone(graph: object) -> str:
+    """The code that drops a graph's weights. A multigraph's `edges` need the call."""
+    if isinstance(graph, UNDIRECTED) or (isinstance(graph, nx.Graph) and not graph.is_directed()):
+        return "networkx.Graph(graph.edges())"
+    if isinstance(graph, nx.Graph | OutEdgeView):
+        return "networkx.DiGraph(graph.edges())"
+    return "list(dict(graph))"

@@ -5,8 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from helpers.inputs.graphs import MAX_EDGES, too_large
+from helpers.inputs.graphs import MAX_EDGES
 from helpers.tasks.problems import Node, Problem
+
+MAX_CHARACTERS = 100 * MAX_EDGES
 
 # Sets of characters. The marks include the full-width ones of East Asian keyboards.
 _BLANK = r"\s\ufeff\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069"  # spaces, seen or unseen
@@ -19,9 +21,9 @@ _SPACE = rf"[{_BLANK}]*+"
 _LINE = rf"[{_BLANK}{_SHAFT}]*+"
 _ARROW = rf"{_LINE}(?:(?:[{_LEFT}]{_LINE})?[{_RIGHT}]|[{_LEFT}][{_SHAFT}]*+){_SPACE}"
 _NUMBER = r"\d{1,9}"
-_QUOTED = r'"(?:[^"\\]|\\.)*+"|“[^”]*”'
+QUOTED = r'"(?:[^"\\]|\\.)*+"|“[^”]*”'
 _BARE = rf"(?![{_SHAFT}]\D|[{_BLANK}])[^{_MARKS}]*[^{_MARKS}{_BLANK}{_SHAFT}]"
-_LABEL = rf"(?>{_QUOTED}|{_BARE})"
+_LABEL = rf"(?>{QUOTED}|{_BARE})"
 # A word may hold spaces, so only between numbers is a space enough to end an edge.
 _TARGET = rf"{_NUMBER}(?=[{_BLANK}]++{_NUMBER}{_ARROW})|{_LABEL}"
 _EDGE = re.compile(rf"(?P<a>{_LABEL})(?P<arrow>{_ARROW})(?P<b>{_TARGET})")
@@ -44,16 +46,19 @@ def parse(text: str, known: Iterable[Node] = ()) -> Problem:
     >>> parse("1 -> 2; 2 <-> the end | the end:1").edges
     ((1, 2), (2, 'the end'), ('the end', 2))
     """
-    if len(text) > 100 * MAX_EDGES:
-        raise too_large("The prompt")
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(
+            f"The prompt has too many characters: the limit is {MAX_CHARACTERS:,}, and no model "
+            f"takes over {MAX_EDGES} edges. Give a smaller graph, or shorter labels."
+        )
     listed, query = _split(text)
     nodes = {name: node for node, name in node_names(known).items()}
     _check_slip(text, listed, query, nodes)
     edges = []
     for edge in listed:
-        a, b, arrow = _node(edge["a"], nodes), _node(edge["b"], nodes), set(edge["arrow"])
+        a, b, arrow = read_label(edge["a"], nodes), read_label(edge["b"], nodes), set(edge["arrow"])
         edges += [ends for ends, heads in (((a, b), _RIGHT), ((b, a), _LEFT)) if arrow & {*heads}]
-    return Problem(edges, _node(query["start"], nodes), _node(query["goal"], nodes))
+    return Problem(edges, read_label(query["start"], nodes), read_label(query["goal"], nodes))
 
 
 def _split(text: str) -> tuple[list[re.Match[str]], re.Match[str]]:
@@ -82,18 +87,28 @@ def _split(text: str) -> tuple[list[re.Match[str]], re.Match[str]]:
 def _check_slip(
     text: str, listed: list[re.Match[str]], query: re.Match[str], nodes: dict[str, Node]
 ) -> None:
-    """Among numbers, one `l` or `2o` is a slip of the finger, and would cut the graph in two."""
     labels = [(label, edge) for edge in listed for label in edge.group("a", "b")]
     labels += [(label, query) for label in query.group("goal", "start")]
-    others = [(label, part) for label, part in labels if not re.fullmatch(_NUMBER, label)]
-    if len(others) == 1:
-        label, part = others[0]
-        if label not in nodes and not re.search(rf"{_QUOTED}|[^\W\d]{{2}}", label):
-            raise _malformed(text, part.start(), f"only {label!r} is no number. If meant, quote it")
+    parts = dict(labels)
+    if (label := slip(label for label, _ in labels)) and label not in nodes:
+        fault = f"only {label!r} is no number. If meant, quote it"
+        raise _malformed(text, parts[label].start(), fault)
 
 
-def _node(label: str, nodes: dict[str, Node]) -> Node:
-    if not re.fullmatch(_QUOTED, label):
+def slip(labels: Iterable[str]) -> str | None:
+    """Among numbers, one `l` or `2o` is a slip of the finger, and would cut the graph in two."""
+    others = [label for label in labels if not re.fullmatch(_NUMBER, label)]
+    if len(others) == 1 and not re.search(rf"{QUOTED}|[^\W\d]{{2}}", others[0]):
+        return others[0]
+    return None
+
+
+def is_label(text: str) -> bool:
+    return bool(re.fullmatch(_LABEL, text))
+
+
+def read_label(label: str, nodes: dict[str, Node]) -> Node:
+    if not re.fullmatch(QUOTED, label):
         return nodes.get(label, int(label) if re.fullmatch(_NUMBER, label) else label)
     try:
         name = json.loads(label, strict=False) if label[0] == '"' else label[1:-1]
@@ -105,7 +120,7 @@ def _node(label: str, nodes: dict[str, Node]) -> Node:
 def _malformed(text: str, at: int, fault: str) -> ValueError:
     found = repr(text[at : at + 24]) if at < len(text) else "the end of the prompt"
     line, column = text.count("\n", 0, at) + 1, at - text.rfind("\n", 0, at)
-    if '"' in re.sub(_QUOTED, "", text):
+    if '"' in re.sub(QUOTED, "", text):
         fault = "a label is left open. Close its quotes"
     place = f"line {line}, character {column}"
     return ValueError(f"Malformed prompt at {place}, {found}: {fault}. {ADVICE}")

@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 
 import networkx as nx
 
-from helpers.inputs.graphs import Edge, Node, check_labels, read_edges
+from helpers.inputs.graphs import Edge, Node, check_labels, read_edges, unreachable
 
 Path = list[Node]
 Shape = tuple[list[Edge], Node, Node]  # edges, start and goal: a problem, before any check
@@ -65,10 +65,7 @@ class Problem:
                     f"Choose one of {known}."
                 )
         if start not in self.distance:
-            raise ValueError(
-                f"The goal {goal!r} is unreachable from the start {start!r}. "
-                "Edges are directed: choose another start or goal, or add an edge."
-            )
+            raise unreachable(self.edges, start, goal)
 
     @classmethod
     def unchecked(cls, edges: Iterable[Edge], start: Node, goal: Node) -> "Problem":
@@ -138,15 +135,20 @@ class Answer(list[Node]):
             return None
         if self[:1] != [problem.start]:
             return f"it does not begin at the start, {problem.start!r}"
-        invented = [(a, b) for a, b in pairwise(self) if (a, b) not in problem.edges]
-        for a, b in pairwise(self):
+        named = [node for node in self if node is not None]  # `None` stands for a missing ending
+        invented = [(a, b) for a, b in pairwise(named) if (a, b) not in problem.edges]
+        endless = self[-1] is None and len(named) > len(problem.children)
+        ending = ", and it never stops" if endless else ""
+        for a, b in pairwise(named):
             if a == problem.goal:
-                return f"{a!r}>{b!r} goes on past the goal"
+                return f"{a!r}>{b!r} goes on past the goal{ending}"
             if (a, b) in invented:
-                return f"{a!r}>{b!r} is no edge"
+                return f"{a!r}>{b!r} is no edge{ending}"
             if b not in problem.right_steps(a):
                 later = ", and later {!r}>{!r} is no edge".format(*invented[0]) if invented else ""
-                return f"{a!r}>{b!r} is on no shortest path{later}"
+                return f"{a!r}>{b!r} is on no shortest path{later}{ending}"
+        if len(named) < len(self):
+            return f"after {named[-1]!r}, it neither stops nor steps to a node"
         return f"it stops at {self[-1]!r}, short of the goal"
 
     def __repr__(self) -> str:
