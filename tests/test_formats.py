@@ -1,6 +1,6 @@
 """Every tool knows a prompt only through its format."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ import helpers
 from helpers import Format, Problem
 from helpers.analysis import measurements, pairs, patching
 from helpers.analysis.interventions import activations
+from helpers.inputs.formats import ENGLISH, stored_format
+from helpers.inputs.prompts import parse
 from helpers.models.batches import Batch
 from helpers.models.encoders import NumberEncoder, count_nodes
 from helpers.models.planner import Planner
@@ -94,7 +96,7 @@ FORMATS = {
     ),
     "start first": (Format(query="|{start}:{goal}"), "0 >3 , 3 >5 , 0 >2 | 0 : 5 / >3 >5 ,"),
     "start twice": (
-        Format("({target} {source})", "?{start} {goal}={start}", "{node}", preamble="<s>"),
+        Format("({target} {source})", "?{start} {goal}={start}", " {node}", preamble="<s>"),
         "<s> ( 3 0 ) ( 5 3 ) ( 2 0 ) ? 0 5 = 0 / 3 5 )",
     ),
     "an arrow of its own": (
@@ -175,8 +177,7 @@ def test_a_query_with_the_start_first_is_never_read_as_the_papers():
     assert planner.check("0>1|0:1").start == 0
     with pytest.raises(ValueError, match="written as in '0>3,3>5|0:5'"):
         planner.check("1->0|0:1")
-    with pytest.raises(ValueError, match="written as in"):
-        planner.check("b>a|a:b")
+    assert planner.check("b>a|b:a").start == "b"
     assert sharp_model(FORMATS["own separators"][0]).check("1>0|0:1").start == 1
 
 
@@ -210,6 +211,23 @@ def test_a_batch_in_another_format_is_refused():
         ({"step": ">"}, "step template"),
         ({"step": 3}, "plain text"),
         ({"step": "{node},", "end": ","}, "could not be told"),
+        ({"step": "{node}"}, "ambiguous"),
+        ({"edge": "{source}{target}"}, "ambiguous"),
+        ({"edge": "{source}0{target}"}, "ambiguous"),
+        ({"separator": ""}, "ambiguous"),
+        ({"query": "{goal}:{start}"}, "ambiguous"),
+        ({"query": "|{goal}{start}"}, "ambiguous"),
+        ({"query": "|{goal}:{start}=", "step": "{node}"}, "ambiguous"),
+        ({"preamble": "Graph 1"}, "ambiguous"),
+        ({"end": "0"}, "ambiguous"),
+        (
+            {"edge": "{source} {target} ", "query": "{goal} {start}", "step": " {node}"},
+            "edges cannot be told from the query",
+        ),
+        ({"edge": "{source:02d}>{target:02d}"}, "formats a label"),
+        ({"query": "|{goal!r}:{start}"}, "formats a label"),
+        ({"step": ">{node:>3}"}, "formats a label"),
+        ({"step": ">{node.name}"}, "formats a label"),
     ],
 )
 def test_a_faulty_format_is_refused_by_name(fields, message):
@@ -222,3 +240,62 @@ def test_a_vocabulary_that_cannot_spell_the_format_is_refused(trees):
         helpers.load(trees.weights(), trees.vocab, format=Format(query="#{goal}:{start}"))
     with pytest.raises(ValueError, match="Leave `format` out"):
         helpers.load("trees", format=Format(query="|{start}:{goal}"))
+
+
+WORDED = {
+    **{name: format for name, (format, _) in FORMATS.items()},
+    "backwards": Format("{target}>{source}"),
+    "left arrow": Format("{source}<{target}"),
+    "lines": Format(separator="\n", end="."),
+    "English": replace(ENGLISH, preamble="<|endoftext|>").with_examples([SMALL]),
+    "plurals": replace(ENGLISH, edge=" All {source}s are {target}s."),
+    "prefixes": Format("n{source}_n{target}", "|n{goal}:n{start}", "_n{node}", separator=","),
+}
+
+
+@pytest.mark.parametrize("format", WORDED.values(), ids=WORDED)
+@pytest.mark.parametrize(
+    "names", ["abcd", ["nut", "owl", "O'Hare", "bus"], ["東京", 7, "this", 12]]
+)
+def test_a_format_reads_its_own_text_in_words(format, names):
+    a, b, c, d = names
+    problem = Problem([(a, b), (b, c), (c, a), (c, d), (d, a)], start=a, goal=d)
+    assert format.read_prompt(format.text(problem)) == problem
+    assert format.read_prompt(format.text(problem, problem.path) + format.end) == problem
+
+
+def test_a_planner_never_reads_its_own_text_as_the_papers():
+    planner = sharp_model(WORDED["backwards"])
+    typed = 'the shop > home, "Paris, Texas" > the shop | "Paris, Texas" : home'
+    assert planner.check(typed).edges == (("home", "the shop"), ("the shop", "Paris, Texas"))
+    for nearly in ("a->b,b->a|a:b", "a>b;b>c;c>a|a:b", "0>1,1>2,2>0,l>0|0:1"):
+        with pytest.raises(ValueError, match="written as in '3>0,5>3"):
+            planner.check(nearly)
+
+
+@pytest.mark.parametrize(
+    "typed", ["a->b,b->a|a:b", "a<->b|a:b", "a>b c, b c>d|d:a", "0>1 1>2|2:0", "\ufeffa>b;|b:a;"]
+)
+def test_the_papers_format_never_contradicts_its_parser(typed):
+    assert Format().read_prompt(typed) in (None, parse(typed))
+
+
+def test_a_start_that_comes_twice_must_agree():
+    with pytest.raises(ValueError, match="own prompts are written as in"):
+        sharp_model(FORMATS["start twice"][0]).check("(3 0)(5 3)?0 5=3")
+
+
+@pytest.mark.parametrize(
+    "fields, written",
+    [
+        ({"step": "{node}"}, "0 > 3 , 3 > 5 , 0 > 2 | 5 : 0 3 5"),
+        ({"edge": "{source}{target}"}, "0 3 , 3 5 , 0 2 | 5 : 0 >3 >5"),
+        ({"edge": "{source:02d}>{target:02d}"}, "0 >3 , 3 >5 , 0 >2 | 5 : 0 >3 >5"),
+    ],
+)
+def test_a_stored_format_keeps_its_tokens_though_its_text_is_ambiguous(fields, written):
+    stored = asdict(Format()) | fields
+    format = stored_format(stored)
+    assert asdict(format) == stored and replace(format) == format
+    assert sharp_model(format).encode(SMALL).labels() == written.split()
+    assert stored_format(asdict(ENGLISH)) == ENGLISH

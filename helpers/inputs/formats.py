@@ -1,12 +1,13 @@
 """How a problem is written: a template for an edge, one for the query, and one for a step."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache
 from string import Formatter
 from typing import NamedTuple
 
-from helpers.inputs.graphs import MAX_EDGES
+from helpers.inputs import prompts
 from helpers.tasks.problems import Node, Path, Problem
 
 EDGE_PARTS = ("source", "target", "separator")
@@ -15,6 +16,14 @@ SOURCE, TARGET, SEPARATOR, GOAL, COLON, START, STEP = range(len(PARTS))
 NONE = -1  # the edge of a token outside the list, and the part of padding
 SLOT = "\0"  # stands in a template's text where a node will go
 Split = Callable[[str], list[str]]  # cuts such a text into pieces, with at most one slot each
+
+# Regular expressions.
+NUMBER = r"(?<!\d)\d{1,9}(?!\d)"
+LETTER = r"[^\W\d_]"
+WORD = r"[^\W_]+"
+
+# Each format is tried on this. It is a cycle, so it is still a problem if it is read backwards.
+TRIAL = Problem([(1, 2), (2, 3), (3, 4), (4, 1)], start=1, goal=4)
 
 
 class Piece(NamedTuple):
@@ -97,6 +106,7 @@ class Format:
                 f"end is {self.end!r}, so a path's end could not be told from a step, which is "
                 f"{self.step!r}. Give an `end` that no step holds."
             )
+        self._check_one_reading()
 
     def _check(self, name: str, fits: Callable[[list[str]], bool], wanted: str) -> None:
         template = getattr(self, name)
@@ -109,6 +119,38 @@ class Format:
                 f"The {name} template {template!r} must name {wanted} once, as in "
                 f"{getattr(Format, name)!r}, and nothing else. Write a brace itself twice."
             )
+
+    def _check_one_reading(self) -> None:
+        """Refuse templates whose text would not be what they say, or could mean two problems."""
+        for template in (self.edge, self.query, self.step):
+            for _, name, spec, conversion in Formatter().parse(template):
+                if spec or conversion or re.search(r"[.\[]", name or ""):
+                    raise ValueError(
+                        f"The template {template!r} formats a label, but labels are written as "
+                        "they are. Leave only a name between the braces."
+                    )
+        if re.search(rf"[\d{SLOT}]{SLOT}|{SLOT}\d", self.preamble[-1:] + self._outline()):
+            raise ValueError(
+                f"The format is ambiguous: in {self._example(TRIAL.path)!r}, a node runs into the "
+                'next node or a digit. Put a space or a mark between them, as in step=" {node}".'
+            )
+        for length in range(1, len(TRIAL.path) + 1):
+            text = self._example(TRIAL.path[:length])
+            labels = self._labels(text, NUMBER)
+            if labels != [str(node) for node in nodes_in_order(TRIAL, [TRIAL.start])]:
+                raise ValueError(
+                    f"The format is ambiguous: in {text!r}, the edges cannot be told from the "
+                    'query and the steps. Give the query a mark of its own, such as "|".'
+                )
+
+    def _example(self, path: Path) -> str:
+        return self.text(TRIAL, path).removeprefix(self.preamble)
+
+    def _outline(self) -> str:
+        """A text without its nodes, in which each template meets each that can follow it."""
+        edge, query, step = map(blank, (self.edge, self.query, self.step))
+        prompt = edge + self.separator + edge + query
+        return f"{prompt}{step}{step}{self.end}\n{prompt}{self.end}"
 
     def pieces(self, edges: int, steps: int, goes_on: bool, split: Split) -> list[Piece]:
         """The outline of a prompt with so many edges, and of the first steps of its answer.
@@ -191,29 +233,113 @@ class Format:
         return labels, not text[at:].strip()
 
     def read_prompt(self, text: str) -> Problem | None:
-        """A prompt with numbered nodes, if it is in this format. A path after it is ignored."""
-        number = r"(?<!\d)(\d{1,9})(?!\d)"
-        edge, query, step = (_loosely(blank(t), number) for t in (self.edge, self.query, self.step))
-        preamble, separator, end = map(_loosely, (self.preamble, self.separator, self.end))
-        whole = (
-            rf"(?:{preamble})?(?P<list>(?:{edge}{separator})*{edge})(?:{separator})?"
-            rf"(?P<query>{query})(?:{step})*(?:{end})?\s*"
-        )
-        if len(text) > 100 * MAX_EDGES:
+        """The problem that a prompt in this format poses. A path after it is ignored.
+
+        With `None`, the text is in another format, and may safely be read as the paper's.
+
+        >>> ENGLISH.read_prompt("Every cat is an old pet. Goal: old pet. Proof: cat,").edges
+        (('cat', 'old pet'),)
+        """
+        if len(text) > prompts.MAX_CHARACTERS:
             return None
-        if found := re.fullmatch(whole, text):
-            edges = [_by_name(self.edge, ends) for ends in re.findall(edge, found["list"])]
-            asked = _by_name(self.query, re.findall(query, found["query"])[0])
-            return Problem([(e["source"], e["target"]) for e in edges], **asked)
-        # Left to the paper's syntax, a query with the start first would be read back to front.
-        if "".join(self.query.split()) == "|{start}:{goal}":
-            example = self.text(Problem([(0, 3), (3, 5)], start=0, goal=5))
-            raise ValueError(f"Malformed prompt. This model's are written as in {example!r}.")
+        preamble = re.match(_pattern(self.preamble), text)
+        readings = [text[preamble.end() :], text] if self.preamble and preamble else [text]
+        for rest in readings:
+            labels = self._labels(rest, NUMBER) or self._labels(rest, _words(self))
+            if labels and all(map(prompts.is_label, labels)) and not prompts.slip(labels):
+                start, goal, *ends = (prompts.read_label(label, {}) for label in labels)
+                return Problem(zip(ends[::2], ends[1::2], strict=True), start, goal)
+        if self._clashes_with_the_papers():
+            raise ValueError(f"Malformed prompt. {self.advice()}")
         return None
 
+    def advice(self) -> str:
+        example = self.text(Problem([(0, 3), (3, 5)], start=0, goal=5)).removeprefix(self.preamble)
+        return (
+            f"This model's own prompts are written as in {example!r}, "
+            'with "quotes" round a label that holds marks or spaces.'
+        )
 
-def _by_name(template: str, numbers: Sequence[str]) -> dict[str, int]:
-    return dict(zip(slots(template), map(int, numbers), strict=True))
+    def _labels(self, text: str, label: str) -> list[str] | None:
+        """As `nodes_in_order` lists them, if the text is a prompt whose labels match `label`."""
+        edge, query, step = (_pattern(blank(t), label) for t in (self.edge, self.query, self.step))
+        separator, end = _pattern(self.separator), _pattern(self.end)
+        whole = (
+            rf"(?P<list>{edge}(?:{separator}{edge})*)(?:{separator})?"
+            rf"(?P<query>{query})(?:{step})*(?:{end})?\s*"
+        )
+        if not (found := re.fullmatch(whole, text)):
+            return None
+        asked = _by_name(self.query, re.findall(query, found["query"])[0])
+        if len(set(asked)) > 2:  # the start comes twice, and differs
+            return None
+        labels = [dict(asked)["start"], dict(asked)["goal"]]
+        for ends in re.findall(rf"(?:^|{separator}){edge}", found["list"]):
+            named = dict(_by_name(self.edge, ends))
+            labels += [named["source"], named["target"]]
+        return labels
+
+    def _clashes_with_the_papers(self) -> bool:
+        """Whether the paper's syntax would take this format's text for another problem."""
+        if "".join(self.query.split()) == "|{start}:{goal}":
+            return True
+        try:
+            theirs = prompts.parse(self._example([TRIAL.start]))
+        except ValueError:
+            return False
+        return re.findall(r"\d", str(theirs)) != re.findall(r"\d", str(TRIAL))
+
+
+class StoredFormat(Format):
+    """A checkpoint's format whose text is ambiguous. Its model reads tokens, which are not."""
+
+    def _check_one_reading(self) -> None:
+        pass
+
+
+def stored_format(fields: Mapping[str, str]) -> Format:
+    """A checkpoint's format, even one that is refused for a new model."""
+    try:
+        return Format(**fields)
+    except ValueError:
+        return StoredFormat(**fields)
+
+
+def _by_name(template: str, labels: Sequence[str]) -> list[tuple[str, str]]:
+    return list(zip(slots(template), labels, strict=True))
+
+
+@lru_cache
+def _pattern(text: str, label: str = "") -> str:
+    """A regular expression for a stretch of a prompt, however it is spaced. It captures labels."""
+    pattern = ""
+    for found in re.finditer(rf"{WORD}|\S", text):
+        piece, following = found[0], text[found.end() : found.end() + 1]
+        if piece == SLOT:
+            piece = f"((?>{label}))"
+        elif piece.isalpha() and following.isspace():  # a whole word
+            piece += ("n?" if piece in ("a", "A") else "") + f"(?!{LETTER})"
+        else:
+            piece = re.escape(piece)
+        pattern += rf"\s*+{piece}"
+    return f"(?>{pattern})"  # never tried again another way, which could take exponential time
+
+
+@lru_cache
+def _words(format: Format) -> str:
+    """A regular expression for a label in words. It ends where the format's own text begins."""
+    outline = format._outline()
+    if re.search(f"{SLOT}{WORD}{SLOT}", outline):  # only letters part two labels
+        return f"{prompts.QUOTED}|{NUMBER}"
+    templates = "\n".join(map(blank, (format.edge, format.query, format.step)))
+    marks = re.findall(rf"(?:[^\w\s{SLOT}]|_)+", f"{templates}\n{format.separator}\n{format.end}")
+    suffixes = re.findall(f"{SLOT}({WORD}[^{SLOT}\\n]*\\n?)", outline)  # as in "{source}s are "
+    word = "(?:" + "".join(f"(?!{_pattern(stop)})" for stop in marks + suffixes) + r"\S)+"
+    if re.search(f"{SLOT} +{SLOT}", outline):  # only a space parts two labels
+        return f"{prompts.QUOTED}|{word}"
+    next_words = re.findall(rf"{SLOT}\s+({WORD})", outline)
+    more = " ++" + "".join(rf"(?!{each}\b)" for each in next_words) + word
+    return f"{prompts.QUOTED}|{word}(?:{more})*"
 
 
 EDGE_LIST = Format()

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from helpers.inputs.arguments import choose
+from helpers.inputs.formats import EDGE_LIST
 from helpers.inputs.generators import Source, find_family
 from helpers.inputs.limits import require_memory
 from helpers.inputs.prompts import parse
@@ -63,7 +64,14 @@ def read_problem(planner: "Planner", posed: Posed) -> Problem:
 
 
 def _read(planner: "Planner", prompt: str) -> Problem:
-    problem, limit = planner.format.read_prompt(prompt) or parse(prompt), planner.encoder.nodes
+    format, limit = planner.format, planner.encoder.nodes
+    if not (problem := format.read_prompt(prompt)):
+        try:
+            problem = parse(prompt)
+        except ValueError as error:
+            if format == EDGE_LIST or not str(error).startswith("Malformed"):
+                raise
+            raise ValueError(f"{error} {format.advice()}") from None
     numbered = all(isinstance(node, int) for node in problem.children)
     for index, edge in enumerate(problem.edges if numbered else ()):
         if max(edge) >= limit >= len(problem.children):
