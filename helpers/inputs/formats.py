@@ -270,13 +270,15 @@ class Format:
         )
         if not (found := re.fullmatch(whole, text)):
             return None
-        asked = _by_name(self.query, re.findall(query, found["query"])[0])
+        # Each part is matched again in the whole text, since what follows it shows where it ends.
+        asked = _by_name(self.query, re.compile(query).findall(text, found.start("query"))[0])
         if len(set(asked)) > 2:  # the start comes twice, and differs
             return None
         labels = [dict(asked)["start"], dict(asked)["goal"]]
-        for ends in re.findall(rf"(?:^|{separator}){edge}", found["list"]):
-            named = dict(_by_name(self.edge, ends))
-            labels += [named["source"], named["target"]]
+        for listed in re.finditer(rf"(?:^|{separator}){edge}", text):
+            if listed.end() <= found.end("list"):
+                named = dict(_by_name(self.edge, listed.groups()))
+                labels += [named["source"], named["target"]]
         return labels
 
     def _clashes_with_the_papers(self) -> bool:
