@@ -299,3 +299,10 @@ def test_a_stored_format_keeps_its_tokens_though_its_text_is_ambiguous(fields, w
     assert asdict(format) == stored and replace(format) == format
     assert sharp_model(format).encode(SMALL).labels() == written.split()
     assert stored_format(asdict(ENGLISH)) == ENGLISH
+
+
+def test_a_checkpoint_with_an_ambiguous_format_opens(tmp_path):
+    saved = sharp_model(stored_format({"step": "{node}"}))
+    saved.save(tmp_path / "m")
+    opened = helpers.load(tmp_path / "m")
+    assert opened.format == saved.format and opened.solve(SMALL) == saved.solve(SMALL)

@@ -15,6 +15,7 @@ import pytest
 from IPython.lib.pretty import pretty
 
 import helpers
+from helpers.analysis import pairs
 from helpers.inputs.prompts import parse, write
 from helpers.inputs.tables import read_csv
 from helpers.tasks.problems import Answer
@@ -394,3 +395,10 @@ def test_a_subclass_that_only_adds_is_a_problem_like_any_other():
     named = Named(*DETOUR)
     assert named.path == [0, 1, 3]
     assert helpers.sample([named], 3) == helpers.sample([helpers.Problem(*DETOUR)], 3)
+
+
+@pytest.mark.parametrize("kind", [Avoiding, Fussy, Given])
+def test_a_planner_refuses_a_problem_with_its_own_right_paths(kind, scc):
+    for call in (scc.solve, scc.encode, lambda ps: pairs.population(scc, pairs.change_goal, ps)):
+        with pytest.raises(ValueError, match="has its own.*helpers.fit"):
+            call([kind(*DETOUR)])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from helpers.inputs.arguments import choose
 from helpers.inputs.formats import EDGE_LIST
-from helpers.inputs.generators import Source, find_family
+from helpers.inputs.generators import Source, check_shortest_paths, find_family
 from helpers.inputs.limits import require_memory
 from helpers.inputs.prompts import parse
 from helpers.inputs.samples import MAX_PROBLEMS, check_count, read_lengths
@@ -57,6 +57,7 @@ def read_problem(planner: "Planner", posed: Posed) -> Problem:
         problem = posed if isinstance(posed, Problem) else _read(planner, posed)
     except ValueError as error:
         raise ValueError(f"{error}{planner.prompt_advice}") from None
+    check_shortest_paths(problem)
     planner.encoder.check(problem)
     if fault := planner.task.fault(problem):
         raise ValueError(fault)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from helpers.inputs.formats import EDGE_LIST, Format
+from helpers.inputs.formats import EDGE_LIST, Format, stored_format
 from helpers.models.encoders import Ids, Mask, NumberEncoder
 
 Resid = Float[Tensor, "batch pos width"]
@@ -56,7 +56,7 @@ class Config:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Config":
-        return cls(**{**stored, "format": Format(**stored.get("format", {}))})
+        return cls(**{**stored, "format": stored_format(stored.get("format", {}))})
 
     @property
     def encoder(self) -> NumberEncoder:

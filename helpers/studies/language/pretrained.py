@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from helpers import files
-from helpers.inputs.formats import ENGLISH, Format
+from helpers.inputs.formats import ENGLISH, Format, stored_format
 from helpers.interop import logit_check
 from helpers.storage import checkpoints
 from helpers.storage.checkpoints import Info
@@ -174,7 +174,7 @@ def has_other_tokenizer(path: Path, usual: "PreTrainedTokenizerBase") -> bool:
 def trained_format(config: Info, encoder: TextEncoder) -> Format:
     """The format that one of our adapters was tuned on. The first ones did not record it."""
     if "format" in config:
-        return Format(**config["format"])
+        return stored_format(config["format"])
     return replace(ENGLISH, preamble=encoder.tokenizer.bos_token or encoder.tokenizer.eos_token)
 
 
