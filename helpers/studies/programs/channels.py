@@ -21,8 +21,10 @@ from helpers.studies.programs.renaming import Directions, Renamings, Runs, Value
 from helpers.studies.programs.subjects import RENAMINGS, Prompts, Subject, real_tokens, tokens_of
 
 Reading = Float[Tensor, "prompt layer token channel label"]
-FAINT = 1e-3  # of the stream's variance: a part that adds less is passed over
-ALIKE = 0.9  # of a direction's square: if earlier channels span so much, it is none of its own
+# A variable counts if it adds so much of the stream's variance, and of what its writer's first does.
+LEAST = {"attn_out": 0.001, "mlp_out": 0.01}
+LEAST_OF_FIRST = 0.1
+ALIKE = 0.98  # of a direction's square: if earlier channels span so much, it is none of its own
 
 
 class Part(NamedTuple):
@@ -58,13 +60,19 @@ class Channels:
         self.subject, self.writers, self.labels = subject, writers, subject.labels
         self.names: list[str] = []
         self.directions: Directions = writers[0].directions[:0]
-        shares = [self._add(part, direction) for w in writers for part, direction in zip(w.parts, w.directions, strict=True)]
+        shares = [
+            self._add(part, direction)
+            for w in writers
+            for part, direction in zip(w.parts, w.directions, strict=True)
+        ]
         padded = torch.stack([F.pad(share, (0, len(self.names) - len(share))) for share in shares])
         # For each writer: how much of each channel its variables add.
         self.shares = padded.split([len(writer.parts) for writer in writers])
         self.explained = self._explained(checking)
 
-    def _add(self, part: Part, direction: Float[Tensor, "label width"]) -> Float[Tensor, " channel"]:
+    def _add(
+        self, part: Part, direction: Float[Tensor, "label width"]
+    ) -> Float[Tensor, " channel"]:
         """A part may write along earlier channels, as each loop of a looped model does."""
         known, new = self.directions.flatten(1), direction.flatten()
         if len(known):
@@ -77,7 +85,9 @@ class Channels:
 
     def __repr__(self) -> str:
         shares = ", ".join(f"{share:.0%}" for share in self.explained)
-        return f"{len(self.names)} channels. After each layer they explain {shares} of the variance."
+        return (
+            f"{len(self.names)} channels. After each layer they explain {shares} of the variance."
+        )
 
     def _prompts(self, prompts: Any) -> Prompts:
         model = self.subject.model
@@ -107,12 +117,18 @@ class Channels:
             edits: From `write`, or any others of the parts that write to the stream.
         """
         prompts, layers = self._prompts(prompts), self.subject.sizes[0]
-        is_one = isinstance(edits, Edit) or isinstance(edits, tuple) and isinstance(next(iter(edits), 0), str)
+        is_one = (
+            isinstance(edits, Edit)
+            or isinstance(edits, tuple)
+            and isinstance(next(iter(edits), 0), str)
+        )
         edits = [edits] if is_one else list(edits)  # type: ignore[arg-type, list-item]
         shape = len(prompts), layers, tokens_of(prompts).shape[1], *self.directions.shape[:2]
         require_memory(8 * torch.Size(shape).numel(), "These values", "Read fewer at a time.")
         added = torch.zeros(shape)
-        for writer, shares, values in zip(self.writers, self.shares, self.written(prompts, edits), strict=True):
+        for writer, shares, values in zip(
+            self.writers, self.shares, self.written(prompts, edits), strict=True
+        ):
             added[:, writer.site.layer] += torch.einsum("ptvl,vc->ptcl", values, shares)
         return added.cumsum_(1)
 
@@ -134,7 +150,12 @@ class Channels:
         return {node: int((self.labels == token).nonzero()[0, 0]) for node, token in steps.items()}
 
     def write(
-        self, prompts: Any, channel: str, values: Tensor, where: Tensor | None = None, layer: int = -1
+        self,
+        prompts: Any,
+        channel: str,
+        values: Tensor,
+        where: Tensor | None = None,
+        layer: int = -1,
     ) -> Edit | Hook:
         """An edit by which a channel holds `values`; for a plain model, a TransformerLens hook.
 
@@ -144,12 +165,22 @@ class Channels:
             layer: The change is made at the last part up to this layer that writes the channel.
         """
         choose("channel", channel, self.names)
-        prompts, index, layers = self._prompts(prompts), self.names.index(channel), self.subject.sizes[0]
+        prompts, index, layers = (
+            self._prompts(prompts),
+            self.names.index(channel),
+            self.subject.sizes[0],
+        )
         choose("layer", layer, range(-layers, layers))
         writing = zip(self.writers, self.shares, strict=True)
-        sites = [w.site for w, shares in writing if shares[:, index].abs().max() > 0.1 and w.site.layer <= layer % layers]
+        sites = [
+            w.site
+            for w, shares in writing
+            if shares[:, index].abs().max() > 0.1 and w.site.layer <= layer % layers
+        ]
         if not sites:
-            raise ValueError(f"Nothing has written {channel!r} by layer {layer}. Choose a later one.")
+            raise ValueError(
+                f"Nothing has written {channel!r} by layer {layer}. Choose a later one."
+            )
         now = self.read(prompts)[:, sites[-1].layer, :, index]
         try:
             change = torch.as_tensor(values).expand_as(now) - now
@@ -167,10 +198,14 @@ class Channels:
     def _explained(self, prompts: Prompts) -> Float[Tensor, " layer"]:
         layers = range(self.subject.sizes[0])
         renamings = _renamings(len(prompts), len(self.labels), seed=1)
-        streams = _runs(self.subject, prompts, renamings, [Site("resid_post", n).hook for n in layers])
+        streams = _runs(
+            self.subject, prompts, renamings, [Site("resid_post", n).hook for n in layers]
+        )
         explained = []
         for values, stream in zip(self.read(prompts).unbind(1), streams.values(), strict=True):
-            foretold = renaming.by_label(values, renamings).flatten(3) @ self.directions.flatten(0, 1)
+            foretold = renaming.by_label(values, renamings).flatten(3) @ self.directions.flatten(
+                0, 1
+            )
             missed = changes(stream - foretold).square().sum()
             explained.append(1 - missed / changes(stream).square().sum())
         return torch.stack(explained)
@@ -181,7 +216,9 @@ def _renamings(prompts: int, labels: int, seed: int) -> Renamings:
     return torch.rand(prompts, RENAMINGS, labels, generator=generator).argsort(-1)
 
 
-def _runs(subject: Subject, prompts: Prompts, renamings: Renamings, names: list[str]) -> dict[str, Runs]:
+def _runs(
+    subject: Subject, prompts: Prompts, renamings: Renamings, names: list[str]
+) -> dict[str, Runs]:
     seen = subject.run(subject.renamed(prompts, renamings), names)
     return {name: seen.pop(name).unflatten(0, renamings.shape[:2]) for name in names}
 
@@ -201,12 +238,14 @@ def _writer(
     x, held = output[counted], renaming.by_label(values, renamings)[counted]
     y, centre = (held - held.mean(-1, keepdim=True)).flatten(1), x.mean(0)
     weights = renaming.solve((x - centre).T @ (x - centre), (x - centre).T @ y)
-    return Writer(site, parts, directions, torch.cat([weights, (y.mean(0) - centre @ weights)[None]]))
+    return Writer(
+        site, parts, directions, torch.cat([weights, (y.mean(0) - centre @ weights)[None]])
+    )
 
 
 def _writers(subject: Subject, prompts: Prompts) -> Iterator[Writer]:
     layers, has_mlps = subject.sizes[0], subject.has_mlps
-    outputs = ("z", "attn_out", "resid_post", *["mlp_out"] * has_mlps)
+    outputs = ("z", "attn_out", *["mlp_out"] * has_mlps)
     embedding = Site("resid_pre", 0)
     names = [embedding.hook, *(Site(name, n).hook for n in range(layers) for name in outputs)]
     renamings, real = _renamings(len(prompts), len(subject.labels), seed=0), real_tokens(prompts)
@@ -214,21 +253,48 @@ def _writers(subject: Subject, prompts: Prompts) -> Iterator[Writer]:
 
     # A token holds its own symbol, with a channel for each form that a label is written in.
     own = (tokens_of(prompts)[..., None, None] == subject.labels.T).float() * real[..., None, None]
-    used = {Part(name, 0): own[:, :, [n]] for n, name in enumerate(subject.forms) if own[:, :, n].any()}
+    used = {
+        Part(name, 0): own[:, :, [n]] for n, name in enumerate(subject.forms) if own[:, :, n].any()
+    }
     yield _writer(embedding, used, seen[embedding.hook], renamings, real)
 
+    stream = changes(seen[embedding.hook])
     for layer in range(layers):
         heads = seen.pop(Site("z", layer).hook).unbind(3)
         parts = {"attn_out": {Part(f"head {layer}.{n}", layer, n): z for n, z in enumerate(heads)}}
         if has_mlps:
             parts["mlp_out"] = {Part(f"MLP {layer}", layer): seen[Site("mlp_out", layer).hook]}
-        faint = FAINT * changes(seen[Site("resid_post", layer).hook]).square().sum()
         for name, runs in parts.items():
             output = seen[Site(name, layer).hook]
-            if changes(output).square().sum() > faint:
-                found = {part: renaming.find_values(x, renamings) for part, x in runs.items() if changes(x).any()}
-                if any(values.shape[2] for values in found.values()):
+            stream = stream + changes(output)
+            least = LEAST[name] * stream.square().sum()
+            if changes(output).square().sum() > least:
+                found = {
+                    p: renaming.find_values(x, renamings)
+                    for p, x in runs.items()
+                    if changes(x).any()
+                }
+                if found := _that_count(found, changes(output), renamings, least):
                     yield _writer(Site(name, layer), found, output, renamings, real)
+
+
+def _that_count(
+    found: dict[Part, Values], output: Runs, renamings: Renamings, least: Tensor
+) -> dict[Part, Values]:
+    """Each part's variables, the largest first, less those that hardly reach the stream."""
+    counts = [values.shape[2] for values in found.values()]
+    if not sum(counts):
+        return {}
+    directions = renaming.best_directions(output, renamings, torch.cat([*found.values()], 2))
+    kept = {}
+    for (part, values), own in zip(found.items(), directions.split(counts), strict=True):
+        held = changes(renaming.by_label(values, renamings))
+        variances = torch.einsum("prtcl,clm,prtcm->c", held, own @ own.mT, held)
+        variances, order = variances.sort(descending=True)
+        if len(order) and variances[0] > least:
+            counts_too = (variances > least) & (variances > LEAST_OF_FIRST * variances[0])
+            kept[part] = values[:, :, order[counts_too]]
+    return kept
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ Labelled = Float[Tensor, "prompt renaming token channel label"]
 Directions = Float[Tensor, "channel label width"]
 
 MOST = 3  # channels that one head or MLP may write
-LEAST_SHARE = 0.04  # of that part's variance, for a channel to count
+LEAST_SHARE = 0.02  # of that part's variance, for a channel to count
 ROUNDS = 8  # of alternating least squares
 
 

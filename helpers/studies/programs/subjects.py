@@ -38,9 +38,13 @@ class Subject:
 
     @property
     def has_mlps(self) -> bool:
-        return not (self.model.config if isinstance(self.model, Planner) else self.model.cfg).attn_only
+        return not (
+            self.model.config if isinstance(self.model, Planner) else self.model.cfg
+        ).attn_only
 
-    def renamed(self, prompts: Prompts, renamings: Int[Tensor, "prompt renaming symbol"]) -> Prompts:
+    def renamed(
+        self, prompts: Prompts, renamings: Int[Tensor, "prompt renaming symbol"]
+    ) -> Prompts:
         """Each prompt under each of its renamings."""
         rows = torch.arange(len(prompts)).repeat_interleave(renamings.shape[1])
         repeated = copy(prompts[rows])
@@ -94,7 +98,9 @@ def read_subject(model: Any, tokens: Any, labels: Any) -> Subject:
         return _in_words(model, labels) if model.encoder.reads_words else _numbered(model, labels)
     model = model.model if isinstance(model, Model) else model
     if not hasattr(model, "run_with_cache"):
-        raise ValueError(f"Give a planner or a TransformerLens model, not a {type(model).__name__}.")
+        raise ValueError(
+            f"Give a planner or a TransformerLens model, not a {type(model).__name__}."
+        )
     if tokens is None or labels is None:
         raise ValueError("Give this model `tokens`, and as `labels` each symbol's token ids.")
     prompts, ids = read_tokens(model, tokens), _read_labels(labels, model.cfg.d_vocab)

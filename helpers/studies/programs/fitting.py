@@ -1,0 +1,186 @@
+"""Fitting a program to a model's own attention, channels and logits, and pruning it."""
+
+from collections.abc import Sequence
+from random import Random
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from helpers.analysis.engine import Engine
+from helpers.analysis.sites import Edit, Site
+from helpers.interop.reference import LOGITS, in_order
+from helpers.models.planner import Planner
+from helpers.studies.programs.channels import Channels
+from helpers.studies.programs.machine import Machine, Patterns, Shape, Trace, Variables
+from helpers.studies.programs.prompts import Inputs, Layout
+from helpers.tasks.problems import Problem
+from helpers.tasks.sampling import ORDERS
+
+RATE = 0.02
+ROWS = 32  # a step
+GATES = 2  # for each MLP that writes a channel; the last layer has twice as many
+FOLLOWING = 0.15  # the share of the steps in which heads copy by the model's own attention
+PRUNING = (0.4, 0.8)  # between these shares of the steps, the terms fall to their budget
+SHRINK = 0.03  # each step, in units of the rate: a term lives only if its gradient is steady
+
+
+class Observed(NamedTuple):
+    """What a model did on some prompts."""
+
+    inputs: Inputs
+    logits: Float[Tensor, "prompt label_and_stop"]
+    patterns: list[Patterns]  # by layer
+    copied: list[Variables]  # by layer, the channels that its heads wrote
+
+    def rows(self, which: Tensor | slice) -> "Observed":
+        by_layer = ([x[which].float() for x in part] for part in (self.patterns, self.copied))
+        return Observed(self.inputs.rows(which), self.logits[which], *by_layer)
+
+
+def observe(
+    found: Channels, layout: Layout, problems: Sequence[Problem], edits: Sequence[Edit] = ()
+) -> Observed:
+    planner: Planner = found.subject.model
+    batch, layers = planner.encode_prompts(problems), range(planner.config.layers)
+    heads = {w.site.layer: w for w in found.writers if w.site.name == "attn_out"}
+    hooks = [Site("pattern", layer).hook for layer in layers]
+    names = [LOGITS, *hooks, *(writer.site.hook for writer in heads.values())]
+    answers, engine = answer_ids(planner), Engine(planner, batch)
+    logits, patterns, copied = [], [], []
+    for chunk in in_order(batch):
+        seen = {name: x.cpu() for name, x in engine.run(chunk, names, edits).items()}
+        real = chunk.batch.real[..., None, None]
+        nothing = torch.zeros(*chunk.batch.real.shape, 0, len(layout.labels))
+        logits.append(seen[LOGITS][:, answers].float())
+        patterns.append([seen[hook].half() for hook in hooks])
+        copied.append(
+            [
+                (
+                    heads[n].read(seen[heads[n].site.hook].float()) * real
+                    if n in heads
+                    else nothing
+                ).half()
+                for n in layers
+            ]
+        )
+    by_layer = ([torch.cat(x) for x in zip(*part, strict=True)] for part in (patterns, copied))
+    return Observed(layout.inputs(batch), torch.cat(logits), *by_layer)
+
+
+def answer_ids(planner: Planner) -> list[int]:
+    """The token that steps to each label, and then the ending."""
+    encoder = planner.encoder
+    return [*(encoder.step_tokens(label)[0] for label in range(encoder.nodes)), encoder.ending[0]]
+
+
+def draw(planner: Planner, n: int, seed: str, **size: int) -> list[Problem]:
+    """Equally many of each of the task's families in each edge order, mixed."""
+    kinds = [(family, order) for family in planner.task.families for order in ORDERS]
+    each = [
+        planner.sample(family, -(-n // len(kinds)), seed=f"{seed} {order}", order=order, **size)
+        for family, order in kinds
+    ]
+    return [problem for group in zip(*each, strict=True) for problem in group][:n]
+
+
+def to_fit_on(planner: Planner, n: int, seed: int) -> list[Problem]:
+    """A program takes one step at a time, so these begin anywhere on a path. A tenth are small."""
+    rng, sizes = Random(seed), range(3, planner.config.nodes)
+    problems = draw(planner, n * 9 // 10, f"fit {seed}")
+    for nodes in sizes:
+        problems += draw(planner, n // (10 * len(sizes)), f"fit {seed}", nodes=nodes)
+    starts = (rng.choice(p.path) if rng.random() < 0.4 else p.start for p in problems)
+    return [Problem.unchecked(p.edges, at, p.goal) for p, at in zip(problems, starts, strict=True)]
+
+
+def shapes(found: Channels) -> list[Shape]:
+    """A variable for each channel that a head writes, and gates where an MLP writes any."""
+    layers = found.subject.sizes[0]
+    parts = [part for writer in found.writers[1:] for part in writer.parts]
+    found_shapes = []
+    for layer in range(layers):
+        heads = [part.head for part in parts if part.layer == layer]
+        gates = GATES * (1 + (layer == layers - 1)) if None in heads and layer else 0
+        found_shapes.append(Shape([head for head in heads if head is not None], gates))
+    return found_shapes
+
+
+def answer_loss(trace: Trace, model: Observed) -> Float[Tensor, " prompt"]:
+    return F.kl_div(trace.logits.log_softmax(-1), model.logits.softmax(-1), reduction="none").sum(1)
+
+
+def inner_loss(trace: Trace, model: Observed) -> Tensor:
+    """The last token counts as much as all the others, which in the last layer reach nothing."""
+    real = model.inputs.real.float()
+    others = real / real.sum(1, keepdim=True)
+    loss = torch.zeros(())
+    for layer, (ours, theirs) in enumerate(zip(trace.log_patterns, model.patterns, strict=True)):
+        weights = others * (0.05 if ours is trace.log_patterns[-1] else 1)
+        weights[:, -1] = 1
+        missed = -(theirs * ours).sum(-1).mean(1)
+        if trace.copied[layer].numel():
+            missed = missed + (trace.copied[layer] - model.copied[layer]).square().sum(-1).mean(-1)
+        loss = loss + (missed * weights).sum(1).mean() / len(model.patterns)
+    gaps = trace.logits[:, :-1] - model.logits[:, :-1]
+    return 2 * loss + 0.01 * gaps.var(1).mean()
+
+
+class Budget:
+    """Holds some weights to a number of terms, by dropping those on which the loss depends least."""
+
+    def __init__(self, weights: Sequence[Tensor], terms: int) -> None:
+        self.weights, self.terms = weights, terms
+        self.alive = [torch.ones_like(weight) for weight in weights]
+
+    def cut(self, optimiser: torch.optim.Optimizer, share: float) -> None:
+        """Go `share` of the way, on a log scale, from the present number to the budget."""
+        worth = [w.square() * optimiser.state[w].get("exp_avg_sq", 0) for w in self.weights]
+        every = torch.cat([each.flatten() for each in worth]).sort(descending=True).values
+        count = int(every.count_nonzero())
+        keep = round(count ** (1 - share) * self.terms**share)
+        least = every[keep] if keep < count else 0
+        self.alive = [(each > least).float() for each in worth]
+
+    def hold(self) -> None:
+        for weight, alive in zip(self.weights, self.alive, strict=True):
+            weight *= alive
+
+
+@torch.enable_grad()
+def fit(machine: Machine, model: Observed, steps: int, terms: int, answers_alone: bool) -> None:
+    """Problems that the program gets wrong are drawn more often."""
+    optimiser = torch.optim.Adam(machine.parameters(), RATE, (0.9, 0.99), fused=True)
+    gates = sum(len(gate) for gate in machine.named("gate"))
+    roles = sum(gain.numel() for gain in machine.named("gain"))
+    budgets = [
+        Budget(machine.named("match", "copy", "stop"), terms),
+        Budget(machine.named("gate", "step"), 4 * gates + 6),
+        Budget(machine.named("gain"), roles * 2 // 5),
+    ]
+    cuts = torch.linspace(*PRUNING, 8).mul(steps).long().tolist()
+    errors = torch.full([len(model.logits)], 0.2)
+    for step in range(steps):
+        rows = (errors + 0.02).multinomial(ROWS)
+        some = model.rows(rows)
+        follows = step < FOLLOWING * steps and not answers_alone
+        trace = machine(some.inputs, given=some.patterns if follows else None)
+        wrong = answer_loss(trace, some)
+        loss = wrong.mean() + (0 if answers_alone else inner_loss(trace, some))
+        optimiser.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(machine.parameters(), 1, foreach=True)
+
+        rate = RATE * min(1, (step + 1) / 20, 2.5 * (1 - step / steps))
+        optimiser.param_groups[0]["lr"] = rate
+        optimiser.step()
+        with torch.no_grad():
+            errors[rows] = wrong.clamp(0, 0.5)
+            for weight in machine.named("match", "copy", "stop", "bias", "gate", "step"):
+                weight.copy_(F.softshrink(weight, SHRINK * rate))
+            for budget in budgets:
+                if step in cuts:
+                    budget.cut(optimiser, 1 / (len(cuts) - cuts.index(step)))
+                budget.hold()
