@@ -12,7 +12,7 @@ from helpers.analysis.pairs import Pairs
 from helpers.inputs.formats import COLON, NONE, SEPARATOR, START
 from helpers.models.batches import Batch
 from helpers.models.encoders import Row
-from helpers.studies.language import prosqa, replies
+from helpers.studies.language import prosqa, question_graphs, replies
 from helpers.studies.language.planner import LanguagePlanner
 from helpers.studies.language.prosqa import Question
 from helpers.tasks.problems import Node
@@ -50,7 +50,7 @@ def crossed_questions(length: int) -> Iterator[list[Crossed]]:
     """New questions with one right first step, each crossed at every rule after the person's."""
     rng = Random("crossed")
     while True:
-        question = prosqa.draw(rng, prosqa.dead_ends, {length: 1})
+        question = prosqa.draw(rng, question_graphs.dead_ends, {length: 1})
         if len(first_steps(question)) == 1:
             others = [cross(question, back) for back in range(1, length)]
             if all(others):

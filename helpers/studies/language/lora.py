@@ -19,7 +19,7 @@ from helpers.models.transformer import as_bias
 from helpers.speed.acceleration import side_by_side
 from helpers.speed.packing import Line, Written, stack
 from helpers.storage.checkpoints import Info, Stored
-from helpers.studies.language import frozen, pretrained, prosqa, questions, words
+from helpers.studies.language import frozen, pretrained, prosqa, question_graphs, questions, words
 from helpers.studies.language.text_encoder import TextEncoder
 from helpers.tasks.problems import Problem
 from helpers.training.learner import Learner
@@ -196,7 +196,7 @@ class QuestionModel(LanguageModel):
 
     def _quicken(self) -> None:
         int8 = not self.bf16 and torch.cpu._is_avx2_supported()
-        question = prosqa.draw(Random(0), prosqa.dead_ends)
+        question = prosqa.draw(Random(0), question_graphs.dead_ends)
         rules, queries = questions.line(Random(0), self.encoder, question, 1, 1)
         example = [*rules, *(t for q in queries[::5] for t in (*q.opening, *q.tokens))]
         with torch.autocast("cpu", torch.bfloat16, self.bf16):

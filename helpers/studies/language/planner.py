@@ -58,7 +58,7 @@ class LanguagePlanner(Planner):
         return other
 
     def ask(self, text: str) -> replies.Reply:
-        """The model's `answer` and `proof`, for a question that is worded as ProsQA's are."""
+        """The model's `answer` and `proof` for a question in ProsQA's words, and any `fault`."""
         return self.ask_all([text])[0]
 
     @torch.no_grad()
@@ -71,12 +71,13 @@ class LanguagePlanner(Planner):
             )
         as_tuned = pretrained.trained_format(self.info["config"], self.encoder)
         encoder = replies.to_full_stop(self.encoder.formatted(as_tuned))
-        rows = [replies.prompt(encoder, t) for t in ([texts] if isinstance(texts, str) else texts)]
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        rows = [replies.prompt(encoder, text) for text in texts]
         reader, found = self.reader(len(rows)), dict[int, list[int]]()
         for some in _of_like_length(rows):
             batch = Batch(encoder, [], [], [rows[index] for index in some])
             found |= dict(zip(some, reader.generate(batch, replies.ROOM).tolist(), strict=True))
-        return [replies.read(encoder, found[index]) for index in range(len(rows))]
+        return [replies.read(encoder, found[index], text) for index, text in enumerate(texts)]
 
     def _together(self, problems: Sequence[Problem]) -> Iterator[list[int]]:
         return _of_like_length([self.encoder.write(p, [p.start]) for p in problems])

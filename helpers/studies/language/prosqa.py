@@ -1,37 +1,41 @@
-"""Questions in the style of ProsQA (Hao et al., 2024), and *twin* questions that have no shortcut.
+"""Questions in the style of ProsQA (Hao et al., 2024): their text, their files, and new ones.
 
-A question lists rules, and asks which of two nouns a person is. The rules are the edges of a graph
-without cycles, whose sources are people, and the person reaches exactly one of the two.
+A question lists rules, and asks which of two nouns a person is. The rules are the edges of a graph,
+in which the person reaches exactly one of the two.
 """
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, product
+from itertools import pairwise
 from random import Random
 
 from helpers import files
 from helpers.inputs.arguments import Count, Flag, checked
 from helpers.inputs.samples import Seed, check_count
+from helpers.studies.language.question_graphs import (
+    MOST_NODES,
+    PROOF_STEPS,
+    Graph,
+    Maker,
+    dead_ends,
+    twin,
+    usual_nodes,
+)
 from helpers.studies.language.words import nouns
 from helpers.tasks.problems import Edge, Node, Problem, children_of, distances, parents_of
 
-RULE = re.compile(r"(?:Every )?(\w+) is an? (\w+)\.")
-WHOLE = re.compile(
-    rf"(?:{RULE.pattern} )+Is (?P<who>\w+) an? (?P<one>\w+) or (?:an? )?(?P<other>\w+)\?"
+WORD = r"(\w[\w'’-]*)"
+RULE = re.compile(rf"(?:Every )?{WORD} is an? {WORD} ?\.")
+ASKING = re.compile(rf"Is {WORD} an? {WORD} or (?:an? )?{WORD} ?\?")
+# No sentence has just one word, so "Tom is a St. Bernard." stays whole.
+BETWEEN_SENTENCES = re.compile(r"(?<=[.?!]) ?(?=[^ .?!]+ )")
+FILE_LAYOUT = (
+    'A ProsQA file is one JSON list of objects with a "question". Convert JSON Lines with '
+    'pandas.read_json(old, lines=True).to_json(new, orient="records").'
 )
-# These follow the statistics of ProsQA's validation set.
-NODES, NODES_SPREAD, FEWEST_NODES, MOST_NODES = 23, 2.5, 17, 28
-MOST_RULES = 50
-PROOF_STEPS = {3: 0.41, 4: 0.44, 5: 0.12, 6: 0.03}
-PARENTS = {0: 0.025, 1: 0.43, 2: 0.31, 3: 0.16, 4: 0.055, 5: 0.02}  # a node with none is a person
-# As in its paper, a new node keeps apart from the first person's nodes, the second's, or neither.
-KEPT_APART = {0: 0.35, 1: 0.35, None: 0.3}
-
-Graph = tuple[list[Edge], Node, Node, Node]  # the rules, the person, and the right and wrong noun
-Maker = Callable[[Random, int, int], Graph | None]  # given the nodes, and the steps of the proof
 
 
 @dataclass(frozen=True)
@@ -50,12 +54,12 @@ class Question:
 
     @classmethod
     def parse(cls, text: str) -> "Question":
-        if not (found := WHOLE.fullmatch(" ".join(text.split()))):
-            raise ValueError(
-                f'The question that ends "{text[-60:]}" is not worded as ProsQA\'s are, as in '
-                '"Tom is a cat. Every cat is a pet. Max is a hen. Is Tom a hen or pet?"'
-            )
-        question = cls(tuple(RULE.findall(found[0])), found["who"], (found["one"], found["other"]))
+        """The question keeps this text, but for its spacing."""
+        sentences = BETWEEN_SENTENCES.split(single_spaced(text))
+        rules = [_words(RULE, sentence) for sentence in sentences[:-1]]
+        person, one, other = _words(ASKING, sentences[-1])
+        question = cls(tuple((subject, noun) for subject, noun in rules), person, (one, other))
+        vars(question)["sentences"] = sentences  # not a field, so a changed copy is worded anew
         question.problem  # noqa: B018  # refuses a question that has no single answer
         return question
 
@@ -72,19 +76,36 @@ class Question:
                 f"The rules make {self.person} {'both' if right else 'neither'} of "
                 f"{' and '.join(self.candidates)}. A question must have one right answer."
             )
-        return Problem(self.rules, self.person, right[0])
+        # A rule that is said twice, or that says nothing, does no harm.
+        edges = [(subject, noun) for subject, noun in dict.fromkeys(self.rules) if subject != noun]
+        return Problem(edges, self.person, right[0])
+
+    @cached_property
+    def sentences(self) -> list[str]:
+        """One for each rule, and then the question. ProsQA writes "a" before a vowel too."""
+        kinds = {noun for _, noun in self.rules}
+        sentences = []
+        for subject, noun in self.rules:
+            is_person = subject == self.person or (subject[0].isupper() and subject not in kinds)
+            sentences.append(f"{'' if is_person else 'Every '}{subject} is a {noun}.")
+        return [*sentences, asking(self.person, self.candidates)]
 
     @property
     def text(self) -> str:
-        return f"{self.facts} {asking(self.person, self.candidates)}"
+        return " ".join(self.sentences)
 
     @property
     def facts(self) -> str:
-        return " ".join(map(_sentence, self.rules))
+        return " ".join(self.sentences[:-1])
+
+    @property
+    def steps(self) -> list[str]:
+        """The sentences of a shortest proof."""
+        return [self.sentences[self.rules.index(rule)] for rule in pairwise(self.problem.path)]
 
     @property
     def answer(self) -> str:
-        return _sentence((self.person, self.problem.goal))
+        return f"{self.person} is a {self.problem.goal}."
 
     def is_proof(self, chain: Sequence[str]) -> bool:
         """Whether stated rules lead along it to the right candidate. It need not be shortest."""
@@ -96,17 +117,33 @@ def asking(person: str, candidates: Sequence[Node]) -> str:
     return f"Is {person} a {' or '.join(map(str, candidates))}?"
 
 
-def _sentence(rule: Edge) -> str:
-    """ProsQA writes "a" before a vowel too."""
-    subject, noun = rule
-    return f"{'' if subject[0].isupper() else 'Every '}{subject} is a {noun}."
+def single_spaced(text: str) -> str:
+    """Also without the byte order mark that an editor may have put in front."""
+    return " ".join(text.lstrip("\ufeff").split())
+
+
+def _words(form: re.Pattern[str], sentence: str) -> tuple[str, ...]:
+    if found := form.fullmatch(sentence):
+        return found.groups()
+    raise ValueError(
+        f'The sentence "{sentence[:200]}" is not worded as ProsQA\'s are. Write rules such as '
+        '"Tom is a cat." and "Every cat is a pet.", and end with "Is Tom a hen or pet?" '
+        "Each name and noun is one word."
+    )
 
 
 def read(file: files.Location) -> list[Question]:
     """From ProsQA's JSON. Only the text of each question is used."""
-    rows, questions = json.loads(files.expand(file).read_bytes()), []
+    try:
+        rows = json.loads(files.expand(file).read_bytes())
+    except ValueError as error:
+        raise ValueError(
+            f"{file} is cut short, or is not one JSON value in UTF-8 ({error}). Download or save "
+            f"it again. {FILE_LAYOUT}"
+        ) from None
     if not isinstance(rows, list) or not all(isinstance(r, dict) and "question" in r for r in rows):
-        raise ValueError(f'{file} is no ProsQA file, which is a list of objects with a "question".')
+        raise ValueError(f"{file} is no ProsQA file. {FILE_LAYOUT}")
+    questions = []
     for number, row in enumerate(rows, 1):
         try:
             questions.append(Question.parse(str(row["question"])))
@@ -115,13 +152,16 @@ def read(file: files.Location) -> list[Question]:
     return questions
 
 
-def write(file: files.Location, questions: Sequence[Question]) -> None:
+def write(file: files.Location, questions: Question | Iterable[Question]) -> None:
     """As ProsQA's JSON, with the three fields of its text."""
-    steps = ([*map(_sentence, pairwise(question.problem.path))] for question in questions)
-    rows = [
-        {"question": question.text, "answer": question.answer, "steps": proof}
-        for question, proof in zip(questions, steps, strict=True)
-    ]
+    rows = []
+    for question in questions if isinstance(questions, Iterable) else [questions]:
+        if not isinstance(question, Question):
+            raise ValueError(
+                f"{file} was not written: it takes questions, and got a {type(question).__name__}. "
+                "Make each from its text with prosqa.Question.parse(text)."
+            )
+        rows.append({"question": question.text, "answer": question.answer, "steps": question.steps})
     files.write(file, json.dumps(rows, indent=1))
 
 
@@ -153,97 +193,6 @@ def draw(
     while True:
         if graph := make(rng, nodes or usual_nodes(rng), steps):
             return _in_words(rng, graph, nouns(kinds))
-
-
-def usual_nodes(rng: Random) -> int:
-    return min(MOST_NODES, max(FEWEST_NODES, round(rng.gauss(NODES, NODES_SPREAD))))
-
-
-def _grown(rng: Random, nodes: int) -> list[Edge]:
-    """Nodes 0 and 1 are people. Each new node hangs from older ones, and deep ones more often."""
-    depth, people, edges = [0, 0], [{0}, {1}], []
-    for node in range(2, nodes):
-        (count,) = rng.choices([*PARENTS], [*PARENTS.values()])
-        (avoided,) = rng.choices([*KEPT_APART], [*KEPT_APART.values()])
-        allowed = [old for old in range(node) if avoided not in people[old]]
-        # Sorting by these draws picks in proportion to the weights, and never one twice.
-        parents = sorted(allowed, key=lambda old: rng.expovariate(1 + 1.5 * depth[old]))[:count]
-        edges += [(parent, node) for parent in parents]
-        depth.append(1 + max((depth[parent] for parent in parents), default=-1))
-        people.append(set().union(*(people[parent] for parent in parents)))
-    return edges
-
-
-def _reached(edges: list[Edge], person: Node, leaves_only: bool) -> dict[Node, int]:
-    """The nouns that a person is, with their distances."""
-    children = children_of(edges)
-    reached = distances(children, person) if person in children else {}
-    return {n: far for n, far in reached.items() if far and not (leaves_only and children[n])}
-
-
-def anywhere(rng: Random, nodes: int, steps: int, leaves_only: bool = False) -> Graph | None:
-    """The right noun belongs to the first person alone, and the wrong one to the second."""
-    edges = _grown(rng, nodes)
-    ours, theirs = _reached(edges, 0, leaves_only), _reached(edges, 1, leaves_only)
-    right = [noun for noun in ours if noun not in theirs and ours[noun] == steps]
-    wrong = [noun for noun in theirs if noun not in ours]
-    return (edges, 0, rng.choice(right), rng.choice(wrong)) if right and wrong else None
-
-
-def dead_ends(rng: Random, nodes: int, steps: int) -> Graph | None:
-    """As in ProsQA, where no rule leads out of either candidate."""
-    return anywhere(rng, nodes, steps, leaves_only=True)
-
-
-def chains(rng: Random, nodes: int, steps: int) -> Graph:
-    """One chain of rules for each of two people. The first goes on past the right noun."""
-    ours = range(steps + 1 + rng.randint(1, 3))
-    theirs = range(len(ours), max(nodes, len(ours) + 2))
-    return [*pairwise(ours), *pairwise(theirs)], 0, steps, rng.choice(theirs[1:])
-
-
-def twin(rng: Random, nodes: int, steps: int) -> Graph | None:
-    """A graph in which only the direction of rules tells the candidates apart.
-
-    The nodes of every proof are doubled, which gives two people and two candidates. At one depth
-    they are copied four times, as a bridge from each person's half to each candidate's half:
-
-        Tom -> a -> b -> right        Tom -> c <- d -> wrong
-        Max -> e -> d -> wrong        Max -> f <- b -> right
-
-    With direction ignored, exchanging the candidates' halves leaves the graph as it was. With
-    direction, so does exchanging the people's halves too. So a measure must use both the direction
-    and who is asked, or it gives the candidates equal scores.
-    """
-    edges = _grown(rng, max(nodes - 10, 8 + steps))  # a long proof is rare in a small graph
-    leaves = [leaf for leaf, far in _reached(edges, 0, leaves_only=True).items() if far == steps]
-    if not leaves:
-        return None
-    leaf, parents = rng.choice(leaves), parents_of(edges)
-    ahead, behind = distances(children_of(edges), 0), distances(parents, leaf)
-    # The person's twin reaches only the wrong noun, so someone else must be as near to both.
-    if not any(node != 0 and not parents[node] and behind[node] <= steps for node in behind):
-        return None
-    bridge = rng.randint(1, steps - 2)
-    past = {node: ahead[node] - bridge for node in ahead if node in behind}
-    depths = [(past[a], past[b]) for a, b in edges if a in past and b in past]
-    if any(later < earlier and later <= 0 <= earlier for earlier, later in depths):
-        return None  # a proof that turned back could change halves
-
-    def copy(node: Node, person: int, candidate: int) -> Node:
-        if node not in past:
-            return node
-        return node, person if past[node] <= 0 else None, candidate if past[node] >= 0 else None
-
-    rules = []
-    for (a, b), person, candidate in product(edges, (0, 1), (0, 1)):
-        rule = copy(a, person, candidate), copy(b, person, candidate)
-        is_closed = person != candidate and past.get(a) == 0 and past.get(b, 0) > 0
-        rules.append(rule[::-1] if is_closed else rule)
-    rules = list(dict.fromkeys(rules))
-    if len(children_of(rules)) > MOST_NODES or len(rules) > MOST_RULES:
-        return None
-    return rules, copy(0, 0, 0), copy(leaf, 0, 0), copy(leaf, 0, 1)
 
 
 def _in_words(rng: Random, graph: Graph, kinds: list[str]) -> Question:

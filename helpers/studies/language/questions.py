@@ -15,7 +15,7 @@ from random import Random
 from torch import Tensor
 
 from helpers.speed.packing import Line, Written
-from helpers.studies.language import prosqa
+from helpers.studies.language import prosqa, question_graphs
 from helpers.studies.language.prosqa import Question
 from helpers.studies.language.replies import CUE, THEN
 from helpers.studies.language.text_encoder import TextEncoder
@@ -40,14 +40,14 @@ class AnyRightStep(Packed):
 def to_train_on(rng: Random, name: str, nodes: int, kinds: str, draws: int) -> Question:
     """Candidates may lie anywhere, or the model would learn that the answer is a dead end."""
     if name == "twins":
-        return prosqa.draw(rng, prosqa.twin, TWIN_STEPS)
+        return prosqa.draw(rng, question_graphs.twin, TWIN_STEPS)
     if name == "short questions" and rng.random() < 0.6:
-        return prosqa.draw(rng, prosqa.chains, {rng.randint(1, 5): 1}, nodes, kinds)
-    make = rng.choice((prosqa.dead_ends, prosqa.anywhere))
+        return prosqa.draw(rng, question_graphs.chains, {rng.randint(1, 5): 1}, nodes, kinds)
+    make = rng.choice((question_graphs.dead_ends, question_graphs.anywhere))
     return min((draw(rng, nodes, kinds, make) for _ in range(draws)), key=lucky_start)
 
 
-def draw(rng: Random, nodes: int, kinds: str, make: prosqa.Maker) -> Question:
+def draw(rng: Random, nodes: int, kinds: str, make: question_graphs.Maker) -> Question:
     """Its proof is long for its size, since such a graph has more forks that need a deep search."""
     steps = min(5, 2 + nodes // 5, nodes - 3) - rng.choice((0, 0, 0, 1, 1, 2))
     return prosqa.draw(rng, make, {max(1, steps): 1}, nodes, kinds)

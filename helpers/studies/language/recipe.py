@@ -21,7 +21,7 @@ from helpers.storage.checkpoints import Info, Stored
 from helpers.studies.depth.curriculum import Reach
 from helpers.studies.depth.queries import hard_forks
 from helpers.studies.depth.recipe import CurriculumRecipe, FinalStage, even_length, full_size
-from helpers.studies.language import prosqa, questions, words
+from helpers.studies.language import prosqa, question_graphs, questions, words
 from helpers.studies.language.lora import GPT2, LanguageModel, QuestionModel
 from helpers.studies.language.text_encoder import TextEncoder
 from helpers.tasks.catalogue import Task
@@ -137,7 +137,7 @@ class QuestionRecipe(LanguageRecipe):
         On long ones the search at first fails, and unlearning it is the quickest way to lower loss.
         """
         grown = min(1, step / max(1, self.stages[0].steps)) if self.grow else 1
-        return round(FIRST_NODES + grown * (prosqa.usual_nodes(rng) - FIRST_NODES))
+        return round(FIRST_NODES + grown * (question_graphs.usual_nodes(rng) - FIRST_NODES))
 
     def group(self, rng: Random, encoder: Encoder, step: int, reach: Reach, name: str) -> Packed:
         """Lists that grow to ProsQA's size; or short ones, often in everyday nouns."""

@@ -6,10 +6,12 @@ the question, as it was given                   cue    the reply
 
 import re
 from copy import copy
+from itertools import pairwise
 from typing import NamedTuple
 
 from helpers.inputs.formats import COLON
 from helpers.models.encoders import Row
+from helpers.studies.language.prosqa import BETWEEN_SENTENCES, RULE, Question, single_spaced
 from helpers.studies.language.text_encoder import TextEncoder
 
 CUE, THEN = " Proof:", ":"  # before the proof, and between its ending and the answer
@@ -17,19 +19,77 @@ ROOM = 48  # tokens for the reply, which holds a proof of 20 steps in ProsQA's n
 EXAMPLE = "Tom is a wumpus. Every wumpus is a impus. Max is a gorpus. Is Tom a gorpus or impus?"
 
 
-class Reply(NamedTuple):
-    """As the model wrote them, right or wrong."""
-
+class _AnswerAndProof(NamedTuple):
     answer: str  # such as "Tom is a impus."; empty if it wrote none
     proof: list[str]  # such as ["Tom", "wumpus", "impus"]
 
 
+class Reply(_AnswerAndProof):
+    """The pair that the model wrote. It prints as wrong unless it proves the right candidate.
+
+    >>> Reply("Tom is a impus.", ["Tom", "impus"], EXAMPLE)
+    Reply(answer='Tom is a impus.', proof=['Tom', 'impus']) (wrong: no rule leads from Tom to impus)
+    """
+
+    asked: str | None = None  # the text of the question
+
+    # `pickle` and its like rebuild a tuple from its items alone.
+    def __new__(cls, answer: str, proof: list[str], asked: str | None = None) -> "Reply":
+        reply = super().__new__(cls, answer, proof)
+        reply.asked = asked
+        return reply
+
+    @property
+    def fault(self) -> str | None:
+        """What is wrong, in words. `None` if the proof and the answer are both right."""
+        if self.asked is None:
+            return None
+        try:
+            question = Question.parse(self.asked)
+        except ValueError as error:
+            return f"no reply to this question can pass the check. {error}"
+        if not self.answer:
+            return "it ends without an answer"
+        faults = _proof_fault(question, self.proof), _answer_fault(question, self)
+        return "; ".join(filter(None, faults)) or None
+
+    def __repr__(self) -> str:
+        return super().__repr__() + (f" (wrong: {fault})" if (fault := self.fault) else "")
+
+
+def _proof_fault(question: Question, proof: list[str]) -> str | None:
+    """The first bad step. A proof need not be shortest."""
+    if proof[:1] != [question.person]:
+        return f"the proof does not begin at {question.person}"
+    for subject, noun in pairwise(proof):
+        if subject == question.problem.goal:
+            return f"the proof goes on past the candidate {subject}"
+        if (subject, noun) not in question.rules:
+            return f"no rule leads from {subject} to {noun}"
+    if proof[-1] != question.problem.goal:
+        return f"the proof stops at {proof[-1]}, which is no candidate"
+    return None
+
+
+def _answer_fault(question: Question, reply: Reply) -> str | None:
+    stated = RULE.fullmatch(reply.answer)
+    if not stated or not reply.answer.startswith(f"{question.person} is "):
+        return f"the answer is no whole sentence about {question.person}"
+    if stated[2] != question.problem.goal:
+        return f"the answer is {stated[2]}, where the rules give {question.problem.goal}"
+    if reply.proof[-1:] != [stated[2]]:
+        return "the answer is not where the proof ends"
+    return None
+
+
 def prompt(encoder: TextEncoder, text: str) -> Row:
     """Only the spacing is changed. No token is marked as a rule's, since nothing parses them."""
-    # An editor may have put a byte order mark in front.
-    text = " ".join(text.lstrip("\ufeff").split()) if isinstance(text, str) else ""
+    text = single_spaced(text) if isinstance(text, str) else ""
     if not re.search(r"\. Is [^.?]+ or [^.?]+\?\Z", text[-500:]):
-        raise ValueError(f'Give rules and then one question, as text such as "{EXAMPLE}"')
+        last = BETWEEN_SENTENCES.split(text[-500:])[-1]
+        raise ValueError(
+            f'The text ends "{last}". Give rules and then one question, as in "{EXAMPLE}"'
+        )
     most = encoder.context - ROOM
     too_long = len(text) > 100 * most  # to be worth splitting
     if too_long or len(tokens := encoder.prompt_tokens(text + CUE)) > most:
@@ -47,8 +107,8 @@ def to_full_stop(encoder: TextEncoder) -> TextEncoder:
     return other
 
 
-def read(encoder: TextEncoder, tokens: list[int]) -> Reply:
-    """`encoder` is from `to_full_stop`."""
+def read(encoder: TextEncoder, tokens: list[int], asked: str) -> Reply:
+    """The reply to the text `asked`. `encoder` is from `to_full_stop`."""
     length = next((at + 1 for at, token in enumerate(tokens) if token in encoder.stops), None)
     proof, _, answer = encoder.decode(tokens[:length]).partition(f",{encoder.format.end}{THEN}")
-    return Reply(answer.strip(), [word.strip() for word in proof.split(",")])
+    return Reply(answer.strip(), [word.strip() for word in proof.split(",")], asked)
