@@ -23,7 +23,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 
 # %% tags=["parameters"]
 prosqa = None  # the path of a ProsQA file; None skips it
-n = 1000  # each generated set has 30% as many questions
+n = 1000  # questions that a classifier trains on; each generated set to score has 30% as many
 out = "results"
 
 # %%
@@ -38,6 +38,7 @@ from functools import partial
 import networkx as nx
 import numpy as np
 import pandas as pd
+import torch
 
 from helpers import drawing
 from helpers.running.findings import described, finding
@@ -51,9 +52,14 @@ from helpers.tasks.problems import distances, parents_of
 # Our **plain** questions are drawn as ProsQA's paper describes, at the sizes of its validation set.
 # The right noun belongs to the person asked about, and the wrong one to a second person.
 #
-# For a **twin** question we draw a graph of half that size, and weave two copies of it together.
-# The candidates are the two copies of one noun, so the graph looks the same from both. They differ
-# only in which of them the person reaches.
+# In a **twin** question, every node of the proof is doubled, which gives two people and two
+# candidates. Each person has a bridge to each candidate, but on two of the four bridges a rule
+# points the wrong way:
+#
+#     Tom -> a -> b -> right        Tom -> c <- d -> wrong
+#     Max -> e -> d -> wrong        Max -> f <- b -> right
+#
+# With direction ignored, the two candidates look exactly alike from Tom.
 
 # %%
 count = 3 * n // 10
@@ -90,7 +96,8 @@ pd.DataFrame(means).round(1).rename_axis("on average")
 #
 # Each gives a score to both candidates, and picks the higher. A tie counts as half right. So 50% is
 # a guess, and a figure far *below* that would be a shortcut too. Those that look for other people
-# do search, a little way back from each candidate. Two rules are fewer than any proof has.
+# do search, a little way back from each candidate. Two rules are fewer than any proof has, but
+# three are a search as deep as the shortest proofs.
 
 
 # %%
@@ -117,12 +124,48 @@ def place_in_the_rules(question, noun):
     return np.mean([place for place, rule in enumerate(question.rules) if noun in rule])
 
 
+# %% [markdown]
+# Two more ignore direction, and count all routes from the person, where distance counts only the
+# shortest. **PageRank** is the share of its time that a random walk spends at the candidate, if it
+# keeps starting again from the person. **Resistance** is that between the two, if each rule is a
+# resistor of one ohm.
+
+
+# %%
+def around_the_person(question):
+    """The nodes that are joined to the person, who comes first, and their adjacency matrix."""
+    graph = nx.Graph(question.rules)
+    nodes = list(nx.bfs_tree(graph, question.person))
+    return nodes, nx.to_numpy_array(graph.subgraph(nodes), nodes)
+
+
+def pagerank(question, noun, restart=0.15):
+    nodes, adjacency = around_the_person(question)
+    if noun not in nodes:
+        return 0
+    step = adjacency / adjacency.sum(0)
+    visits = np.linalg.inv(np.eye(len(nodes)) - (1 - restart) * step)
+    return restart * visits[nodes.index(noun), 0]
+
+
+def conductance(question, noun):
+    """One over the resistance."""
+    nodes, adjacency = around_the_person(question)
+    if noun not in nodes:
+        return 0
+    laplacian = np.diag(adjacency.sum(0)) - adjacency
+    resistances = np.linalg.inv(laplacian[1:, 1:]).diagonal()  # the person is the ground
+    return 1 / resistances[nodes.index(noun) - 1]
+
+
 SHORTCUTS = {
-    "named in fewer rules": word_count,
     "not within 2 rules of another person": partial(from_other_people, within=2),
     "not within 3 rules of another person": partial(from_other_people, within=3),
     "farther from other people": from_other_people,
     "nearer the person, ignoring direction": ignoring_direction,
+    "higher in PageRank, ignoring direction": pagerank,
+    "nearer the person by resistance": conductance,
+    "named in fewer rules": word_count,
     "named later in the rules": place_in_the_rules,
     "offered first": lambda question, noun: -question.candidates.index(noun),
 }
@@ -134,7 +177,8 @@ SHORTCUTS = {
 # %%
 def credit(shortcut, question):
     (wrong,) = set(question.candidates) - {question.problem.goal}
-    return (1 + np.sign(shortcut(question, question.problem.goal) - shortcut(question, wrong))) / 2
+    lead = shortcut(question, question.problem.goal) - shortcut(question, wrong)
+    return 0.5 if abs(lead) < 1e-9 else float(lead > 0)  # so small a lead is rounding error
 
 
 scores = {
@@ -144,22 +188,84 @@ scores = {
     }
     for name, questions in sets.items()
 }
+
+# %% [markdown]
+# ## Can a classifier find another?
+#
+# A small network is given measures of both candidates that ignore direction, and learns to say
+# whether the first is right. It is trained anew for each set, on other questions than it is scored
+# on: fresh ones for our sets, and for ProsQA the first half of the file.
+
+
+# %%
+def features(question, noun):
+    graph = nx.Graph(question.rules)
+    away = nx.shortest_path_length(graph, noun)
+    others = [far for node, far in away.items() if node.istitle() and node != question.person]
+    return [
+        away.get(question.person, 10),  # 10 stands for no route
+        min(others, default=10),
+        *(sum(far == k for far in away.values()) for k in (1, 2, 3)),
+        *(pagerank(question, noun, restart) ** 0.5 for restart in (0.15, 0.5)),
+        conductance(question, noun),
+    ]
+
+
+def as_tensors(questions):
+    inputs = [[features(q, noun) for noun in q.candidates] for q in questions]
+    first_is_right = [q.problem.goal == q.candidates[0] for q in questions]
+    return torch.tensor(inputs, dtype=torch.float32).flatten(1), torch.tensor(first_is_right)
+
+
+def classifier_score(training, testing):
+    inputs, labels = as_tensors(training)
+    mean, spread = inputs.mean(0), inputs.std(0, correction=0) + 1e-6
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(
+        torch.nn.Linear(len(mean), 16), torch.nn.ReLU(), torch.nn.Linear(16, 1)
+    )
+    optimiser = torch.optim.Adam(network.parameters(), lr=0.01, weight_decay=0.01)
+    for _ in range(300):
+        logits = network((inputs - mean) / spread)[:, 0]
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.float())
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+    inputs, labels = as_tensors(testing)
+    return estimate((network((inputs - mean) / spread)[:, 0] > 0) == labels)
+
+
+# %%
+CLASSIFIER = "chosen by a classifier, ignoring direction"
+for name, questions in sets.items():
+    if name == "ProsQA":
+        half = len(questions) // 2
+        training, testing = questions[:half], questions[half:]
+    else:
+        training, testing = sample(n, twins=name == "twins", seed="training"), questions
+    scores[name][CLASSIFIER] = classifier_score(training, testing)
+    print(f"{name}: trained on {len(training)} questions, and scored on {len(testing)}")
 pd.DataFrame(scores).map("{:.1%}".format).rename_axis("pick the candidate that is")
 
 # %% tags=["report"]
-fig, ax = drawing.figure(size=(8, 4))
+tried = [*SHORTCUTS, CLASSIFIER]
+fig, ax = drawing.figure(size=(8, 5))
 for index, (name, by_rule) in enumerate(scores.items()):
     values, lows, highs, counts = np.array([*by_rule.values()]).T
-    places = np.arange(len(SHORTCUTS)) + 0.2 * (index - (len(sets) - 1) / 2)
+    places = np.arange(len(tried)) + 0.2 * (index - (len(sets) - 1) / 2)
     label = f"{name} ({counts[0]:.0f})"
     ax.errorbar(values, places, xerr=[values - lows, highs - values], fmt="os^"[index], label=label)
 ax.axvline(0.5, color="grey", ls=":", label="a guess")
-ax.set_yticks(range(len(SHORTCUTS)), SHORTCUTS)
+ax.set_yticks(range(len(tried)), tried)
 ax.set(xlabel="answers right", ylabel="pick the candidate that is", xlim=(0, 1))
 ax.invert_yaxis()
 ax.xaxis.set_major_formatter("{x:.0%}")
 ax.legend(loc="upper left")
-described(fig, "How often each shortcut is right on each set of questions, with 95% intervals.")
+described(
+    fig,
+    "How often each shortcut is right on each set of questions, with 95% intervals. On ProsQA's "
+    "own file, the classifier is scored on the half that it was not trained on.",
+)
 
 # %% [markdown]
 # ## The answer
@@ -171,7 +277,9 @@ at_chance = sum(score.low <= 0.5 <= score.high for score in scores["twins"].valu
 where = "ProsQA" if prosqa else "questions drawn as ProsQA's are"
 finding(
     f"On {where}, rejecting the candidate that lies within two rules of another person is right "
-    f"**{two:.1%}** of the time, and within three, **{three:.1%}**. On our twin questions, which "
-    f"are built to defeat such shortcuts, {at_chance} of the {len(SHORTCUTS)} that we tried score "
-    "50% within their intervals."
+    f"**{two:.1%}** of the time, though every proof has at least three. (Within three rules, which "
+    f"is itself a search of three steps, it is {three:.1%}.) A classifier that ignores the rules' "
+    f"direction gets {scores[first][CLASSIFIER]:.1%}. In our twin questions only direction tells "
+    f"the candidates apart. There it gets {scores['twins'][CLASSIFIER]:.1%}, and {at_chance} of "
+    f"the {len(tried)} shortcuts that we tried score 50% within their intervals."
 )
