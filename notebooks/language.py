@@ -35,7 +35,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% tags=["parameters"]
 language = "language"  # the shipped adapter, or the path of another on GPT-2
 second = None  # one from another seed; the shipped adapter comes with its own
-prosqa = None  # the path of a ProsQA file; with None, our own questions of its kind stand in
+prosqa = None  # the path of ProsQA's validation set; with None, our own questions stand in
 n = 500  # problems at lookaheads 2 to 4; the other experiments take a share of this
 out = "results"
 
@@ -52,7 +52,7 @@ from random import Random
 
 import pandas as pd
 import torch
-from IPython.display import display
+from IPython.display import Markdown, display
 
 import helpers
 from helpers import drawing, files
@@ -70,7 +70,7 @@ from helpers.studies.language.recipe import WATCHED_QUESTIONS
 from helpers.tasks import forks
 
 sys.path.append(str(files.ROOT / "notebooks"))
-from question_tests import crossing
+from question_tests import crossing, scoring
 from question_tests.knockouts import knockouts
 
 # %%
@@ -215,11 +215,21 @@ def summary(trace):
         "layers by which the goal's end leads": trace.lead("goal"),
         "layers by which the start's end leads": trace.lead("start"),
         **{f"layers from rule {k - 1} to rule {k}": delay for k, delay in trace.delays().items()},
+        "logit difference that a crossing moves": estimate(trace.gap.mean(1)),
         "effect of patching the other rules": trace.effect_on_other_edges(),
     }
 
 
 pd.DataFrame({name: summary(trace) for name, trace in traces.items()}).map(str)
+
+# %% tags=["report"]
+passed, control = (traces[name].effect_on_other_edges() for name in ("tuned", "before tuning"))
+verdict = "shows" if passed.low > control.high else "does not show"
+Markdown(
+    "Do the rules pass information to each other? Patching the rules that did not change has an "
+    f"effect of {passed} after tuning, and of {control} before it, when GPT-2 searches "
+    f"{traces['before tuning'].direction()}. So this test {verdict} that tuning taught them to."
+)
 
 # %% [markdown]
 # ## Which heads read the rules?
@@ -394,52 +404,46 @@ if answers_questions:
     (shown,) = prosqa_questions.sample(1)
     print(shown.text, tuned.ask(shown.text), f"The right answer: {shown.answer}", sep="\n\n")
 
-# %% [markdown]
-# ProsQA has a [shortcut](shortcuts.ipynb): the wrong noun is nearly always close to another person.
-# In our **twin** questions it is not, so a model that relies on the shortcut would fall to a guess.
-# Tuning used other questions of both kinds. We count a question as *proved* if the answer is right,
-# and each step of the proof is a stated rule. The test, fixed beforehand, is that twins are proved
-# at most 5 points less often. They must also beat the control, which walks from the person along
-# rules picked at random. The questions of tuning follow the statistics of ProsQA's validation set,
-# but include none of it. That set was scored between the last stages of tuning, which were added to
-# raise the score, so its figure may be a little high.
+# %% [markdown] tags=["report"]
+# **Questions of ProsQA's kind.** A question is *proved* if the reply has no `fault`: each step is a
+# stated rule, the proof stops at the right candidate, and the answer names it. The control walks
+# from the person along rules picked at random, and stops at a candidate. ProsQA has two
+# regularities that a model could lean on, so we also ask questions without them.
+#
+# - Its wrong noun is nearly always close to another person. In our **twins**, only the direction of
+#   the rules tells the candidates apart.
+# - Its candidates are all dead ends. So we ask the same questions with a new **rule out** of each
+#   candidate. We also ask about plain **chains** that go on past the answer. These have no forks,
+#   so they test only whether the model follows rules and stops.
 
+# %% [markdown]
+# The tests were fixed beforehand. Twins, and questions with rules out, must be proved at most 5
+# points less often than the validation set, and chains at least 85% of the time. Twins must also
+# beat the control. Tuning used other questions of all these kinds. They follow the statistics of
+# ProsQA's validation set, but include none of it. That set was scored between runs of tuning, and
+# guided them, so its figure may be a little high.
 
 # %%
-def walk_proves(question, rng):
-    path, children = [question.person], question.problem.children
-    while children[path[-1]]:
-        path.append(rng.choice(children[path[-1]]))
-    return question.is_proof(path)
-
-
-def score(questions):
-    """A row for each question."""
-    replies, rng = tuned.ask_all(question.text for question in questions), Random(0)
-    return pd.DataFrame(
-        {
-            "steps": len(question.problem.path) - 1,
-            "answer right": reply.answer == question.answer,
-            "proved": reply.answer == question.answer and question.is_proof(reply.proof),
-            "a random walk proves it": walk_proves(question, rng),
-        }
-        for question, reply in zip(questions, replies, strict=True)
-    )
-
-
 if answers_questions:
     size = max(4, 3 * n // 5)
-    main_set = "ProsQA" if validation else "our questions of its kind"
-    scored = {
-        main_set: score(validation or prosqa_questions.sample(size)),
-        "twins": score(prosqa_questions.sample(size, twins=True)),
+    main_set = "ProsQA's validation set" if validation else "our questions of ProsQA's kind"
+    usual = validation or prosqa_questions.sample(size)
+    rules_out = "the same, with rules out"
+    chains = scoring.chain_sets(max(4, 2 * n // 5))
+    sets = {
+        main_set: usual,
+        rules_out: scoring.with_rules_out(usual),
+        "twins": prosqa_questions.sample(size, twins=True),
+        **chains,
     }
+    scored = {name: scoring.score(tuned, questions) for name, questions in sets.items()}
     proved = {name: estimate(rows["proved"]) for name, rows in scored.items()}
 
 # %% tags=["report"]
 if answers_questions:
+    columns = ["answer right", "proved", "a random walk proves it"]
     shares = {
-        f"{name} ({len(rows)})": {kind: f"{estimate(rows[kind]):.1%}" for kind in rows.columns[1:]}
+        f"{name} ({len(rows)})": {column: f"{estimate(rows[column]):.1%}" for column in columns}
         for name, rows in scored.items()
     }
     display(pd.DataFrame(shares).T)
@@ -450,9 +454,25 @@ if answers_questions:
     display(by_length.agg(lambda right: f"{right.sum()} of {len(right)}").unstack(fill_value=""))
 
 # %% [markdown]
+# ProsQA's test set guided no choice. It was scored once, on the final weights, by
+# `python scripts/score_prosqa.py prosqa_test.json`. We load that score if it is this adapter's.
+
+# %%
+stored = files.ROOT / "data" / "prosqa.json"
+test = files.read_record(stored) if stored.exists() else {}
+has_test_score = test.get("sha256") == files.sha256(tuned.path)
+if has_test_score:
+    print(f"{test['n']} questions, from the file with SHA-256 {test['file_sha256']}")
+    print(f"answer right: {proportion(test['right'], test['n']):.1%}")
+    print(f"proved: {proportion(test['proved'], test['n']):.1%}")
+else:
+    print("No score on the test set is stored for this adapter.")
+
+# %% [markdown]
 # Tuning scored new questions of ProsQA's kind as it went. It followed a shortest proof, and asked
 # that every token which the model would have written there was right. That is quicker than letting
-# it write, and it uses the rounded arithmetic of tuning, so the score differs a little.
+# it write, and it uses the rounded arithmetic of tuning, so the score differs a little. The shipped
+# adapter's last run went on from an adapter that already answered such questions.
 
 # %% tags=["report"]
 if log := [entry for entry in tuned.info["log"] if "tokens" in entry]:
@@ -464,7 +484,7 @@ if log := [entry for entry in tuned.info["log"] if "tokens" in entry]:
     labels = {"xlabel": "millions of tokens", "ylabel": "every token right", "ylim": (0, 1.03)}
     drawing.curves(ax, {"": curve}, xlim=(0, None), **labels)
     ax.yaxis.set_major_formatter("{x:.0%}")
-    caption = "Accuracy on full-size questions during tuning, with 95% intervals."
+    caption = "Accuracy on full-size questions in the last run of tuning, with 95% intervals."
     display(described(fig, caption))
 
 # %% [markdown]
@@ -512,15 +532,17 @@ if answers_questions:
         "The share of the first step's logit difference that is lost when the question cannot read "
         f"a kind of rule in one layer. Means of {len(drawn)} questions."
     )
-    display(
-        described(fig, caption), lost[["all"]].map(str).rename(columns={"all": "in all layers"})
-    )
+    display(described(fig, caption))
+    display(Markdown("The share that is lost when the question cannot read them in any layer:"))
+    display(lost[["all"]].map(str).rename(columns={"all": "in all layers"}))
 
 # %% [markdown]
 # When does each rule reach the question, and do the other rules hear of it? That is the
 # test that we used on chains. No rule can see the question, which comes after it, so whatever rules
 # pass to each other, they pass before it is read. The graphs model gets the same graphs as edge
 # lists, with the right noun as its goal. The tree model takes only trees, and gets two arms.
+# GPT-2 before tuning has no tokens for these nouns, so the lower row lacks that control, and cannot
+# show that passing information is a part of the search.
 
 # %%
 most_rules = max(len(question.rules) for question, _ in crossed)
@@ -546,8 +568,8 @@ described(
     fig,
     "Three models choose a first step, four rules from the goal. One rule is changed, and tokens "
     "are patched from the unchanged run: an effect of 1 restores the old step. Above, when the "
-    "rule reaches the question. Below, whether other rules carry it before the question is read. "
-    f"Means of {count} problems.",
+    "rule reaches the question. Below, whether other rules carry it before the question is read, "
+    f"which they may also do in a model that cannot search. Means of {count} problems.",
 )
 
 # %%
@@ -565,17 +587,34 @@ text = (
     f"Tuned on rules in English, **GPT-2 searches {trace.direction()}**. It takes in the rules 1, "
     f"2 and 3 steps from the goal at layers {arrivals} on average"
     f"{', one after another' if in_turn else ', too close to be sure of their order'}, and "
-    f"{'needs' if needs else 'was not shown to need'} the induction heads that it had before. It "
+    f"{'needs' if needs else 'was not shown to need'} the induction heads that it had before, "
+    "which find an earlier copy of a word. It "
     f"gets {after.value:.1%} of {after.n} proofs of {LENGTH} steps right, against "
     f"{prior.value:.0%} of {prior.n} before tuning."
 )
-if answers_questions:
-    holds = proved["twins"].value >= proved[main_set].value - 0.05
-    holds &= proved["twins"].low > estimate(scored["twins"]["a random walk proves it"]).high
+if has_test_score:
     text += (
-        f" On {main_set}, it gives the right answer with a valid proof "
-        f"**{proved[main_set].value:.1%}** of the time, and on twins, which have no shortcut, "
-        f"{proved['twins'].value:.1%}. So it {'does not need' if holds else 'may need'} the "
-        f"shortcut. To choose its first step there, it searches {compared['GPT-2'].direction()}."
+        " On the test set of the logic benchmark ProsQA, it gives the right answer with a valid "
+        f"proof **{test['proved'] / test['n']:.1%}** of the time ({test['n']} questions)."
     )
+if answers_questions:
+    lowest = proved[main_set].value - 0.05
+    walk = estimate(scored["twins"]["a random walk proves it"])
+    no_shortcut = proved["twins"].value >= lowest and proved["twins"].low > walk.high
+    on_chains = min(proved[name].value for name in chains)
+    no_dead_ends = proved[rules_out].value >= lowest and on_chains >= 0.85
+    text += (
+        f" It proves {proved[main_set].value:.1%} of {main_set}, and {proved['twins'].value:.1%} "
+        "of questions in which only the rules' direction tells the candidates apart, so it "
+        f"{'does not need' if no_shortcut else 'may lean on'} ProsQA's shortcuts. It proves "
+        f"{proved[rules_out].value:.1%} with a rule added out of each candidate, and at least "
+        f"{on_chains:.1%} of plain chains, so it {'does not need' if no_dead_ends else 'may need'} "
+        "the answer to be a dead end. To choose its first step on such questions, it searches "
+        f"{compared['GPT-2'].direction()}."
+    )
+    if not both_right.all():
+        text += (
+            " **That search is not exact:** of pairs of questions in which two words decide the "
+            f"first step, it gets both right in {int(both_right.sum())} of {len(both_right)}."
+        )
 finding(text, headline=True)

@@ -56,8 +56,8 @@ from helpers.studies.language import words
 # Most problems are two chains of rules from one start, with the goal at the end of one. The chains
 # begin with two rules each, and gain one whenever the model has learnt to tell them apart.
 # The preset `prosqa` goes on from that adapter, and teaches the longer questions of the benchmark
-# ProsQA. It made the shipped one; for the curves before that, set `checkpoint` to
-# `"language-chains"`.
+# ProsQA. Two runs of it made the shipped one, whose curves are those of the second. For the curves
+# on chains, set `checkpoint` to `"language-chains"`.
 #
 # By default the next cell loads a trained adapter. Set `preset` in the parameters above, and it
 # calls `helpers.train` instead. If the run is interrupted, run the cell again to resume it.

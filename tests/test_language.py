@@ -14,7 +14,6 @@ from helpers import files
 from helpers.analysis import pairs
 from helpers.analysis.interventions import Edit, Site, intervene
 from helpers.inputs.formats import ENGLISH
-from helpers.storage import checkpoints, sealed
 from helpers.studies.circuits import finder as circuits
 from helpers.studies.depth import tracing
 
@@ -198,14 +197,12 @@ def test_a_sweep_tunes_and_scores_it(gpt2, tmp_path, monkeypatch):
 def test_the_stored_results_are_those_of_the_shipped_adapters():
     notebook = (files.ROOT / "notebooks" / "language.ipynb").read_text(encoding="utf-8")
     adapters = [files.checkpoint_path(name) for name in ("language", files.SECOND_SEED)]
-    tuned, start = map(
-        checkpoints.read_stored, (adapters[0], files.checkpoint_path("language-chains"))
-    )
-    assert tuned.info["init_digest"] == sealed.digest(start.weights)
     assert all(files.sha256(path) in notebook and path.stat().st_size < 10e6 for path in adapters)
     stored = files.read_record(files.ROOT / "data" / "language.json")
     assert stored["sha256"] == files.sha256(files.checkpoint_path("language"))
     assert stored["sha256"] in (files.ROOT / "notebooks" / "depth.ipynb").read_text("utf-8")
+    test_score = files.read_record(files.ROOT / "data" / "prosqa.json")
+    assert test_score["sha256"] == stored["sha256"] and test_score["file_sha256"] in notebook
 
 
 @pytest.mark.parametrize("end", [END, "\n", "\nDone"])

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from itertools import islice
+from itertools import islice, pairwise
 from random import Random
 
 import networkx as nx
@@ -16,11 +16,20 @@ import helpers
 from helpers import files
 from helpers.inputs.recipes import make_recipe
 from helpers.speed.packing import stack
-from helpers.studies.language import frozen, lora, prosqa, questions, replies, words
+from helpers.studies.language import (
+    frozen,
+    lora,
+    prosqa,
+    question_graphs,
+    questions,
+    replies,
+    words,
+)
 from helpers.training.recipe import Recipe
+from scripts import score_prosqa
 
 sys.path.append(str(files.ROOT / "notebooks"))
-from question_tests import crossing
+from question_tests import crossing, scoring
 
 from helpers.studies.depth.recipe import CurriculumRecipe
 from helpers.studies.language.recipe import LanguageRecipe
@@ -62,7 +71,7 @@ def exact(chains):
 
 
 def one_list(encoder, seed=0, nodes=16):
-    question = questions.draw(Random(seed), nodes, "prosqa", prosqa.anywhere)
+    question = questions.draw(Random(seed), nodes, "prosqa", question_graphs.anywhere)
     line = questions.line(Random(seed), encoder, question, 0.3, 1)
     return questions.AnyRightStep(**vars(stack(encoder, [line], len(line.edge_list), line.length)))
 
@@ -152,7 +161,9 @@ def test_the_reply_is_what_peft_generates_from_the_adapters_folder(tuned):
     for text, reply in zip(texts, tuned.ask_all(texts), strict=True):
         prompt = tokenizer(f"{tuned.format.preamble} {text} Proof:", return_tensors="pt")
         tokens = model.generate(**prompt, max_new_tokens=replies.ROOM, do_sample=False)
-        assert reply == replies.read(encoder, tokens[0, prompt.input_ids.shape[1] :].tolist())
+        written = tokens[0, prompt.input_ids.shape[1] :].tolist()
+        assert reply == replies.read(encoder, written, text)
+        assert reply.asked == text and reply.fault  # the model is random
         assert reply == tuned.ask(text) and reply.proof
 
 
@@ -162,9 +173,10 @@ def test_the_text_that_tuning_teaches_is_read_back_as_the_proof_and_the_answer(t
         taught = questions.proof(Random(0), tuned.encoder, question, 1)
         prompt = encoder.prompt_tokens(question.facts) + list(taught.opening)
         assert prompt == replies.prompt(encoder, question.text).tokens
-        reply = replies.read(encoder, taught.answer + encoder.tokens(" and more."))
+        reply = replies.read(encoder, taught.answer + encoder.tokens(" and more."), question.text)
         assert reply.answer == question.answer and question.is_proof(reply.proof)
-    assert replies.read(encoder, encoder.tokens(" Tom, impus.")) == ("", ["Tom", "impus."])
+        assert reply.fault is None
+    assert replies.read(encoder, encoder.tokens(" Tom, impus."), TEXT) == ("", ["Tom", "impus."])
 
 
 def test_spacing_and_the_planners_wording_do_not_change_the_reply(tuned):
@@ -180,6 +192,8 @@ def test_what_cannot_be_asked_is_refused(tuned, chains):
     for text in ("", "Tom is a cat.", None, "Is Tom a cat or dog?"):
         with pytest.raises(ValueError, match="rules and then one question"):
             tuned.ask(text)
+    with pytest.raises(ValueError, match='ends "True or false: Tom is a cat."'):
+        tuned.ask("Tom is a cat. True or false: Tom is a cat.")
     with pytest.raises(ValueError, match="not tuned on such questions"):
         chains.ask(TEXT)
 
@@ -226,3 +240,46 @@ def test_crossed_questions_differ_in_two_words_and_in_their_only_first_step(tune
         for index, rule in enumerate(question.rules):
             text = tuned.encoder.decode(batch.tokens[row, batch.edge_index[row] == index])
             assert prosqa.RULE.fullmatch(text.strip()).groups() == rule
+
+
+def test_a_rule_out_of_each_candidate_changes_nothing_else():
+    plain = prosqa.sample(30)
+    for old, new in zip(plain, scoring.with_rules_out(plain), strict=True):
+        added = dict(set(new.rules) - set(old.rules))
+        assert added.keys() == set(old.candidates)
+        assert len(nx.DiGraph(new.rules)) == len(nx.DiGraph(old.rules)) + 2
+        assert tuple(rule for rule in new.rules if rule[0] not in added) == old.rules
+        assert prosqa.Question.parse(new.text).steps == old.steps
+
+
+def test_plain_chains_go_on_past_the_answer_and_either_may_be_told_first():
+    for name, chains in scoring.chain_sets(30).items():
+        for question in chains:
+            graph = nx.DiGraph(prosqa.Question.parse(question.text).rules)
+            assert nx.is_branching(graph) and nx.is_branching(graph.reverse())
+            assert graph.out_degree(question.problem.goal) == 1
+            assert (question.problem.goal in words.nouns("unseen")) == ("unseen" in name)
+            assert scoring.walk_proves(question, Random(0))
+        breaks = {sum(a[1] != b[0] for a, b in pairwise(q.rules)) for q in chains}
+        assert (breaks == {1}) == ("in order" in name)
+        assert {q.rules[0][0] == q.person for q in chains} == {True, False}
+
+
+def test_a_right_answer_counts_as_proved_only_with_its_proof(tuned, tmp_path, monkeypatch):
+    asked = prosqa.sample(3)
+    given = [
+        replies.Reply(asked[0].answer, asked[0].problem.path, asked[0].text),
+        replies.Reply(asked[1].answer, asked[1].problem.path[::2], asked[1].text),
+        replies.Reply("", asked[2].problem.path, asked[2].text),
+    ]
+    monkeypatch.setattr(type(tuned), "ask_all", lambda self, texts: given)
+    rows = scoring.score(tuned, asked)
+    assert list(rows["answer right"]) == [True, True, False]
+    assert list(rows["proved"]) == [True, False, False]
+
+    prosqa.write(tmp_path / "three.json", asked)
+    score_prosqa.main(str(tmp_path / "three.json"), str(tuned.path), tmp_path)
+    stored = files.read_record(tmp_path / "prosqa.json")
+    assert (stored["n"], stored["right"], stored["proved"]) == (3, 2, 1)
+    assert stored["sha256"] == files.sha256(tuned.path)
+    assert stored["file_sha256"] == files.sha256(tmp_path / "three.json")

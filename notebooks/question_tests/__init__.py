@@ -1,1 +1,1 @@
-"""Patching on questions in ProsQA's words. language.ipynb explains it."""
+"""Scoring and patching on questions in ProsQA's words. language.ipynb explains both."""
