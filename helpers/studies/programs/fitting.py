@@ -19,6 +19,10 @@ from helpers.studies.programs.prompts import Inputs, Layout
 from helpers.tasks.problems import Problem
 from helpers.tasks.sampling import ORDERS
 
+OTHERS=1
+VAL=1
+INNER=2
+FLOOR=.02
 RATE = 0.02
 ROWS = 32  # a step
 GATES = 2  # for each MLP that writes a channel; the last layer has twice as many
@@ -113,19 +117,19 @@ def answer_loss(trace: Trace, model: Observed) -> Float[Tensor, " prompt"]:
 
 
 def inner_loss(trace: Trace, model: Observed) -> Tensor:
-    """The last token counts as much as all the others, which in the last layer reach nothing."""
+    """The last token counts as much as all the others together."""
     real = model.inputs.real.float()
-    others = real / real.sum(1, keepdim=True)
+    weights = OTHERS * real / real.sum(1, keepdim=True)
+    weights[:, -1] = 1
     loss = torch.zeros(())
-    for layer, (ours, theirs) in enumerate(zip(trace.log_patterns, model.patterns, strict=True)):
-        weights = others * (0.05 if ours is trace.log_patterns[-1] else 1)
-        weights[:, -1] = 1
-        missed = -(theirs * ours).sum(-1).mean(1)
-        if trace.copied[layer].numel():
-            missed = missed + (trace.copied[layer] - model.copied[layer]).square().sum(-1).mean(-1)
-        loss = loss + (missed * weights).sum(1).mean() / len(model.patterns)
+    for ours, theirs, copied, held in zip(trace.log_patterns, model.patterns, trace.copied, model.copied, strict=True):
+        run = slice(-ours.shape[2], None)
+        missed = -(theirs[:, :, run] * ours).sum(-1).mean(1)
+        if len(copied):
+            missed = missed + VAL*(copied - held[:, run].movedim(2, 0)).square().sum(-1).mean(0)
+        loss = loss + (missed * weights[:, run]).sum(1).mean() / len(model.patterns)
     gaps = trace.logits[:, :-1] - model.logits[:, :-1]
-    return 2 * loss + 0.01 * gaps.var(1).mean()
+    return INNER * loss + 0.01 * gaps.var(1).mean()
 
 
 class Budget:
@@ -156,17 +160,17 @@ def fit(machine: Machine, model: Observed, steps: int, terms: int, answers_alone
     gates = sum(len(gate) for gate in machine.named("gate"))
     roles = sum(gain.numel() for gain in machine.named("gain"))
     budgets = [
-        Budget(machine.named("match", "copy", "stop"), terms),
+        Budget(machine.named("match", "copy", "stop", "size"), terms),
         Budget(machine.named("gate", "step"), 4 * gates + 6),
         Budget(machine.named("gain"), roles * 2 // 5),
     ]
     cuts = torch.linspace(*PRUNING, 8).mul(steps).long().tolist()
     errors = torch.full([len(model.logits)], 0.2)
     for step in range(steps):
-        rows = (errors + 0.02).multinomial(ROWS)
+        rows = (errors + FLOOR).multinomial(ROWS)
         some = model.rows(rows)
         follows = step < FOLLOWING * steps and not answers_alone
-        trace = machine(some.inputs, given=some.patterns if follows else None)
+        trace = machine(some.inputs, given=some.patterns if follows else None, whole=step % 16 == 0)
         wrong = answer_loss(trace, some)
         loss = wrong.mean() + (0 if answers_alone else inner_loss(trace, some))
         optimiser.zero_grad()
@@ -178,7 +182,7 @@ def fit(machine: Machine, model: Observed, steps: int, terms: int, answers_alone
         optimiser.step()
         with torch.no_grad():
             errors[rows] = wrong.clamp(0, 0.5)
-            for weight in machine.named("match", "copy", "stop", "bias", "gate", "step"):
+            for weight in machine.named("match", "copy", "stop", "size", "bias", "gate", "step"):
                 weight.copy_(F.softshrink(weight, SHRINK * rate))
             for budget in budgets:
                 if step in cuts:

@@ -14,14 +14,18 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from helpers.studies.programs.prompts import Inputs
 
-PLACES = ("itself", "before_1", "before_2", "before_3", "first")  # that a head can tell apart
+NORM=SIZE=0
+PLACES = ("early", "late")  # in the prompt: see `places`
+NEAR = ("itself", "before_1", "before_2", "before_3")  # the token that reads, and those before it
+SPAN = 50  # tokens, over which `late` rises by 1
 SHARP = 8  # scores and logits are so many times the weights, so that all weights are near 1
-Variables = Float[Tensor, "prompt token variable label"]
+Marks = Float[Tensor, "prompt token role_and_place"]
+Variables = Float[Tensor, "variable prompt token label"]
 Patterns = Float[Tensor, "prompt head query key"]
 Head = tuple[int, int]  # its layer, and its number there
 
@@ -40,51 +44,62 @@ class Trace(NamedTuple):
     variables: Variables
 
 
+def mix(weights: Float[Tensor, "new variable"], x: Variables) -> Variables:
+    """Weighted sums of variables."""
+    return (weights @ x.flatten(1)).unflatten(1, x.shape[1:])
+
+
+def places(real: Bool[Tensor, "prompt token"]) -> Float[Tensor, "prompt token place"]:
+    """`early` is 1 on a prompt's first token, and then fades. `late` rises to 0 on its last."""
+    count = real.cumsum(1)
+    return torch.stack([1 / count.clamp(min=1), (count - count[:, -1:]) / SPAN], -1)
+
+
 class Layer(nn.Module):
     def __init__(self, variables: int, heads: int, roles: int, shape: Shape) -> None:
         super().__init__()
         self.writers, copies = shape.heads, len(shape.heads)
-        self.match = nn.Parameter(torch.zeros(heads, variables, variables))  # mine, then theirs
-        self.bias = nn.Parameter(torch.zeros(heads, roles, roles + len(PLACES)))  # by my role
+        self.match = nn.Parameter(torch.zeros(heads, variables, variables))  # theirs, then mine
+        self.size = nn.Parameter(torch.zeros(heads, variables))
+        self.norm = nn.Parameter(torch.full([variables], 0.1))
+        self.bias = nn.Parameter(torch.zeros(heads, roles, roles + len(PLACES) + len(NEAR)))
         self.copy = nn.Parameter(0.1 * torch.randn(copies, variables))
         self.gain = nn.Parameter(torch.ones(heads, roles))  # how much a role keeps of its copy
         self.gate = nn.Parameter(0.3 * torch.randn(shape.gates, variables + copies))
         self.threshold = nn.Parameter(torch.full([shape.gates], 0.1))
 
-    def attend(self, x: Variables, inputs: Inputs, hidden: Tensor) -> Patterns:
-        """As logarithms. Each token's role is matched like one more variable."""
-        roles = F.one_hot(inputs.roles, self.gain.shape[1]).float()
-        is_first = (inputs.real.cumsum(1) == 1)[..., None].float()
-        by_role, by_place, by_first = (SHARP * self.bias[:, inputs.roles].transpose(0, 1)).split(
-            [roles.shape[-1], len(PLACES) - 1, 1], -1
-        )
-        asked = torch.einsum("ptml,hmk->phtkl", x, SHARP * self.match).flatten(3)
-        queries = torch.cat([asked, by_role, by_first], -1)
-        keys = torch.cat([x.flatten(2), roles, is_first], -1)
+    def attend(self, x: Variables, marks: Marks, first: int) -> Patterns:
+        """As logarithms, for the queries from `first` on."""
+        heads, roles = self.gain.shape
+        bias = marks[:, None, first:, :roles] @ (SHARP * self.bias)  # by the query's role
+        by_mark, by_nearness = bias.split([marks.shape[-1], len(NEAR)], -1)
+        asked = mix(SHARP * self.match.flatten(0, 1), x[:, :, first:]).unflatten(0, (heads, -1))
+        if SIZE: asked = asked + SHARP*self.size[:,:,None,None,None]
+        queries = torch.cat([asked.permute(2, 0, 3, 1, 4).flatten(3), by_mark], -1)
+        keys = torch.cat([x.permute(1, 2, 0, 3).flatten(2), marks], -1)
         scores = (queries.flatten(1, 2) @ keys.mT).unflatten(1, queries.shape[1:3])
-        position = torch.arange(x.shape[1])
-        near = position[:, None] - torch.arange(len(PLACES) - 1)
-        scores = scores.scatter_add(
-            -1, near.clamp(min=0).expand_as(by_place), by_place * (near >= 0)
-        )
-        return (scores + hidden).log_softmax(-1)
 
-    def copied(self, x: Variables, inputs: Inputs, patterns: Patterns) -> Variables:
-        offered = torch.einsum("ptvl,cv->pctl", x, self.copy)
-        if len(self.writers) != len(self.gain) or self.writers != sorted(set(self.writers)):
-            patterns = patterns[:, self.writers]
-        kept = self.gain[self.writers].T[inputs.roles] * inputs.real[..., None]
-        return (patterns @ offered).transpose(1, 2) * kept[..., None]
+        position = torch.arange(x.shape[2])
+        near = position[first:, None] - torch.arange(len(NEAR))
+        scores.scatter_add_(-1, near.clamp(min=0).expand_as(by_nearness), by_nearness * (near >= 0))
+        is_real = marks[:, None, None, :, :roles].any(-1)
+        visible = is_real & (position < position[first:, None]) | (position == position[first:, None])
+        return scores.add_(torch.where(visible, 0.0, -1e4)).log_softmax(-1)
+
+    def copied(self, x: Variables, marks: Marks, patterns: Patterns) -> Variables:
+        new = patterns.transpose(0, 1)[self.writers] @ mix(self.copy, x)
+        roles = marks[:, -patterns.shape[2] :, : self.gain.shape[1]]
+        return new * (roles @ self.gain[self.writers].T).movedim(-1, 0)[..., None]
 
     def gated(self, x: Variables) -> Variables:
-        return F.relu(self.gate @ x - self.threshold.abs()[:, None])
+        return F.relu(mix(self.gate, x) - self.threshold.abs()[:, None, None, None])
 
 
 class Machine(nn.Module):
     def __init__(self, forms: int, heads: int, roles: int, shapes: Sequence[Shape]) -> None:
         super().__init__()
         self.layers: list[Layer] = []
-        variables = forms
+        self.roles, variables = roles, forms
         for index, shape in enumerate(shapes):
             self.layers.append(Layer(variables, heads, roles, shape))
             self.add_module(f"layer{index}", self.layers[-1])
@@ -94,25 +109,36 @@ class Machine(nn.Module):
         self.stop_bias = nn.Parameter(torch.zeros(()))
 
     def forward(
-        self, inputs: Inputs, off: Collection[Head] = (), given: Sequence[Patterns] | None = None
+        self,
+        inputs: Inputs,
+        off: Collection[Head] = (),
+        given: Sequence[Patterns] | None = None,
+        whole: bool = True,
     ) -> Trace:
-        """The heads in `off` copy nothing. With patterns `given`, all copy by those."""
-        x, forms = inputs.nodes.float(), len(self.stop)
-        visible = (inputs.real[:, None, None] | torch.eye(x.shape[1]).bool()).tril()
-        hidden = torch.zeros(visible.shape).masked_fill(~visible, -1e4)
+        """The heads in `off` copy nothing. With patterns `given`, all copy by those.
+
+        Unless `whole`, the last layer is run for the last token alone, which is all that it needs.
+        """
+        x = inputs.nodes.permute(2, 0, 1, 3).float().contiguous()
+        roles = F.one_hot(inputs.roles, self.roles) * inputs.real[..., None]
+        marks = torch.cat([roles, places(inputs.real)], -1)
         log_patterns, copied = [], []
         for index, layer in enumerate(self.layers):
-            log_patterns.append(layer.attend(x, inputs, hidden))
-            new = layer.copied(x, inputs, given[index] if given else log_patterns[-1].exp())
+            first = 0 if whole or layer is not self.layers[-1] else x.shape[2] - 1
+            y = x * torch.rsqrt(1 + torch.einsum("v,vpt->pt", layer.norm.abs(), (x*x).sum(-1)))[..., None] if NORM else x
+            log_patterns.append(layer.attend(y, marks, first))
+            patterns = given[index][:, :, first:] if given else log_patterns[-1].exp()
+            new = layer.copied(y, marks, patterns)
             if off:
-                new = new * torch.tensor([(index, h) not in off for h in layer.writers])[:, None]
+                is_on = torch.tensor([(index, head) not in off for head in layer.writers])
+                new = new * is_on[:, None, None, None]
             copied.append(new)
-            x = torch.cat([x, new], 2)
+            x = torch.cat([x[:, :, first:], new])
             if len(layer.gate):
-                x = torch.cat([x, layer.gated(x)], 2)
-        last = x[:, -1]
-        stop = ((last[:, :forms] @ last.mT) * self.stop).sum((1, 2)) + self.stop_bias
-        logits = SHARP * torch.cat([self.step @ last, stop[:, None]], 1)
+                x = torch.cat([x, layer.gated(x)])
+        last = x[:, :, -1]
+        stop = (last[: len(self.stop)] * mix(self.stop, last)).sum((0, 2)) + self.stop_bias
+        logits = SHARP * torch.cat([mix(self.step[None], last)[0], stop[:, None]], 1)
         return Trace(logits, log_patterns, copied, x)
 
     def named(self, *kinds: str) -> list[nn.Parameter]:
