@@ -21,7 +21,7 @@ from helpers.studies.programs.renaming import Directions, Renamings, Runs, Value
 from helpers.studies.programs.subjects import RENAMINGS, Prompts, Subject, real_tokens, tokens_of
 
 Reading = Float[Tensor, "prompt layer token channel label"]
-# A variable counts if it adds so much of the stream's variance, and of what its writer's first does.
+# A variable must add so much of the stream's variance, and of what its part's largest adds.
 LEAST = {"attn_out": 0.001, "mlp_out": 0.01}
 LEAST_OF_FIRST = 0.1
 ALIKE = 0.98  # of a direction's square: if earlier channels span so much, it is none of its own
@@ -37,7 +37,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Writer:
-    """The embedding, a layer's attention or its MLP: all that is added to the stream at one site."""
+    """The embedding, a layer's attention or its MLP: what one site adds to the stream."""
 
     site: Site
     parts: list[Part]
@@ -133,7 +133,7 @@ class Channels:
         return added.cumsum_(1)
 
     def table(self, prompt: Any, token: int = -1, layer: int = -1) -> pd.DataFrame:
-        """What one token of one prompt holds: a row for each channel, and a column for each node."""
+        """What one token of one prompt holds, by channel and node."""
         prompts, model = self._prompts(prompt)[:1], self.subject.model
         values = self.read(prompts)[0, layer, token]
         if isinstance(prompts, Batch):
@@ -187,7 +187,7 @@ class Channels:
             change = change * (real_tokens(prompts) if where is None else where)[..., None]
         except RuntimeError:
             raise ValueError(
-                f"Give values that fit {tuple(now.shape)}, which is by prompt, token and label, and "
+                f"Give values that fit {tuple(now.shape)}, by prompt, token and label; and "
                 "as `where` a mask by prompt and token."
             ) from None
         added = change @ self.directions[index]

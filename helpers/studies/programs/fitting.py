@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from random import Random
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -14,21 +15,20 @@ from helpers.analysis.sites import Edit, Site
 from helpers.interop.reference import LOGITS, in_order
 from helpers.models.planner import Planner
 from helpers.studies.programs.channels import Channels
-from helpers.studies.programs.machine import Machine, Patterns, Shape, Trace, Variables
+from helpers.studies.programs.machine import NEAR, SHARP, Machine, Patterns, Shape, Trace, Variables
 from helpers.studies.programs.prompts import Inputs, Layout
 from helpers.tasks.problems import Problem
 from helpers.tasks.sampling import ORDERS
 
-OTHERS=1
-VAL=1
-INNER=2
-FLOOR=.02
+OTHERS = 0.5  # the weight of all a prompt's other tokens, against 1 for its last
 RATE = 0.02
 ROWS = 32  # a step
-GATES = 2  # for each MLP that writes a channel; the last layer has twice as many
+GATES = 2  # for each MLP that writes several channels, but layer 0's, which only enlarges them
 FOLLOWING = 0.15  # the share of the steps in which heads copy by the model's own attention
 PRUNING = (0.4, 0.8)  # between these shares of the steps, the terms fall to their budget
-SHRINK = 0.03  # each step, in units of the rate: a term lives only if its gradient is steady
+SHRINK = 0.01  # each step, in units of the rate: a term lives only if its gradient is steady
+PENALTY = 2e-3  # on the weights' sizes
+TINY = 0.04  # a smaller weight is dropped at each cut
 
 
 class Observed(NamedTuple):
@@ -90,14 +90,31 @@ def draw(planner: Planner, n: int, seed: str, **size: int) -> list[Problem]:
     return [problem for group in zip(*each, strict=True) for problem in group][:n]
 
 
+def at_forks(planner: Planner, n: int, seed: str) -> list[Problem]:
+    """Up to `n` problems whose first step can be wrong."""
+    drawn = draw(planner, 4 * n, seed)
+    return [p for p in drawn if len(p.right_steps(p.start)) < len(p.children[p.start])][:n]
+
+
+def chance(problems: Sequence[Problem]) -> float:
+    """That a first step to any child is right."""
+    return fmean(len(p.right_steps(p.start)) / len(p.children[p.start]) for p in problems)
+
+
 def to_fit_on(planner: Planner, n: int, seed: int) -> list[Problem]:
     """A program takes one step at a time, so these begin anywhere on a path. A tenth are small."""
     rng, sizes = Random(seed), range(3, planner.config.nodes)
     problems = draw(planner, n * 9 // 10, f"fit {seed}")
     for nodes in sizes:
         problems += draw(planner, n // (10 * len(sizes)), f"fit {seed}", nodes=nodes)
-    starts = (rng.choice(p.path) if rng.random() < 0.4 else p.start for p in problems)
-    return [Problem.unchecked(p.edges, at, p.goal) for p, at in zip(problems, starts, strict=True)]
+    return [_part_of(problem, rng) if rng.random() < 0.4 else problem for problem in problems]
+
+
+def _part_of(problem: Problem, rng: Random) -> Problem:
+    path = problem.path
+    if rng.random() < 0.3:  # or in a tree, a program could stop wherever there is no child
+        path = path[: rng.randint(1, len(path))]
+    return Problem.unchecked(problem.edges, rng.choice(path), path[-1])
 
 
 def shapes(found: Channels) -> list[Shape]:
@@ -107,7 +124,7 @@ def shapes(found: Channels) -> list[Shape]:
     found_shapes = []
     for layer in range(layers):
         heads = [part.head for part in parts if part.layer == layer]
-        gates = GATES * (1 + (layer == layers - 1)) if None in heads and layer else 0
+        gates = GATES if layer and heads.count(None) > 1 else 0
         found_shapes.append(Shape([head for head in heads if head is not None], gates))
     return found_shapes
 
@@ -117,23 +134,26 @@ def answer_loss(trace: Trace, model: Observed) -> Float[Tensor, " prompt"]:
 
 
 def inner_loss(trace: Trace, model: Observed) -> Tensor:
-    """The last token counts as much as all the others together."""
+    """How far the attention, the variables and the logits are from the model's."""
     real = model.inputs.real.float()
     weights = OTHERS * real / real.sum(1, keepdim=True)
     weights[:, -1] = 1
     loss = torch.zeros(())
-    for ours, theirs, copied, held in zip(trace.log_patterns, model.patterns, trace.copied, model.copied, strict=True):
+    for ours, theirs, copied, held in zip(
+        trace.log_patterns, model.patterns, trace.copied, model.copied, strict=True
+    ):
         run = slice(-ours.shape[2], None)
         missed = -(theirs[:, :, run] * ours).sum(-1).mean(1)
+        missed = missed + (theirs[:, :, run] - ours.exp()).abs().sum(-1).mean(1)
         if len(copied):
-            missed = missed + VAL*(copied - held[:, run].movedim(2, 0)).square().sum(-1).mean(0)
+            missed = missed + (copied - held[:, run].movedim(2, 0)).square().sum(-1).mean(0)
         loss = loss + (missed * weights[:, run]).sum(1).mean() / len(model.patterns)
     gaps = trace.logits[:, :-1] - model.logits[:, :-1]
-    return INNER * loss + 0.01 * gaps.var(1).mean()
+    return 4 * loss + 0.03 * gaps.var(1).mean()
 
 
 class Budget:
-    """Holds some weights to a number of terms, by dropping those on which the loss depends least."""
+    """Holds weights to a number of terms, by dropping those that the loss needs least."""
 
     def __init__(self, weights: Sequence[Tensor], terms: int) -> None:
         self.weights, self.terms = weights, terms
@@ -141,7 +161,10 @@ class Budget:
 
     def cut(self, optimiser: torch.optim.Optimizer, share: float) -> None:
         """Go `share` of the way, on a log scale, from the present number to the budget."""
-        worth = [w.square() * optimiser.state[w].get("exp_avg_sq", 0) for w in self.weights]
+        worth = [
+            F.hardshrink(w, TINY).square() * optimiser.state[w].get("exp_avg_sq", 0)
+            for w in self.weights
+        ]
         every = torch.cat([each.flatten() for each in worth]).sort(descending=True).values
         count = int(every.count_nonzero())
         keep = round(count ** (1 - share) * self.terms**share)
@@ -154,25 +177,32 @@ class Budget:
 
 
 @torch.enable_grad()
-def fit(machine: Machine, model: Observed, steps: int, terms: int, answers_alone: bool) -> None:
+def fit(
+    machine: Machine, layout: Layout, model: Observed, steps: int, terms: int, answers_alone: bool
+) -> None:
     """Problems that the program gets wrong are drawn more often."""
     optimiser = torch.optim.Adam(machine.parameters(), RATE, (0.9, 0.99), fused=True)
     gates = sum(len(gate) for gate in machine.named("gate"))
     roles = sum(gain.numel() for gain in machine.named("gain"))
     budgets = [
-        Budget(machine.named("match", "copy", "stop", "size"), terms),
+        Budget(machine.named("match", "copy", "stop"), terms),
         Budget(machine.named("gate", "step"), 4 * gates + 6),
-        Budget(machine.named("gain"), roles * 2 // 5),
+        Budget(machine.named("gain"), roles // 3),
+        Budget(machine.named("bias"), roles * 3),
     ]
+    sparse = machine.named("match", "copy", "stop", "bias", "gate", "step")
+    for alive in budgets[-1].alive:  # in the query, roles already tell the near tokens apart
+        alive[:, 1 - len(layout.ending) :, -len(NEAR) :] = 0
     cuts = torch.linspace(*PRUNING, 8).mul(steps).long().tolist()
     errors = torch.full([len(model.logits)], 0.2)
     for step in range(steps):
-        rows = (errors + FLOOR).multinomial(ROWS)
+        rows = (errors + 0.02).multinomial(ROWS)
         some = model.rows(rows)
         follows = step < FOLLOWING * steps and not answers_alone
         trace = machine(some.inputs, given=some.patterns if follows else None, whole=step % 16 == 0)
         wrong = answer_loss(trace, some)
-        loss = wrong.mean() + (0 if answers_alone else inner_loss(trace, some))
+        loss = 2 * wrong.mean() + (0 if answers_alone else inner_loss(trace, some))
+        loss = loss + PENALTY * torch.cat([weight.flatten() for weight in sparse]).abs().sum()
         optimiser.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(machine.parameters(), 1, foreach=True)
@@ -182,9 +212,21 @@ def fit(machine: Machine, model: Observed, steps: int, terms: int, answers_alone
         optimiser.step()
         with torch.no_grad():
             errors[rows] = wrong.clamp(0, 0.5)
-            for weight in machine.named("match", "copy", "stop", "size", "bias", "gate", "step"):
+            for weight in sparse:
                 weight.copy_(F.softshrink(weight, SHRINK * rate))
+            for weight in machine.named("gain", "threshold"):
+                weight.clamp_(min=0)
             for budget in budgets:
                 if step in cuts:
                     budget.cut(optimiser, 1 / (len(cuts) - cuts.index(step)))
                 budget.hold()
+    _round(machine)
+
+
+@torch.no_grad()
+def _round(machine: Machine) -> None:
+    """To the digits that are printed, so that the printed program is this very one."""
+    for weight in machine.named("match", "bias", "step", "stop", "stop_bias"):
+        weight.copy_((SHARP * weight).round(decimals=1) / SHARP)
+    for weight in machine.named("copy", "gain", "gate", "threshold"):
+        weight.round_(decimals=2)

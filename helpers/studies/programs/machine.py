@@ -3,10 +3,10 @@
 Each token has *variables*, and each variable a number for every node. At first a token holds only
 its own node. Then, as in the model, layer by layer:
 
-- A head **matches**. It scores each earlier token by a sum of terms, each a weight times the overlap
-  of one of its own variables with one of that token's; and by that token's role and place.
+- A head **matches**. It scores each earlier token by its role, its place and a sum of terms. A term
+  is a weight times the overlap of one of the reader's variables with one of that token's.
 - It **copies** a weighted sum of the chosen tokens' variables into a new variable.
-- A **gate** stands for the MLP. It acts on each node's own numbers: `relu(weighted sum - threshold)`.
+- **Gates** stand for the MLP. Each acts on a node's own numbers: `relu(weighted sum - threshold)`.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,10 +19,9 @@ from torch import Tensor, nn
 
 from helpers.studies.programs.prompts import Inputs
 
-NORM=SIZE=0
 PLACES = ("early", "late")  # in the prompt: see `places`
 NEAR = ("itself", "before_1", "before_2", "before_3")  # the token that reads, and those before it
-SPAN = 50  # tokens, over which `late` rises by 1
+FADE, SPAN = 8, 50  # in tokens
 SHARP = 8  # scores and logits are so many times the weights, so that all weights are near 1
 Marks = Float[Tensor, "prompt token role_and_place"]
 Variables = Float[Tensor, "variable prompt token label"]
@@ -50,9 +49,9 @@ def mix(weights: Float[Tensor, "new variable"], x: Variables) -> Variables:
 
 
 def places(real: Bool[Tensor, "prompt token"]) -> Float[Tensor, "prompt token place"]:
-    """`early` is 1 on a prompt's first token, and then fades. `late` rises to 0 on its last."""
+    """`early` fades from a prompt's first token on, and `late` rises evenly to 0 on its last."""
     count = real.cumsum(1)
-    return torch.stack([1 / count.clamp(min=1), (count - count[:, -1:]) / SPAN], -1)
+    return torch.stack([(-count / FADE).exp(), (count - count[:, -1:]) / SPAN], -1)
 
 
 class Layer(nn.Module):
@@ -60,10 +59,10 @@ class Layer(nn.Module):
         super().__init__()
         self.writers, copies = shape.heads, len(shape.heads)
         self.match = nn.Parameter(torch.zeros(heads, variables, variables))  # theirs, then mine
-        self.size = nn.Parameter(torch.zeros(heads, variables))
-        self.norm = nn.Parameter(torch.full([variables], 0.1))
         self.bias = nn.Parameter(torch.zeros(heads, roles, roles + len(PLACES) + len(NEAR)))
-        self.copy = nn.Parameter(0.1 * torch.randn(copies, variables))
+        self.copy = nn.Parameter(
+            torch.full([copies, variables], 0.1) + 0.02 * torch.randn(copies, variables)
+        )
         self.gain = nn.Parameter(torch.ones(heads, roles))  # how much a role keeps of its copy
         self.gate = nn.Parameter(0.3 * torch.randn(shape.gates, variables + copies))
         self.threshold = nn.Parameter(torch.full([shape.gates], 0.1))
@@ -74,7 +73,6 @@ class Layer(nn.Module):
         bias = marks[:, None, first:, :roles] @ (SHARP * self.bias)  # by the query's role
         by_mark, by_nearness = bias.split([marks.shape[-1], len(NEAR)], -1)
         asked = mix(SHARP * self.match.flatten(0, 1), x[:, :, first:]).unflatten(0, (heads, -1))
-        if SIZE: asked = asked + SHARP*self.size[:,:,None,None,None]
         queries = torch.cat([asked.permute(2, 0, 3, 1, 4).flatten(3), by_mark], -1)
         keys = torch.cat([x.permute(1, 2, 0, 3).flatten(2), marks], -1)
         scores = (queries.flatten(1, 2) @ keys.mT).unflatten(1, queries.shape[1:3])
@@ -83,7 +81,9 @@ class Layer(nn.Module):
         near = position[first:, None] - torch.arange(len(NEAR))
         scores.scatter_add_(-1, near.clamp(min=0).expand_as(by_nearness), by_nearness * (near >= 0))
         is_real = marks[:, None, None, :, :roles].any(-1)
-        visible = is_real & (position < position[first:, None]) | (position == position[first:, None])
+        visible = is_real & (position < position[first:, None]) | (
+            position == position[first:, None]
+        )
         return scores.add_(torch.where(visible, 0.0, -1e4)).log_softmax(-1)
 
     def copied(self, x: Variables, marks: Marks, patterns: Patterns) -> Variables:
@@ -92,14 +92,14 @@ class Layer(nn.Module):
         return new * (roles @ self.gain[self.writers].T).movedim(-1, 0)[..., None]
 
     def gated(self, x: Variables) -> Variables:
-        return F.relu(mix(self.gate, x) - self.threshold.abs()[:, None, None, None])
+        return F.relu(mix(self.gate, x) - self.threshold[:, None, None, None])
 
 
 class Machine(nn.Module):
     def __init__(self, forms: int, heads: int, roles: int, shapes: Sequence[Shape]) -> None:
         super().__init__()
         self.layers: list[Layer] = []
-        self.roles, variables = roles, forms
+        self.roles, self.shapes, variables = roles, list(shapes), forms
         for index, shape in enumerate(shapes):
             self.layers.append(Layer(variables, heads, roles, shape))
             self.add_module(f"layer{index}", self.layers[-1])
@@ -125,10 +125,9 @@ class Machine(nn.Module):
         log_patterns, copied = [], []
         for index, layer in enumerate(self.layers):
             first = 0 if whole or layer is not self.layers[-1] else x.shape[2] - 1
-            y = x * torch.rsqrt(1 + torch.einsum("v,vpt->pt", layer.norm.abs(), (x*x).sum(-1)))[..., None] if NORM else x
-            log_patterns.append(layer.attend(y, marks, first))
+            log_patterns.append(layer.attend(x, marks, first))
             patterns = given[index][:, :, first:] if given else log_patterns[-1].exp()
-            new = layer.copied(y, marks, patterns)
+            new = layer.copied(x, marks, patterns)
             if off:
                 is_on = torch.tensor([(index, head) not in off for head in layer.writers])
                 new = new * is_on[:, None, None, None]
@@ -140,6 +139,13 @@ class Machine(nn.Module):
         stop = (last[: len(self.stop)] * mix(self.stop, last)).sum((0, 2)) + self.stop_bias
         logits = SHARP * torch.cat([mix(self.step[None], last)[0], stop[:, None]], 1)
         return Trace(logits, log_patterns, copied, x)
+
+    def written_by(self) -> list[tuple[int, int | None]]:
+        """For each variable, its layer and its head. A token's own node is of layer -1."""
+        written: list[tuple[int, int | None]] = [(-1, None)] * len(self.stop)
+        for layer, (heads, gates) in enumerate(self.shapes):
+            written += [(layer, head) for head in (*heads, *[None] * gates)]
+        return written
 
     def named(self, *kinds: str) -> list[nn.Parameter]:
         return [w for name, w in self.named_parameters() if name.split(".")[-1] in kinds]

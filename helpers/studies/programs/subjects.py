@@ -117,7 +117,7 @@ def read_tokens(model: Any, tokens: Any) -> Ids:
         prompts = torch.atleast_2d(torch.as_tensor(tokens)).cpu()
     except (TypeError, ValueError, RuntimeError):
         prompts = torch.zeros(())
-    is_known = prompts.numel() and 0 <= prompts.min() and prompts.max() < model.cfg.d_vocab
+    is_known = prompts.numel() and prompts.min() >= 0 and prompts.max() < model.cfg.d_vocab
     if prompts.ndim != 2 or prompts.is_floating_point() or not is_known:
         raise ValueError("Give tokens as rows of this model's ids, as from `model.to_tokens`.")
     return prompts.long()
@@ -168,7 +168,7 @@ def _numbered(planner: Planner, labels: object) -> Subject:
 
 
 def _in_words(planner: Planner, nouns: Sequence[str] | None) -> Subject:
-    """A noun must be one token, and follow "a" and not "an", so that any can stand for any other."""
+    """So that any can stand for any other, a noun must be one token, and follow the word a."""
 
     def suits(noun: Node) -> bool:
         alone = len(planner.encoder.step_tokens(noun)) == len(planner.encoder.step_tokens("a"))
