@@ -17,7 +17,6 @@ PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent
 SHIPPED = ("trees", "scc", "graphs", "pruned", "language", "language-chains")
 SECOND_SEED = ROOT / "checkpoints" / "language-second"
-BEFORE_PRUNING = ROOT / "checkpoints" / "graphs-stage-3.safetensors"
 SUFFIX = ".safetensors"
 ADAPTER = "adapter_model.safetensors"  # peft's name for the weights in an adapter's folder
 Location = str | os.PathLike[str]
@@ -43,7 +42,7 @@ def beside(checkpoint: Path, ending: str) -> Path:
 
 
 def protect_shipped(path: Path) -> None:
-    shipped = *SHIPPED, SECOND_SEED, BEFORE_PRUNING
+    shipped = *SHIPPED, SECOND_SEED
     if path.resolve() in [checkpoint_path(name).resolve() for name in shipped]:
         raise ValueError(
             f"{path} is a shipped model, which not even overwrite=True replaces. Give another "

@@ -198,4 +198,4 @@ if is_shipped:
     display(Markdown(note))
 
 # %% [markdown]
-# Next, [program](program.ipynb) writes down what the loop computes in a pruned, retrained copy.
+# Next, [shortcuts](shortcuts.ipynb) asks whether a logic benchmark needs any such search.

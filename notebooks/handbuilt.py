@@ -179,7 +179,7 @@ fig
 
 # %% [markdown]
 # Each point is 50 trees, and each band a 95% interval. A layer buys one edge. The tree model
-# reaches farther than its layers would allow this way, and [far-goals](far-goals.ipynb) shows how.
+# reaches farther than its layers would allow this way, and [program](program.ipynb) shows how.
 #
 # ## Its circuit is known
 #
@@ -190,7 +190,7 @@ fig
 pd.DataFrame(planner.info["circuit"])
 
 # %% [markdown]
-# [circuits](circuits.ipynb) and [scrubbing](scrubbing.ipynb) first try their tools on this model
+# [program](program.ipynb) and [circuits](circuits.ipynb) first try their tools on this model
 # and on its variants, which [the manual](../docs/circuits.md#the-hand-built-models) lists.
 #
 # ## Things to try

@@ -14,7 +14,7 @@ START, END = "<!-- badges -->", "<!-- /badges -->"
 
 
 def _set(path: Path, name: str, url: str) -> None:
-    """Change the first `name = "..."` in the file. In an .ipynb, the quotes are escaped."""
+    """Change the first `name = "..."` in the file, if any. In an .ipynb, quotes are escaped."""
     text, times = path.read_text(encoding="utf-8"), path.stat()
     files.write(path, re.sub(rf'(\b{name} = \\?")[^"\\]*', rf"\g<1>{url}", text, count=1))
     os.utime(path, (times.st_atime, times.st_mtime))  # they tell which twin was edited last

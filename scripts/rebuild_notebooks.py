@@ -23,7 +23,7 @@ from helpers.running import notebooks, reproduction
 KEPT = (
     ("attention-viz", "figures/backtracking.gif", "docs/backtracking.gif"),
     ("depth", "figures/lookahead.png", "docs/lookahead.png"),
-    ("program", "figures/frontier.gif", "docs/frontier.gif"),
+    ("program", "figures/program.png", "docs/program.png"),
     ("language", "language.json", "data/language.json"),
 )
 CALIBRATED = {

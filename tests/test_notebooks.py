@@ -35,7 +35,8 @@ def cells(path):
 def test_pairs_are_in_sync_and_executed(name):
     path = files.ROOT / "notebooks" / f"{name}.ipynb"
     assert cells(path) == cells(path.with_suffix(".py")), "run `make notebooks`"
-    assert cells(path)[0] == cells(path.with_name("claims.py"))[0]  # one set-up cell
+    if name != "from-scratch":  # which installs nothing of ours
+        assert cells(path)[0] == cells(path.with_name("claims.py"))[0]  # one set-up cell
     notebook = nbformat.read(path, 4)
     assert all(c.execution_count for c in notebook.cells if c.cell_type == "code")
     assert all(o.get("name") != "stderr" for c in notebook.cells for o in c.get("outputs", ()))
@@ -81,7 +82,7 @@ def test_every_notebook_runs_on_smoke(tmp_path, monkeypatch):
     assert "<script src" not in page and 'src="http' not in page and len(page) < 8e6
     assert page.count("<b>Stored results.</b>") == 1 and "<code>make language</code>" in page
     assert files.sha256(tmp_path / "out" / "checkpoints" / "trees-smoke.safetensors") in page
-    assert page.count('<div class="answer">') == page.count("<section ") > 10
+    assert page.count('<div class="answer">') == page.count("<section ") > len(reproduction.IN_TURN)
     for link in re.findall(r'href="([^":]*)"', page):
         assert f'id="{link[1:]}"' in page if link[0] == "#" else (tmp_path / "out" / link).exists()
 

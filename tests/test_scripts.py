@@ -40,23 +40,23 @@ def last_outputs(name):
 
 
 def test_only_those_named_are_rebuilt_and_an_edit_made_meanwhile_is_kept(checkout):
-    checkout.notebook("mechanism", "# %%\nprint(6 * 7)")
-    notebooks.pair("mechanism")[1].unlink()  # as for a new notebook
+    checkout.notebook("handbuilt", "# %%\nprint(6 * 7)")
+    notebooks.pair("handbuilt")[1].unlink()  # as for a new notebook
     edit = "pathlib.Path('notebooks/recurrence.py').open('a').write('# a new thought')"
     checkout.notebook("recurrence", f"# %%\n{edit}\n")
     untouched = notebooks.pair("claims")[1].read_bytes()
     with pytest.raises(ValueError, match='make notebooks NAMES="recurrence"'):
-        rebuild_notebooks.rebuild("mechanism", "recurrence")
-    assert last_outputs("mechanism")[0].text == "42\n" and not last_outputs("recurrence")
-    assert sources(notebooks.pair("mechanism")[0]) == sources(notebooks.pair("mechanism")[1])
+        rebuild_notebooks.rebuild("handbuilt", "recurrence")
+    assert last_outputs("handbuilt")[0].text == "42\n" and not last_outputs("recurrence")
+    assert sources(notebooks.pair("handbuilt")[0]) == sources(notebooks.pair("handbuilt")[1])
     assert notebooks.pair("recurrence")[0].read_text().endswith("# a new thought")
     assert notebooks.pair("claims")[1].read_bytes() == untouched
 
-    with notebooks.pair("mechanism")[0].open("a") as script:
+    with notebooks.pair("handbuilt")[0].open("a") as script:
         script.write("\n# %%\n1 / 0")
     with pytest.raises(notebooks.NotebookError, match="ZeroDivisionError"):
-        rebuild_notebooks.rebuild("mechanism")
-    assert last_outputs("mechanism")[0].text == "42\n"  # a failure keeps the old outputs
+        rebuild_notebooks.rebuild("handbuilt")
+    assert last_outputs("handbuilt")[0].text == "42\n"  # a failure keeps the old outputs
 
 
 def test_an_edit_to_an_ipynb_is_kept_and_reaches_its_script(copy):
@@ -101,7 +101,8 @@ def test_make_colab_writes_the_url_everywhere_and_changes_nothing_else(copy):
     assert readme.count("/github/OWNER/NAME/blob/main/notebooks/claims.ipynb") == 1
     assert "FIRST" not in readme
     for path, (text, time) in before.items():
-        assert f'REPOSITORY = "{url}"' in sources(path)[0]
+        needs_ours = path.stem != "from-scratch"
+        assert (f'REPOSITORY = "{url}"' in sources(path)[0]) == needs_ours
         assert path.read_text().replace(url, "") == text
         assert os.path.getmtime(path) == pytest.approx(time, abs=1e-3)
 

@@ -16,21 +16,18 @@ from helpers.running import kernels
 
 # In reading order, which is the report's.
 EVERY = (
+    "from-scratch",
     "train-trees",
     "train-scc",
     "attention-viz",
     "patching",
     "claims",
     "handbuilt",
-    "mechanism",
-    "far-goals",
-    "scrubbing",
+    "program",
     "circuits",
-    "rival-routes",
     "recurrence",
     "train-graphs",
     "depth",
-    "program",
     "shortcuts",
     "train-language",
     "language",

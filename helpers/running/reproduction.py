@@ -12,8 +12,8 @@ from helpers import files
 from helpers.running import notebooks, report
 
 WITH_FIGURES = ("patching", "attention-viz", "train-trees")  # they have cells tagged `figures`
-SLOWEST = ("claims", "program", "circuits", "far-goals", "rival-routes", "scrubbing", "mechanism")
-LEFT_OUT = ("train-graphs", *notebooks.ONLINE)
+SLOWEST = ("program", "claims", "circuits")
+LEFT_OUT = ("from-scratch", "train-graphs", *notebooks.ONLINE)
 # The paper's figures come first. The slowest follow, so that no core is idle for long at the end.
 IN_TURN = tuple(
     name for name in dict.fromkeys(WITH_FIGURES + SLOWEST + notebooks.EVERY) if name not in LEFT_OUT
