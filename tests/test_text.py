@@ -161,6 +161,7 @@ def test_the_graph_tools_say_that_they_need_a_planner(trees):
         lambda: helpers.patch(trained, LONG, LONG),
         lambda: helpers.patch_heads(trained, found),
         lambda: helpers.explore(trained),
+        lambda: helpers.lookahead(trained),
         lambda: helpers.explore(trained, SHORT),
         lambda: helpers.find_circuit(trained),
         lambda: helpers.find_circuit(trained, found),

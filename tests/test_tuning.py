@@ -1,6 +1,8 @@
 """Tuning a language model, offline, on tiny random ones."""
 
+import json
 import re
+import shutil
 from pathlib import Path
 from random import Random
 
@@ -9,6 +11,7 @@ import peft
 import pytest
 import torch
 from tiny_models import OTHER, PROBLEM, make_model, plain
+from transformers import AutoTokenizer
 
 import helpers
 from helpers.analysis.interventions import intervene
@@ -169,3 +172,17 @@ def test_each_wording_has_one_encoder(gpt2):
     recipe, rng = make_recipe("language", init=gpt2), Random(0)
     encoder = helpers.load(gpt2, task="language").encoder
     assert len({recipe.worded(rng, encoder) for _ in range(200)}) == len(words.WORDINGS)
+
+
+def test_an_adapter_whose_folder_was_edited_is_not_tuned_further(gpt2, tmp_path):
+    first = tune(gpt2, tmp_path / "first", steps=1).path.parent
+    scaled, retokenized = (shutil.copytree(first, tmp_path / name) for name in "ab")
+    settings = json.loads((first / "adapter_config.json").read_text())
+    (scaled / "adapter_config.json").write_text(json.dumps(settings | {"lora_alpha": 1}))
+    tokenizer = AutoTokenizer.from_pretrained(gpt2)
+    tokenizer.add_tokens([" wumpus"])
+    tokenizer.save_pretrained(retokenized)
+    for folder, edited in ((scaled, "adapter_config.json"), (retokenized, "tokenizer")):
+        with pytest.raises(ValueError, match=f"{edited} in .* was edited"):
+            tune(folder, tmp_path / "second", steps=1)
+    assert tune(first, tmp_path / "second", steps=1).info["step"] == 1

@@ -139,6 +139,7 @@ def lookahead(
     >>> int(result.reach().loc["2 arms", "shuffled"])
     7
     """
+    largest = planner.largest  # first, since only a planner has it
     graphs, orders, config = _several(graphs), _several(orders), planner.config
     for name, chosen, known in (("graphs", graphs, KINDS), ("order", orders, ORDERS)):
         for value in chosen:
@@ -146,7 +147,7 @@ def lookahead(
     wanted = {read("distances", k, Whole) for k in _several(distances) if k is not None}
     fitting = {cell[:2]: cell for cell in cells(config.nodes, config.edges)}
     if distances is not None:  # some models take larger graphs than those of their usual size
-        larger = cells(planner.largest.nodes, planner.largest.edges)
+        larger = cells(largest.nodes, largest.edges)
         fitting = {cell[:2]: cell for cell in larger} | fitting
     check_count(n, config.edges)
 

@@ -50,6 +50,20 @@ def _base_model(recipe: "LanguageRecipe", config: Info) -> str:
     return str(folder.resolve()) if folder.is_dir() else name  # so that it opens from anywhere
 
 
+def _refuse_edits(init: Path, config: Info, encoder: TextEncoder) -> None:
+    """Training goes on from the settings and the tokenizer that the adapter was tuned with."""
+    if pretrained.has_other_settings(init, config):
+        edited = pretrained.SETTINGS
+    elif pretrained.has_other_tokenizer(init, encoder.tokenizer):
+        edited = "tokenizer"
+    else:
+        return
+    raise ValueError(
+        f"The {edited} in {init.parent} was edited after tuning, and training would ignore the "
+        "edit. Undo it, or give as `init` a copy of the folder from before."
+    )
+
+
 def _in_format(encoder: TextEncoder, recipe: "LanguageRecipe", config: Info) -> TextEncoder:
     if recipe.format:
         return encoder.formatted(recipe.format)
@@ -73,6 +87,8 @@ class LanguageModel(Learner):
         base = _base_model(recipe, config)
         added = config.get("added", self._new_tokens())
         self.model, encoder = pretrained.fetch(base, added=added)
+        if config and not state:  # a run that resumes has all that it needs in its own state
+            _refuse_edits(files.checkpoint_path(str(recipe.init)), config, encoder)
         self.encoder = encoder = _in_format(encoder, recipe, config)
         self._check(recipe)
 
