@@ -66,10 +66,11 @@ MEMBERS = {  # those that only some planners have, and where to get such a plann
         "a language model. Use `helpers.load('language')`, or give this one a graph with `solve`",
     ),
     **dict.fromkeys(
-        ("loops", "resized", "knowledge", "channel_axes"),
+        ("loops", "resized", "channel_axes"),
         "a model with a looped block. Use `helpers.load('graphs')`",
     ),
 }
+EXPLORER = {"held": "studies.looped.holdings"}  # what it paints, by the function that gives it
 SWEEP_MEASURES = {"reach": "studies.depth.lookahead"}  # columns, by the function that gives each
 
 

@@ -19,6 +19,7 @@ from playwright.sync_api import expect, sync_playwright
 import helpers
 from helpers import files
 from helpers.analysis.interventions import activations
+from helpers.drawing.graphs import FULLY_HELD
 from helpers.explorer.picture import SCRIPT, STYLE, scene, standalone
 from helpers.explorer.views import PATH, View
 
@@ -223,24 +224,26 @@ def test_a_search_plays_from_the_goal_and_an_edge_shows_what_it_knows(page, fami
     planner = helpers.load("graphs", loops=6, nodes=41 if family == "chains" else 128)
     (problem,) = planner.sample(family, 1, **options)
     view = View(planner, problem, token=PATH)
-    (sets, reach), query = view.walk.knowledge[0], len(problem.edges)
+    held, query = view.walk.held, len(problem.edges)
     show(page, view)
     caption = page.locator(".pc-graph .pc-caption")
 
     def expect_painted(loop, token):
-        expect(caption).to_contain_text(re.compile(f"loop {loop}, .* knows {reach[loop, token]} e"))
-        names = [str(n) for n, has in zip(problem.children, sets[loop, token], strict=True) if has]
-        assert sorted(page.locator(".pc-node.pc-known").all_text_contents()) == sorted(names)
+        expect(caption).to_contain_text(re.compile(f"What .* holds.*, after loop {loop}"))
+        read = "all => all.map((n) => [n.textContent, n.style.getPropertyValue('--strength')])"
+        painted = dict(page.locator(".pc-node").evaluate_all(read))
+        strengths = [int(painted[str(node)].rstrip("%")) / 100 for node in problem.children]
+        expected = (held[loop, token] / FULLY_HELD).clamp(max=1).tolist()
+        assert strengths == pytest.approx(expected, abs=0.02)
 
-    expect(page.locator(".pc-node.pc-known")).to_have_text([str(problem.goal)])
+    expect(page.get_by_text("how much of a node the token holds")).to_be_visible()
     page.get_by_role("button", name="Play").click()
     expect(page.get_by_role("slider", name="Layer")).to_have_value("7")
     expect_painted(6, query)
-    assert reach[6, query] > 7  # farther than an edge a layer
     page.get_by_role("slider", name="Layer").fill("4")
     page.screenshot(path=SHOTS / f"page-knows-{family}.png", full_page=True)
 
-    edge = int(reach[4, :query].argmax())
+    edge = int(held[4, :query].sum(-1).argmax())
     page.locator(".pc-link").nth(edge).dispatch_event("mouseenter")
     expect_painted(4, edge)
     page.locator(".pc-link").nth(edge).dispatch_event("mouseleave")

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import re
 from dataclasses import replace
+from random import Random
 
 import networkx as nx
 import numpy as np
@@ -17,7 +18,7 @@ from helpers.analysis.pairs import line_up
 from helpers.explorer import widget as explorer_module
 from helpers.explorer.one_problem import moves
 from helpers.explorer.picture import scene, standalone
-from helpers.explorer.views import View
+from helpers.explorer.views import PATH, View
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
 
@@ -282,3 +283,50 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     exec("".join(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)), {})
     written = {file.name for file in tmp_path.rglob("*.*")}
     assert written == {"picture.html", "layer-1.png", "layer-1.pdf"}
+
+
+def two_chains(order):
+    """Nodes 1 to 6 lead to the goal, and 7 to 12 are a dead end."""
+    edges = [*nx.utils.pairwise(range(7)), *nx.utils.pairwise([0, *range(7, 13)])]
+    if order:
+        Random(order).shuffle(edges)
+    return helpers.Problem(edges, start=0, goal=6)
+
+
+def held_by(view, token):
+    """By loop, and by the nodes' own numbers."""
+    return view.walk.held[:, token][:, np.argsort([*view.problem.children])]
+
+
+def test_the_pruned_models_sets_double_and_are_the_nodes_behind_each_token():
+    view = View(helpers.load("pruned", loops=3, nodes=13), two_chains(0))
+    fork, last_edge = held_by(view, 12), held_by(view, 11)
+    for loop, back in enumerate([0, 1, 3, 7]):
+        for held, first, own in ((fork, 6, 0), (last_edge, 11, 12)):
+            behind = nx.ego_graph(view.problem.graph.reverse(), first, back)
+            assert {*(held[loop] > 0.05).nonzero()[:, 0].tolist()} - {own} == {*behind} - {own}
+
+
+@pytest.mark.parametrize("name", ["pruned", "graphs"])
+def test_a_dead_end_is_not_painted_as_leading_to_the_goal(name):
+    planner = helpers.load(name, nodes=13, edges=12)
+    for order in range(4):
+        fork = held_by(View(planner, two_chains(order)), 12)
+        live, dead = fork[:, 1:7], fork[:, 7:]
+        assert (dead.amax(1) < 0.4 * live.amax(1)).all()
+        assert fork[-1, 1] > 4 * dead[-1].max()  # when Play ends, the right step stands out
+
+
+def test_a_view_of_a_token_has_a_key_and_needs_a_looped_model(trees):
+    pruned, problem = helpers.load("pruned", loops=2, nodes=13), two_chains(0)
+    for token, who in ((PATH, "node 0 holds because of the goal"), (3, "edge 3>4 holds")):
+        fig = View(pruned, problem, layer=2, token=token).figure()
+        assert " ".join(fig.axes[0].get_title().split()) == f"what {who}, after loop 2"
+        assert any("held by the token" in text.get_text() for text in fig.legends[0].texts)
+    assert f"[0, 0, 0, {PATH}]" in standalone(pruned, problem)
+    assert scene(View(pruned, problem))["model"] == "pruned"  # another size is no edit
+    assert not View(pruned, problem, off=((1, 0), (2, 0))).walk.held[:, 12, 1:6].gt(0.01).any()
+    with pytest.raises(ValueError, match="Only a looped model"):
+        View(trees, problem, token=PATH).figure()
+    with pytest.raises(ValueError, match="token"):
+        View(pruned, problem, token=12).figure()

@@ -1,13 +1,14 @@
 """Problems drawn as graphs, and the key to their colours."""
 
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon
 from matplotlib.path import Path as Curve
@@ -20,7 +21,8 @@ from helpers.drawing.layout import CORNER, FONT_SIZE, Box, Route, lay_out
 from helpers.tasks.problems import Edge, Node, Path, Problem
 
 START, GOAL, OUTLINE = "#7FD6B8", "#F7C560", "#444"
-KNOWN = "#C3ADF2"
+HELD = LinearSegmentedColormap.from_list("held", ["white", "#9670E8"])
+FULLY_HELD = 0.5  # the share of a token's stream at which a node gets the full colour
 # What `graph_key` calls each kind of mark. Matplotlib's own legends pass over a label with a `_`.
 KEY: dict[
     str, tuple[str, ColorType, float, Literal["-", "--", ":"]]
@@ -67,14 +69,13 @@ def graph(
     heat: Mapping[Edge, float] | None = None,
     rings: Mapping[Node, float] | None = None,
     like: Problem | None = None,
-    known: Collection[Node] = (),
-    expected: Collection[Node] = (),
+    held: Mapping[Node, float] | None = None,
 ) -> None:
     """The start is green, the goal orange and the path blue; a `path` that errs is dashed red.
 
     `heat` paints edges and `rings` nodes, from 0 to 1. With `like`, the nodes stay where they are
-    in that problem's drawing, and the edges that differ are pink. The nodes that a token knows are
-    filled, and those `expected` by the program are framed.
+    in that problem's drawing, and the edges that differ are pink. `held` fills each node by how
+    much of it a token holds.
 
     >>> fig, ax = figure()
     >>> graph(ax, Problem([(0, 1), (0, 2)], start=0, goal=2), "a fork")
@@ -88,15 +89,13 @@ def graph(
         _, colour, width, dashes = KEY[f"_{kind}"]
         _curve(ax, route, ec=colour, lw=width, ls=dashes, label=f"_{kind}")
         ax.add_artist(Polygon(route.arrow, color=colour, lw=0.5, clip_on=False, in_layout=False))
-    fills = dict.fromkeys(known, KNOWN) | {problem.start: START, problem.goal: GOAL}
+    fills: dict[Node, ColorType] = {n: HELD(x / FULLY_HELD) for n, x in (held or {}).items()}
+    fills |= {problem.start: START, problem.goal: GOAL}
     for node in dict.fromkeys([*problem.children, *(like or problem).children]):
         box = layout.boxes[node]
         if (share := (rings or {}).get(node, 0)) > 0.02:
             _box(ax, box, color=_glow(share), lw=4 + 12 * share, label="_attention", zorder=0)
-        if node in expected:
-            frame = box._replace(width=box.width + 5, height=box.height + 5)
-            _box(ax, frame, fill=False, ec="black", lw=1.3, label="_expected", zorder=2)
-        kind = "_known" if node in known else "_node"
+        kind = "_held" if held else "_node"
         _box(ax, box, fc=fills.get(node, "white"), ec=OUTLINE, lw=0.8, zorder=3, label=kind)
         text = plain("\n".join(box.lines), 200)
         label = _Label(box.x, box.y, text, family=FONTS, ha="center", va="center", zorder=4)
@@ -139,18 +138,12 @@ def graph_key(fig: Figure, side: Literal["left", "center", "right"] = "center") 
     ['start', 'goal', 'shortest path']
     """
     drawn = {artist.get_label() for ax in fig.axes for artist in ax.get_children()}
+    fills: dict[str, ColorType] = {"start": START, "goal": GOAL}
+    if "_held" in drawn:
+        fills["held by the token (darker is more)"] = HELD(0.7)
     nodes = [
         Line2D([], [], label=name, ls="", marker="s", ms=8, mfc=fill, mec=OUTLINE)
-        for name, fill in (("start", START), ("goal", GOAL))
-    ]
-    sets = {
-        "_known": ("in the model's set", KNOWN, OUTLINE, 0.8),
-        "_expected": ("in the program's", "white", "black", 2),
-    }
-    nodes += [
-        Line2D([], [], label=name, ls="", marker="s", ms=8, mfc=fill, mec=edge, mew=width)
-        for kind, (name, fill, edge, width) in sets.items()
-        if kind in drawn
+        for name, fill in fills.items()
     ]
     lines = [
         Line2D([], [], label=name, color=colour, lw=width, ls=dashes)

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from helpers import registry
 from helpers.analysis.interventions import Edit, Site, activations, switch_off
 from helpers.analysis.pairs import line_up
 from helpers.analysis.patching import Patch, patch
@@ -33,7 +34,7 @@ class Walk:
     steps: Int[Tensor, " step"]  # for each node of it, the token at which the next is chosen
     chances: list[float]  # the probability of what the model chose there
     attention: Float[Tensor, "layer head step key"]
-    knowledge: tuple[Any, Any] | None  # the model's sets of nodes, and the program's
+    held: Float[Tensor, "layer token node"] | None  # by each edge, and then each node of the path
 
     @cached_property
     def group_nodes(self) -> list[Node | None]:
@@ -48,7 +49,8 @@ class Walk:
         groups = torch.where(batch.path[0], goal + 1 + step, len(self.group_nodes) - 1)
         groups = torch.where(batch.part("goal")[0], goal, groups)
         in_edge = batch.edge_index[0] >= 0
-        if self.knowledge:  # a looped model keeps no edge on a separator, and its heads rest on `|`
+        # A looped model keeps no edge on a separator, and its heads rest on `|`.
+        if self.held is not None:
             in_edge &= ~batch.part("separator")[0]
         return torch.where(in_edge, batch.edge_index[0], groups)
 
@@ -64,8 +66,8 @@ class Walk:
 
 
 def has_sets(planner: Any) -> bool:
-    """Whether the planner can say which nodes each token has found."""
-    return hasattr(planner, "knowledge") and not planner.is_foreign
+    """Whether its channels are known, so that each token's nodes can be read with no search."""
+    return hasattr(planner, "channel_axes") and not planner.is_foreign
 
 
 def walk(planner: Planner, problem: Problem, off: Sequence[Part] = ()) -> Walk:
@@ -91,8 +93,10 @@ def walk(planner: Planner, problem: Problem, off: Sequence[Part] = ()) -> Walk:
     chosen.append(encoder.ending[0] if stopped else int(logits[-1].argmax()))
     chances = logits.softmax(-1)[range(len(steps)), chosen].tolist()
     attention = activations(planner, batch, "pattern", at=steps[None], edits=edits)[0]
-    knowledge = planner.knowledge(batch, edits) if has_sets(planner) else None  # type: ignore[attr-defined]
-    return Walk(path, batch, steps, chances, attention, knowledge)
+    held = None
+    if has_sets(planner):
+        held = registry.find(registry.EXPLORER, "held")(planner, batch, edits)
+    return Walk(path, batch, steps, chances, attention, held)
 
 
 class Comparison(NamedTuple):

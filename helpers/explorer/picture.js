@@ -93,7 +93,7 @@ export class Picture {
     if (!sameGraph) this.zoom = 1;
     this.scene = scene;
     this.attention = unpack(scene.attention);
-    this.sets = scene.knowledge?.map(({ sets }) => atob(sets));
+    this.held = scene.held && unpack(scene.held.shares);
     this.stop();
     this.readout = html("div", { class: "pc-readout", role: "status" });
     this.marks = { nodes: [], edges: [], tokens: [], cells: [], switches: [], changes: [] };
@@ -163,7 +163,7 @@ export class Picture {
     zoom.oninput = () => this.zoomTo(zoom.valueAsNumber);
     this.zoomSlider = zoom;
     const zooming = html("label", {}, "Zoom", zoom);
-    return html("div", { class: "pc-sliders" }, rows, zooming, this.scene.knowledge && this.modes());
+    return html("div", { class: "pc-sliders" }, rows, zooming, this.held && this.modes());
   }
 
   // For a model whose tokens hold sets of nodes.
@@ -264,8 +264,6 @@ export class Picture {
     });
     const names = { "aria-label": `node ${name}`, "data-key": `node-${index}` };
     const kind = { class: `pc-node pc-${role}`, role: this.live ? "button" : "img" };
-    const around = { x: box.x - 3, y: box.y - 3, width: width + 6, height: height + 6, rx: corner + 2 };
-    const frame = glows.appendChild(svg("rect", { class: "pc-frame", ...around }));
     const element = svg("g", { ...kind, ...names }, svg("rect", box), texts);
     if (this.live) {
       const choose = (event) => this.ask([event.shiftKey ? "start" : "goal", key]);
@@ -280,8 +278,9 @@ export class Picture {
     const describe = () =>
       `Node ${name}` +
       (groups.length ? ` gets ${percent(this.total(groups))} as the goal or on the path.` : ".") +
+      (this.knowing ? ` The token holds it at ${percent(this.marks.nodes[index].held)}.` : "") +
       (this.live ? " Click to make it the goal, or Shift-click for the start." : "");
-    this.marks.nodes.push({ element, glow, frame, groups });
+    this.marks.nodes.push({ element, glow, groups });
     return this.pointable(element, groups, describe);
   }
 
@@ -346,10 +345,9 @@ export class Picture {
       .filter(([kind]) => used.has(kind))
       .map(([kind, name]) => html("span", {}, html("i", { class: `pc-swatch pc-${kind}` }), name));
     const attention = scale("attention", "0", "100%", [purple(0), purple(1)]);
-    const sets = Object.entries({ known: "in the model's set", expected: "in the program's" }).map(
-      ([kind, name]) => html("span", { class: "pc-sets" }, html("i", { class: `pc-swatch pc-${kind}` }), name),
-    );
-    return html("div", { class: "pc-key" }, sets, attention, marks);
+    const full = this.held && `${percent(this.scene.held.full)} or more`;
+    const held = full && scale("how much of a node the token holds", "0", full, ["transparent", "var(--held)"]);
+    return html("div", { class: "pc-key" }, html("span", { class: "pc-sets" }, held), attention, marks);
   }
 
   tokens() {
@@ -448,10 +446,10 @@ export class Picture {
   draw(place) {
     const { layers, heads, steps, graph, groups, mostRead, fewHeads } = this.scene;
     this.place = [layers, heads, steps.length].map((size, axis) => clamp(place[axis], size));
-    this.place.push(this.sets ? (place[3] ?? null) : null);
+    this.place.push(this.held ? (place[3] ?? null) : null);
     this.knowing = this.place[3] !== null;
     this.root.classList.toggle("pc-knowing", this.knowing);
-    if (this.sets) this.mode.value = this.knowing ? "knows" : "reads";
+    if (this.held) this.mode.value = this.knowing ? "knows" : "reads";
     const [layer, head, position] = this.place;
     const step = steps[position];
     const here = graph.nodes[step.node].name;
@@ -498,26 +496,19 @@ export class Picture {
     if (this.knowing) this.move(this.place.with(3, this.place[3] === token ? PATH : token));
   }
 
-  // The nodes in one token's set, and in the program's. The last block keeps no set of its own.
+  // Fill each node by how much of it one token holds. The last block keeps no set of its own.
   paintKnowledge(token) {
-    const { graph, steps, knowledge, layers } = this.scene;
+    const { graph, steps, held, layers } = this.scene;
     const loop = Math.min(this.place[0], layers - 2);
     const row = token === PATH ? graph.listed + this.place[2] : token;
     const first = (loop * (graph.listed + steps.length) + row) * graph.nodes.length;
-    const has = (bits, at) => Boolean(bits.charCodeAt(at >> 3) & (128 >> (at & 7)));
-    this.marks.nodes.forEach(({ element, frame }, node) => {
-      element.classList.toggle("pc-known", has(this.sets[0], first + node));
-      frame.classList.toggle("pc-expected", has(this.sets[1], first + node));
+    this.marks.nodes.forEach((mark, node) => {
+      mark.held = this.held[first + node];
+      mark.element.style.setProperty("--strength", percent(Math.min(1, mark.held / held.full)));
     });
-    const [ours, theirs] = knowledge.map(({ reach }) => reach[loop][row]);
     const here = graph.nodes[steps[this.place[2]].node].name;
-    const who = token === PATH ? `node ${here}` : `edge ${graph.edges[token].name}`;
-    const back = `${ours} edge${ours === 1 ? "" : "s"} back from ${token === PATH ? "the goal" : "it"}`;
-    this.caption.replaceChildren(
-      `After ${loop ? `loop ${loop}` : "the first block"}, ${who} knows `,
-      html("b", {}, back),
-      ` (the program: ${theirs}).`,
-    );
+    const what = token === PATH ? `node ${here} holds because of the goal` : `edge ${graph.edges[token].name} holds`;
+    this.caption.textContent = `What ${what}, after ${loop ? `loop ${loop}` : "the first block"}.`;
   }
 
   read(layer, head) {

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import anywidget
-import numpy as np
 import traitlets
 from torch import Tensor
 
-from helpers.drawing.graphs import edge_kinds
+from helpers.drawing.graphs import FULLY_HELD, edge_kinds
 from helpers.drawing.labels import shown_names
 from helpers.drawing.layout import CORNER, FONT_SIZE, LINE_HEIGHT, lay_out
 from helpers.drawing.tokens import token_label
@@ -64,7 +63,7 @@ def standalone(planner: Planner, problem: Posed) -> str:
     >>> page = standalone(helpers.load("trees"), "0>3,3>5,0>2|5:0")
     """
     view = View(planner, planner.check(problem))
-    place = json.dumps([0, 0, 0, PATH if view.walk.knowledge else None])
+    place = json.dumps([0, 0, 0, None if view.walk.held is None else PATH])
     data = json.dumps(scene(view), separators=(",", ":"))
     data = data.replace("<", r"\u003c")  # so that no label can end the script
     name = hashlib.sha256(data.encode()).hexdigest()[:12]
@@ -99,7 +98,7 @@ def scene(view: View) -> Scene:
         ],
         "attention": _bytes(walk.attention),
         "mostRead": walk.most_read.tolist(),
-        "knowledge": _knowledge(view) if walk.knowledge else None,
+        "held": _held(view),
         "comparison": _comparison(view) if view.other else None,
     }
 
@@ -126,14 +125,13 @@ def _graph(view: View) -> Scene:
     return {"nodes": nodes, "edges": edges, "listed": listed, "frame": layout.frame, **sizes}
 
 
-def _knowledge(view: View) -> list[Scene]:
-    """The model's sets and the program's, with a bit for each layer, token and node."""
+def _held(view: View) -> Scene | None:
+    """A share for each layer, token and node, and the share that gets the full colour."""
+    if view.walk.held is None:
+        return None
     place = {node: index for index, node in enumerate(view.problem.children)}
     order = [place[node] for node in node_names(view.problem.children)]
-    return [
-        {"sets": _base64(np.packbits(sets[..., order].numpy())), "reach": reach.tolist()}
-        for sets, reach in view.walk.knowledge or ()
-    ]
+    return {"shares": _bytes(view.walk.held[..., order]), "full": FULLY_HELD}
 
 
 def _comparison(view: View) -> Scene:
@@ -153,8 +151,5 @@ def _comparison(view: View) -> Scene:
 
 def _bytes(shares: Tensor) -> str:
     """A byte for each share from 0 to 1. Its square root is kept, so that small ones add up."""
-    return _base64((255 * shares.clamp(0, 1).sqrt()).round().byte().numpy())
-
-
-def _base64(array: np.ndarray) -> str:
-    return base64.b64encode(array.tobytes()).decode()
+    rounded = (255 * shares.clamp(0, 1).sqrt()).round().byte()
+    return base64.b64encode(rounded.numpy().tobytes()).decode()

@@ -4,7 +4,6 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
 import torch
@@ -33,8 +32,7 @@ def model_name(planner: Planner) -> str:
         return "handbuilt" if "design" in planner.info else f"unsaved, for {planner.task.name}"
     is_adapter = planner.path.name == files.ADAPTER  # which is known by its folder's name
     name = planner.path.parent.name if is_adapter else planner.path.name.removesuffix(files.SUFFIX)
-    changed = planner.path.is_file() and not planner.is_as_stored
-    return f"{name}, not as in its file" if changed else name
+    return f"{name}, not as in its file" if planner.is_edited else name
 
 
 def _spell(problem: Problem, path: Iterable[Node]) -> list[str]:
@@ -125,26 +123,25 @@ class View:
     # In pictures.
 
     def paint(self, ax: Axes) -> None:
-        (self._paint_attention if self.token is None else self._paint_knowledge)(ax)
+        if self.token is None:
+            self._paint_attention(ax)
+        else:
+            self._paint_knowledge(ax, self.token)
 
-    def _paint_knowledge(self, ax: Axes) -> None:
-        """The model's set of nodes and the program's. The last block keeps no set of its own."""
-        if not self.walk.knowledge:
+    def _paint_knowledge(self, ax: Axes, token: int) -> None:
+        """How much of each node the token holds. The last block keeps no set of its own."""
+        if self.walk.held is None:
             raise ValueError("Only a looped model, such as 'graphs', has sets. Leave out `token`.")
         problem, loop = self.problem, min(self.layer, self.planner.config.layers - 2)
-        choose("token", self.token, range(PATH, len(problem.edges)))
-        row = len(problem.edges) + self.step if self.token == PATH else self.token
-        (ours, reach), (theirs, their_reach) = (
-            (list(compress(problem.children, sets[loop, row])), int(reaches[loop, row]))
-            for sets, reaches in self.walk.knowledge
-        )
-        here = _spell(problem, self.walk.path)[self.step]
-        who = (
-            f"node {here}" if self.token == PATH else f"edge {self.group_names()[self.token or 0]}"
-        )
+        choose("token", token, range(PATH, len(problem.edges)))
+        row = len(problem.edges) + self.step if token == PATH else token
+        held = dict(zip(problem.children, self.walk.held[loop, row].tolist(), strict=True))
+        if token == PATH:
+            what = f"node {_spell(problem, self.walk.path)[self.step]} holds because of the goal"
+        else:
+            what = f"edge {self.group_names()[row]} holds"
         when = f"loop {loop}" if loop else "the first block"
-        name = f"what {who} knows after {when}: reach {reach} (the program's {their_reach})"
-        graphs.graph(ax, problem, name, path=self.walk.path, known=ours, expected=theirs)
+        graphs.graph(ax, problem, f"what {what}, after {when}", path=self.walk.path, held=held)
 
     def _paint_attention(self, ax: Axes) -> None:
         """Edges get it with their separators, and query tokens on their nodes."""

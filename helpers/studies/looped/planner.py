@@ -5,7 +5,6 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path as FilePath
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
@@ -18,7 +17,6 @@ from helpers.inputs.posed import Posed
 from helpers.inputs.vocabularies import usual_vocab
 from helpers.interop.model import has_global_hook
 from helpers.interop.reference import Hook, best_tokens
-from helpers.models.batches import Batch
 from helpers.models.encoders import Encoder, NumberEncoder
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer
@@ -31,10 +29,6 @@ from helpers.studies.looped.model import MAX_LOOPS, Graphs, Looped
 from helpers.studies.looped.stored import save_looped
 from helpers.studies.looped.task import GRAPHS
 from helpers.tasks.problems import Answer, Path, Problem
-
-if TYPE_CHECKING:
-    from helpers.analysis.sites import Edit
-    from helpers.studies.looped.knowledge import Known
 
 NUMBERS = 20_000  # of one channel, in the rows that are run at once, to stay in the CPU's cache
 RESIZE = (
@@ -74,12 +68,6 @@ class LoopedPlanner(Planner):
     @property
     def trained_distances(self) -> list[int]:
         return [k for k in range(1, FARTHEST + 1) if k <= 20 or k % 10 == 0]
-
-    def knowledge(self, batch: Batch, edits: list["Edit"]) -> tuple["Known", "Known"]:
-        """What each token has found, and what the program's tokens would have."""
-        from helpers.studies.looped.knowledge import known
-
-        return known(self, batch, edits)
 
     def resized(self, loops: int | None, nodes: int | None, edges: int | None) -> "LoopedPlanner":
         """The weights as they were loaded, with other sizes. Left out, `edges` follows `nodes`."""
