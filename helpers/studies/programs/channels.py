@@ -21,9 +21,11 @@ from helpers.studies.programs.renaming import Directions, Renamings, Runs, Value
 from helpers.studies.programs.subjects import RENAMINGS, Prompts, Subject, real_tokens, tokens_of
 
 Reading = Float[Tensor, "prompt layer token channel label"]
-# A variable must add so much of the stream's variance, and of what its part's largest adds.
+# A variable must add so much of the stream's variance after its layer, and so much of what its
+# part's largest adds.
 LEAST = {"attn_out": 0.001, "mlp_out": 0.01}
-LEAST_OF_FIRST = 0.1
+LEAST_OF_LARGEST = 0.25
+ROUNDING = 1e-6  # of that variance
 ALIKE = 0.98  # of a direction's square: if earlier channels span so much, it is none of its own
 
 
@@ -245,9 +247,9 @@ def _writer(
 
 def _writers(subject: Subject, prompts: Prompts) -> Iterator[Writer]:
     layers, has_mlps = subject.sizes[0], subject.has_mlps
-    outputs = ("z", "attn_out", *["mlp_out"] * has_mlps)
+    sites = ("z", "attn_out", *["mlp_out"] * has_mlps)
     embedding = Site("resid_pre", 0)
-    names = [embedding.hook, *(Site(name, n).hook for n in range(layers) for name in outputs)]
+    names = [embedding.hook, *(Site(name, n).hook for n in range(layers) for name in sites)]
     renamings, real = _renamings(len(prompts), len(subject.labels), seed=0), real_tokens(prompts)
     seen = _runs(subject, prompts, renamings, names)
 
@@ -264,16 +266,15 @@ def _writers(subject: Subject, prompts: Prompts) -> Iterator[Writer]:
         parts = {"attn_out": {Part(f"head {layer}.{n}", layer, n): z for n, z in enumerate(heads)}}
         if has_mlps:
             parts["mlp_out"] = {Part(f"MLP {layer}", layer): seen[Site("mlp_out", layer).hook]}
-        for name, runs in parts.items():
-            output = seen[Site(name, layer).hook]
-            stream = stream + changes(output)
-            least = LEAST[name] * stream.square().sum()
-            if changes(output).square().sum() > least:
-                found = {
-                    p: renaming.find_values(x, renamings)
-                    for p, x in runs.items()
-                    if changes(x).any()
-                }
+        outputs = {name: seen.pop(Site(name, layer).hook) for name in parts}
+        stream = stream + sum(map(changes, outputs.values()))
+        for name, output in outputs.items():
+            least, added = LEAST[name] * stream.square().sum(), changes(output).square().sum()
+            if name == "attn_out":  # an MLP may enlarge the little that a head wrote
+                least = min(least, LEAST_OF_LARGEST * added)
+            if added > max(least, ROUNDING * stream.square().sum()):
+                runs = {part: x for part, x in parts[name].items() if changes(x).any()}
+                found = {part: renaming.find_values(x, renamings) for part, x in runs.items()}
                 if found := _that_count(found, changes(output), renamings, least):
                     yield _writer(Site(name, layer), found, output, renamings, real)
 
@@ -292,7 +293,7 @@ def _that_count(
         variances = torch.einsum("prtcl,clm,prtcm->c", held, own @ own.mT, held)
         variances, order = variances.sort(descending=True)
         if len(order) and variances[0] > least:
-            counts_too = (variances > least) & (variances > LEAST_OF_FIRST * variances[0])
+            counts_too = (variances > least) & (variances > LEAST_OF_LARGEST * variances[0])
             kept[part] = values[:, :, order[counts_too]]
     return kept
 

@@ -74,17 +74,20 @@ class Exam:
         return estimate(torch.cat(right))
 
     def variables(self, program: Program) -> Estimate:
-        """At the token that chooses, each head's channels from its variables; all count alike."""
+        """At the token that chooses, the share of the heads' channels that their variables give."""
         ours = torch.cat([trace.variables[:, :, -1] for trace in program.traces(self.forks)], 1)
-        written_by, missed = program.machine.written_by(), []
+        written_by, missed, total = program.machine.written_by(), [], []
         for layer, heads in enumerate(self.writers):
             for head, channel in zip(heads, self.model.copied[layer][:, -1].unbind(1), strict=True):
                 own = ours[[n for n, writer in enumerate(written_by) if writer == (layer, head)]]
                 x = (own - own.mean(-1, keepdim=True)).flatten(1)
                 y = channel.float() - channel.float().mean(-1, keepdim=True)
                 fit = renaming.solve(x @ x.T, x @ y.reshape(-1, 1)).T @ x if len(x) else 0 * y
-                missed.append((y - fit.view_as(y)).square().sum(1) / y.square().sum(1).mean())
-        return estimate(1 - torch.stack(missed).mean(0))
+                missed.append((y - fit.view_as(y)).square().sum(1))
+                total.append(y.square().sum(1))
+        return estimate(
+            torch.stack(total).sum(0) - torch.stack(missed).sum(0), per=torch.stack(total).sum(0)
+        )
 
     def failures(self, program: Program) -> dict[Head, Tensor]:
         """For each head that counts, and each failure and success: is the failure ranked lower?"""

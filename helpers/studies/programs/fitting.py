@@ -27,7 +27,7 @@ GATES = 2  # for each MLP that writes several channels, but layer 0's, which onl
 FOLLOWING = 0.15  # the share of the steps in which heads copy by the model's own attention
 PRUNING = (0.4, 0.8)  # between these shares of the steps, the terms fall to their budget
 SHRINK = 0.01  # each step, in units of the rate: a term lives only if its gradient is steady
-PENALTY = 2e-3  # on the weights' sizes
+PENALTY = 1e-3  # on the weights' sizes
 TINY = 0.04  # a smaller weight is dropped at each cut
 
 
@@ -102,12 +102,14 @@ def chance(problems: Sequence[Problem]) -> float:
 
 
 def to_fit_on(planner: Planner, n: int, seed: int) -> list[Problem]:
-    """A program takes one step at a time, so these begin anywhere on a path. A tenth are small."""
+    """A program takes one step at a time, so these begin anywhere on a path. Some are small."""
     rng, sizes = Random(seed), range(3, planner.config.nodes)
-    problems = draw(planner, n * 9 // 10, f"fit {seed}")
+    problems = draw(planner, n * 7 // 10, f"fit {seed}")
+    farthest = sorted(at_forks(planner, n, f"far {seed}"), key=lambda p: -len(p.path))
+    far = farthest[: n // 5]  # which are rare, and hold the errors
     for nodes in sizes:
         problems += draw(planner, n // (10 * len(sizes)), f"fit {seed}", nodes=nodes)
-    return [_part_of(problem, rng) if rng.random() < 0.4 else problem for problem in problems]
+    return [_part_of(problem, rng) if rng.random() < 0.4 else problem for problem in problems] + far
 
 
 def _part_of(problem: Problem, rng: Random) -> Problem:
@@ -133,7 +135,7 @@ def answer_loss(trace: Trace, model: Observed) -> Float[Tensor, " prompt"]:
     return F.kl_div(trace.logits.log_softmax(-1), model.logits.softmax(-1), reduction="none").sum(1)
 
 
-def inner_loss(trace: Trace, model: Observed) -> Tensor:
+def inner_loss(trace: Trace, model: Observed) -> Float[Tensor, " prompt"]:
     """How far the attention, the variables and the logits are from the model's."""
     real = model.inputs.real.float()
     weights = OTHERS * real / real.sum(1, keepdim=True)
@@ -147,9 +149,9 @@ def inner_loss(trace: Trace, model: Observed) -> Tensor:
         missed = missed + (theirs[:, :, run] - ours.exp()).abs().sum(-1).mean(1)
         if len(copied):
             missed = missed + (copied - held[:, run].movedim(2, 0)).square().sum(-1).mean(0)
-        loss = loss + (missed * weights[:, run]).sum(1).mean() / len(model.patterns)
+        loss = loss + (missed * weights[:, run]).sum(1) / len(model.patterns)
     gaps = trace.logits[:, :-1] - model.logits[:, :-1]
-    return 4 * loss + 0.03 * gaps.var(1).mean()
+    return 4 * loss + 0.03 * gaps.var(1)
 
 
 class Budget:
@@ -196,12 +198,15 @@ def fit(
     cuts = torch.linspace(*PRUNING, 8).mul(steps).long().tolist()
     errors = torch.full([len(model.logits)], 0.2)
     for step in range(steps):
-        rows = (errors + 0.02).multinomial(ROWS)
+        chances = errors + 0.01
+        rows = chances.multinomial(ROWS)
         some = model.rows(rows)
         follows = step < FOLLOWING * steps and not answers_alone
         trace = machine(some.inputs, given=some.patterns if follows else None, whole=step % 16 == 0)
         wrong = answer_loss(trace, some)
-        loss = 2 * wrong.mean() + (0 if answers_alone else inner_loss(trace, some))
+        loss = (2 if step < PRUNING[0] * steps else 6) * wrong.mean()
+        if not answers_alone:  # on which every problem counts alike, however often it is drawn
+            loss = loss + inner_loss(trace, some) @ F.normalize(1 / chances[rows], 1, 0)
         loss = loss + PENALTY * torch.cat([weight.flatten() for weight in sparse]).abs().sum()
         optimiser.zero_grad()
         loss.backward()
