@@ -12,17 +12,17 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     pip = [sys.executable, "-m", "pip", "install", "--quiet"]
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
-# %% [markdown]
-# # What does a pruned looped model compute?
+# %% [markdown] tags=["report"]
+# # What program does the model run?
 #
-# The [graphs model](depth.ipynb) runs one block again and again, and reaches farther with
-# more loops. Here we write a search down as a program, and test whether that model, or a pruned
-# copy of it, runs it. The [glossary](../docs/glossary.md) defines the terms.
+# The paper follows the tree model's search back from the goal for three layers, and ends "still
+# pretty confused" about layers 4 and 5 and the MLPs. We read what each token knows, and then test
+# each answer by changing the model as it runs. The *fork* is the prompt's last token, where the
+# model must choose between the start's children. Its *margin* is the right child's logit less the
+# wrong one's.
 
 # %% tags=["parameters"]
-pruned = "pruned"  # a shipped looped model's name, or a checkpoint's path
-graphs = "graphs"
-n = 1000  # most tests have a tenth as many graphs
+n = 1000  # each test has a fifth as many graphs
 out = "results"
 
 # %%
@@ -31,465 +31,503 @@ from helpers.running import parameters
 parameters.check(globals())
 
 # %%
-from collections import namedtuple
-from functools import partial
-from random import Random
+from functools import cache, partial
+from itertools import pairwise
 
-import numpy as np
 import pandas as pd
+import torch
 from IPython.display import Markdown
 
 import helpers
 from helpers import drawing, files
-from helpers.explorer.views import PATH, View
+from helpers.analysis.interventions import Edit, Site, activations, intervene
 from helpers.running.findings import described, finding, listed
 from helpers.stats import estimate
-from helpers.studies.looped import knowledge
+from helpers.studies.programs import stored
 from helpers.tasks import forks
 
 sys.path.append(str(files.ROOT / "notebooks"))
-from program_tests import mistakes, programs, routes, states, swaps
-from program_tests.handbuilt import handbuilt
-from program_tests.programs import FITTING, Run, arms
+from program_tests import edits, readings
+from program_tests.edits import margins, wrong_branch
+from program_tests.verdicts import judge, table
 
-count = max(4, n // 10)
+trees, cycles = helpers.load("trees"), helpers.load("scc")
+count, SEED = max(8, n // 5), "report"
+
+
+@cache
+def draw(planner, family, **shape):
+    return planner.encode_prompts(planner.sample(partial(family, **shape), count, seed=SEED))
+
 
 # %% [markdown] tags=["report"]
-# The graphs model has six heads a block, and we have not explained its search. We explain the
-# **pruned model**: the graphs model from late in its training, cut to one head a block and three
-# channels, and then retrained on *arms*: equal chains from the start, one of which ends at the
-# goal. (A *channel* is a part of a token's state that has one number for each node.) It learnt from
-# the next-token loss alone, but with so few loops that it had to search about as fast as the
-# program below does. [Other pruned copies](../docs/program.md#limits) search in other ways.
+# **One rule judges the tests.** Each names an edit, the outcome that it should have, and a control.
+# A claim *holds* if the outcome comes in over half of the graphs, and under the control in less
+# than a quarter, by the whole of each 95% interval. It is *refuted* if a whole interval is on the
+# wrong side. The tests and the rule were fixed on other graphs than those shown.
+#
+# ## What does each token know?
+#
+# Rename a graph's nodes, and the model's state changes in a simple way: it is nearly a sum, with a
+# few directions for each node that the token has in mind. One such set of directions is a
+# [*channel*](../docs/channels.md): a variable that holds a set of nodes. It is named for the head
+# or MLP that writes it.
 
 # %%
-small, full = helpers.load(pruned, nodes=41), helpers.load(graphs, nodes=41)
-far = {"graphs": "2 arms", "distances": 40}
-scores = {
-    "pruned": helpers.lookahead(small, count, **far),
-    "graphs": helpers.lookahead(full, count, **far),
-}
-pd.concat({name: score.table for name, score in scores.items()}).droplevel(1).round(3)
+found = helpers.channels(trees)
+twins = draw(trees, forks.star, arms=2, length=7)  # two equal arms, with the goal at the end of one
+right_arm, wrong_arm = edits.arms(twins)
+held = found.read(twins)  # by tree, layer, token, channel and node
+print(found, twins.problems[0], sep="\n")
+found.table(twins.problems[0]).filter(like="head", axis=0)[list(twins.problems[0].path)].round(1)
 
 # %% [markdown]
-# ## The program
-#
-# Each edge has one token that matters, and so has the *query*: the node that the path has reached.
-# A token keeps its two nodes, and a set of nodes that it knows to lie **behind** the first of them.
-# In `0>1,1>2,2>3`, the edge `2>3` begins with the set {2}, and ends with {0, 1, 2}.
-
-# %% tags=["program"]
-Token = namedtuple("Token", "first own behind")
-
-
-def first_block(problem):
-    """An edge looks at its source, and the query at the goal. That node begins its set."""
-    pairs = [*problem.edges, (problem.goal, problem.start)]
-    return [Token(first, own, behind={first}) for first, own in pairs]
-
-
-def loop(tokens):
-    """A token looks at the earlier edges that lead into its set, and joins on their sets."""
-    after = []
-    for place, token in enumerate(tokens):
-        looks_at = [edge for edge in tokens[:place] if edge.own in token.behind]
-        behind = token.behind.union(*(edge.behind for edge in looks_at))
-        after.append(token._replace(behind=behind))
-    return after
-
-
-def last_block(tokens, loop):
-    """The query joins on sets once more, and takes an edge from its node into its set."""
-    *edges, query = loop(tokens)
-    children = [edge.own for edge in edges if edge.first == query.own]
-    if query.own == query.first or not children:
-        return None, False  # the path ends
-    for child in children:
-        if child in query.behind:
-            return child, False
-    return children[0], True  # a guess
-
-
-def program(problem, loops, loop=loop):
-    states = [first_block(problem)]
-    for _ in range(loops):
-        states.append(loop(states[-1]))
-    step, guessed = last_block(states[-1], loop)
-    return Run([[token.behind for token in tokens] for tokens in states], step, guessed)
-
-
-# %% [markdown]
-# This is *pointer doubling*: a set of four nodes joins on another of four, and then has eight. The
-# program has two constants: the last block joins once more, and it guesses the child listed first.
-# They were chosen on other graphs than those of the tests, and so was this pruned model, among
-# [several](../docs/program.md#limits). Here is the query's set on a chain:
-
-# %%
-chain = helpers.Problem([*((k, k + 1) for k in range(9)), (0, 10)], start=0, goal=9)
-run = program(chain, loops=3)
-[sets[-1] for sets in run.sets], run.step
-
-# %% [markdown]
-# A token cannot see the edges listed after it. So in a shuffled list the sets grow more slowly, by
-# amounts that depend on the order, and in a `backward` list by one edge a loop. That is why the
-# pruned model fails on those, above. It gives the program something to be right or wrong about.
-#
-# ## Watch it
-#
-# A weighted sum of a node's three numbers tells whether it is in the model's set. The weights were
-# fitted to the program's sets on eight other graphs. This graph is the first that was drawn.
-
-# %%
-(example,) = arms(small, 20, 1, "example")
-view = View(small, example, token=PATH)
-model_reach = view.walk.knowledge[0].reach[:, len(example.edges)]
-last = int(model_reach.argmax())  # the first loop after which the set is at its largest
-
-
-def frame(layer):
-    fig, ax = drawing.figure(size=(7, 3))
-    view.at(layer, 0, 0, PATH).paint(ax)
-    drawing.graph_key(fig)
-    return fig
-
-
-drawing.animate([frame(layer) for layer in range(last + 1)], out, "frontier")
+# That is the fork's state, for the nodes of one path. A head's score for an edge is a sum of
+# *terms*, each the overlap of one of the fork's channels with one of the edge's. From the model's
+# weights, we find the term that does most to pick the edges that are read.
 
 # %% tags=["report"]
-layers = np.linspace(1, last, 4).round().astype(int).tolist()
-fig, axes = drawing.figure(2, 2, (10, 4.4))
-for ax, layer in zip(axes.flat, layers, strict=True):
-    view.at(layer, 0, 0, PATH).paint(ax)
-drawing.graph_key(fig)
+terms = pd.DataFrame({k: readings.main_term(found, twins, held, k) for k in range(1, 6)}).T
 described(
-    fig.save(out, "frontier"),
-    "The search, read from the pruned model, on two arms of 20 shuffled edges. The nodes that the "
-    "query knows to lead to the goal are filled, and those in the program's set are framed.",
+    readings.draw_search(found, twins[:1], terms).save(out, "program"),
+    "The tree model's search, as its channels hold it, on the first tree that was drawn. Left: the "
+    "nodes that each layer's head copies to the fork. Right: the strongest term by which that head "
+    f"picks its edges, over {count} such trees.",
     headline=True,
 )
 
-# %% [markdown]
-# In the explorer, press **Play**, or point at an edge to see what that edge knows.
+# %% [markdown] tags=["report"]
+# **Does the model use what the channels hold?** We *mirror* the fork's channels: each node trades
+# its values with the node as deep in the other arm. The model should then prefer the wrong child.
+# The control is as large a change in a random direction.
 
-# %%
-helpers.explore(small, example)
-
-# %% [markdown]
-# ## Three tests
-#
-# We run each test on two controls too. A **hand-built** model has the program's loop written into
-# its weights, so it should pass. A **wrong program** goes back one edge a loop, and should fail.
-
-
-# %%
-def single_step(tokens):
-    """A token joins on only the sources of the edges that it looks at."""
-    after = []
-    for place, token in enumerate(tokens):
-        sources = {edge.first for edge in tokens[:place] if edge.own in token.behind}
-        after.append(token._replace(behind=token.behind | sources))
-    return after
-
-
-wrong = partial(program, loop=single_step)
-models = {
-    "pruned": small.resized(8, None, None),
-    "hand-built": handbuilt(8, 41, 56),
-    "graphs": full.resized(6, None, None),
-}
-CASES = [("pruned", program), ("pruned", wrong), ("hand-built", program), ("hand-built", wrong)]
-cases = {f"{name}, {'wrong ' * (p is wrong)}program": (models[name], p) for name, p in CASES}
-cases["graphs, program"] = models["graphs"], program
-fitting, fresh = arms(small, 20, FITTING, "fit"), arms(small, 20, count, "test")
-
-# %% [markdown]
-# ### States
-#
-# After each loop, do the model's channels hold the program's sets? We fit a weight for each channel
-# and a threshold on 16 graphs, and score the F1 of the sets so read on fresh ones. To pass, it must
-# be 0.9 or more after every loop, for the edges' tokens and for the query. Two more controls are
-# sets that a looser account would expect, and each gets its own fit.
-
-
-# %%
-def read(planner):
-    batch = planner.encode_prompts(fitting + fresh)
-    return batch, knowledge.channels(planner, batch)
-
-
-def match(planner, program):
-    sets = programs.as_tensor(program, fitting + fresh, planner.loops)
-    return states.match(*channels[planner], sets)
-
-
-channels = {planner: read(planner) for planner in models.values()}
-f1 = {name: match(*case) for name, case in cases.items()}
-sets = programs.as_tensor(program, fitting + fresh, models["pruned"].loops)
-controls = {
-    "pruned, another order of the edges": match(models["pruned"], programs.reordered(program)),
-    "pruned, all nodes within k edges": states.match(
-        *channels[models["pruned"]], states.within(fitting + fresh, sets)
-    ),
-}
 
 # %% tags=["report"]
-fig, axes = drawing.figure(1, 2, (10, 3), sharey=True)
-shown = {name: f1[name] for name in ("pruned, program", "pruned, wrong program")} | controls
-for ax, (kind, title) in zip(
-    axes, {"edges": "the edges", "query": "the query"}.items(), strict=True
-):
-    ax.axhline(states.MARK, color="grey", ls=":", label="the mark to pass")
-    series = {name.removeprefix("pruned, "): by_kind[kind] for name, by_kind in shown.items()}
-    drawing.curves(ax, series, title=title, xlabel="after loop", ylabel="F1", ylim=(0, 1.04))
-    ax.label_outer()
-drawing.shared_key(fig)
+def in_stream(values):
+    return values.flatten(2) @ found.directions.flatten(0, 1)
+
+
+def mirrored(layer):
+    """The change to every channel of every token, as they enter a layer."""
+    return edits.exchange(held[:, layer - 1], right_arm, wrong_arm)
+
+
+def steer(layer):
+    change, site = in_stream(mirrored(layer)), Site("resid_pre", layer, twins.path)
+    both = change, edits.at_random(change)
+    return judge(*(margins(trees, twins, [Edit(site, each, add=True)]) < 0 for each in both))
+
+
+steering = {f"mirrored before layer {k}, it turns": steer(k) for k in range(1, 6)}
+table(steering)
+
+# %% [markdown] tags=["report"]
+# ## What do layers 4 and 5 match and copy?
+#
+# Edges read each other too, so each learns some nodes *above* it (nearer the root) and *below* it.
+# Our claim is that both layers do one thing. **They look for an edge that has a node already found
+# at or below it, and copy the nodes at or above it.** One look can so cover several edges. We
+# mirror a part of the channels, as only one input of one head sees them:
+#
+# | input | we mirror | it should | control |
+# | --- | --- | --- | --- |
+# | query | what the fork has found | attend more to the wrong arm than the right | a random change |
+# | keys | each edge's target, and nodes below | do the same | mirror the nodes above |
+# | values | each edge's target, and nodes above | prefer the wrong child | mirror those below |
+#
+# If so, far goals need the edges' own reading. Stopping it should halve the margin for a goal 7
+# edges away. The control is a goal 3 edges away.
+
+# %%
+below = edits.steps_below(twins, trees.config.nodes)
+on_right_arm = twins.edges(lambda problem, edge: edge[1] in problem.path)
+on_wrong_arm = twins.edges() & ~on_right_arm
+
+
+def attention(layer, keys, changes=()):
+    pattern = activations(trees, twins, "pattern", layer, at=twins.answer, edits=changes)
+    return (pattern[:, 0] * keys).sum(1)
+
+
+def looks_away(layer, changes):
+    return attention(layer, on_wrong_arm.float() - on_right_arm.float(), changes) > 0
+
+
+def match_and_copy(layer):
+    change = mirrored(layer)
+    whole = in_stream(change)
+    query = partial(edits.only_into, Site("q", layer), twins.path)
+
+    def part(name, nodes):
+        return edits.only_into(Site(name, layer), twins.edges(), in_stream(change * nodes))
+
+    queries = [looks_away(layer, query(each)) for each in (whole, edits.at_random(whole))]
+    keys = [looks_away(layer, part("k", nodes)) for nodes in (below >= 0, below < 0)]
+    values = [margins(trees, twins, part("v", nodes)) < 0 for nodes in (below <= 0, below > 0)]
+    return {
+        f"layer {layer} asks for the nodes found": judge(*queries),
+        f"layer {layer} matches at or below an edge": judge(*keys),
+        f"layer {layer} copies at or above it": judge(*values),
+    }
+
+
+# %% tags=["report"]
+def halved_by_isolation(batch):
+    return margins(trees, batch, edits.isolate_edges(trees, batch)) < margins(trees, batch) / 2
+
+
+near = draw(trees, forks.star, arms=2, length=3)
+late = match_and_copy(4) | match_and_copy(5)
+late["far goals need the edges' reading"] = judge(*map(halved_by_isolation, (twins, near)))
+table(late)
+
+# %% [markdown] tags=["report"]
+# ## What does each MLP do?
+#
+# First, which are needed? We replace each one's output with its mean over trees, with goals from 2
+# to 13 edges away.
+
+# %% tags=["report"]
+deep = trees.encode_prompts(trees.sample("deep", count, seed=SEED, lengths=range(2, 14)))
+
+
+def steps_to(batch, depth, changes):
+    """Whether the model's answer is the path's node at that depth."""
+    wanted = batch.step_ids([problem.path[depth] for problem in batch.problems])
+    return intervene(trees, batch, changes).argmax(-1) == wanted
+
+
+def right_without(*layers):
+    return steps_to(deep, 1, [Edit(Site("mlp_out", layer), "mean") for layer in layers])
+
+
+without = {"no MLP": right_without()} | {f"MLP {k}": right_without(k) for k in range(6)}
+pd.DataFrame({name: {"right": f"{estimate(right):.0%}"} for name, right in without.items()})
+
+# %% [markdown] tags=["report"]
+# - **MLP 0 only restates a token's two nodes.** With a fixed mix of the channels before it in its
+#   place, the model should stay right. Control: its mean.
+# - **MLPs 1, 2 and 4 are spare.** It should stay right without all three. Control: the other three.
+# - **MLP 3 repeats the nodes found, for layer 4.** Mirroring its channels in that layer's query
+#   should move 0.1 of the attention or more to the wrong arm. Control: a random change.
+# - **MLP 5 lets only a child through.** If it alone is told that the path's next node but one is a
+#   child, the model should jump there. Control: the same edit in the wrong arm.
+
+
+# %%
+def named(*beginnings):
+    return torch.tensor([name.startswith(beginnings) for name in found.names])
+
+
+def restated():
+    """MLP 0's output, rebuilt by a mix that is fitted on the twin trees."""
+    before, own = named("token", "head 0"), named("MLP 0")
+    fitted = held[:, 0].movedim(2, -1).flatten(0, 2)
+    mix = torch.linalg.lstsq(fitted[:, before], fitted[:, own], driver="gelsd").solution
+    values = torch.einsum("ptcn,cd->ptdn", found.read(deep)[:, 0][:, :, before], mix)
+    rebuilt = values.flatten(2) @ found.directions[own].flatten(0, 1)
+    usual = activations(trees, deep, "mlp_out", 0).mean(0)
+    return [Edit(Site("mlp_out", 0), usual + rebuilt - rebuilt.mean(0))]
+
+
+def misleads(change):
+    changes = edits.only_into(Site("q", 4), twins.path, change)
+    return attention(4, on_wrong_arm, changes) > attention(4, on_wrong_arm) + 0.1
+
+
+def jumps(arm):
+    """Layer 3's channels mark the fork's children. The arm's child and grandchild trade marks."""
+    change = edits.exchange(held[:, 4], arm[:, [1]], arm[:, [2]])
+    change = in_stream(change * named("head 3", "MLP 3")[:, None])
+    return steps_to(twins, 2, edits.only_into(Site("mlp_out", 5), twins.path, change))
+
+
+# %% tags=["report"]
+in_mlp_3 = in_stream(mirrored(4) * named("MLP 3")[:, None])
+mlps = {
+    "MLP 0 restates a token's nodes": judge(steps_to(deep, 1, restated()), without["MLP 0"]),
+    "MLPs 1, 2 and 4 are spare": judge(right_without(1, 2, 4), right_without(0, 3, 5)),
+    "MLP 3 repeats the nodes found": judge(misleads(in_mlp_3), misleads(edits.at_random(in_mlp_3))),
+    "MLP 5 lets only a child through": judge(jumps(right_arm), jumps(wrong_arm)),
+}
+table(mlps)
+
+# %% [markdown] tags=["report"]
+# ## What ends the path?
+#
+# Layer 3 looks for edges whose source is the present node. The colon keeps the goal in the channel
+# in which an edge keeps its source, so it looks like an edge out of the goal. Our claim is that
+# **at the goal, layer 3 finds the colon, and MLP 3 turns that into the ending.** We take paths that
+# are two steps short of their goal. Each of these edits should end them:
+#
+# - At the colon and the last token, write the present node as the goal. Control: the node before.
+# - Make layer 3 attend to the colon. Control: layer 2.
+# - Give MLP 3's output from a run whose goal is this node. Control: any one other MLP's.
+
+# %%
+far = trees.sample("deep", count, seed=SEED, lengths=range(5, 14))
+arrived = trees.encode([helpers.Problem(p.edges, p.start, p.path[-3]) for p in far])
+going = trees.encode(far, arrived.paths)
+last = going.at(going.last)
+
+
+def ends(changes):
+    return ~trees.encoder.goes_on(intervene(trees, going, changes).argmax(-1))
+
+
+def as_goal(place):
+    """The goal's value is as large as it usually is."""
+    nodes = torch.eye(trees.config.nodes)[[path[place] for path in going.paths]]
+    usual = held[:, 0, -1, found.names.index("head 0.0")].amax(-1).mean()
+    return [found.write(going, "head 0.0", usual * nodes[:, None], last | going.colon, layer=0)]
+
+
+def from_arrived(*layers):
+    return [Edit(Site("mlp_out", layer, last), arrived) for layer in layers]
+
+
+# %% tags=["report"]
+REST = (0, 1, 2, 4, 5)
+by_another = torch.stack([ends(from_arrived(layer)) for layer in REST]).any(0)
+by_the_rest = estimate(ends([*from_arrived(*REST), Edit(Site("mlp_out", 3, last), going)]))
+to_colon = partial(edits.hide, going, ~going.colon)
+stopping = {
+    "it ends if the goal's channel holds this node": judge(ends(as_goal(-1)), ends(as_goal(-2))),
+    "it ends if layer 3 reads the colon": judge(ends(to_colon(3)), ends(to_colon(2))),
+    "MLP 3 writes the ending": judge(ends(from_arrived(3)), by_another),
+}
+table(stopping)
+
+# %% [markdown] tags=["report"]
+# ## How does the cycle model compare routes?
+#
+# We give it two *rival routes* to the goal, of which one is an edge longer. Our claim is that it
+# searches back along both at once, and **takes the child that the search reaches more strongly**.
+# Head 5.3 (layer 5, head 3) makes the last hop, to the edge out of a child.
+#
+# - At 4 edges against 5, we give the fork the output of heads 4.1 and 5.3 from a graph in which the
+#   other route is shorter. It should prefer the wrong child. Control: those layers' other heads.
+# - At 7 against 8, we make head 5.3 read the edge out of the wrong child. It should prefer that
+#   child. Control: the edge out of the right one.
+# - The colon helps to compare. At 4 against 5, hiding it from the fork should cost a quarter of the
+#   margin. Control: one route beside a dead end, where there is nothing to compare.
+
+# %%
+rivals = partial(draw, cycles, forks.rivals)
+one_route = partial(draw, cycles, forks.star, arms=2)
+short, long = rivals(length=4), rivals(length=7)
+flipped = cycles.encode_prompts([edits.flip(problem) for problem in short.problems])
+CARRIERS = {(4, 1), (5, 3)}
+OTHERS = {(layer, head) for layer in (4, 5) for head in range(4)} - CARRIERS
+
+
+def turned_by(heads):
+    patches = [Edit(Site("z", layer, short.path, head), flipped) for layer, head in heads]
+    return margins(cycles, short, patches) < 0
+
+
+def out_of_child(batch, wrong):
+    edges = batch.edges(lambda p, edge: edge[0] == (wrong_branch(p) if wrong else p.path)[1])
+    return edges & batch.part("target")
+
+
+def turned_by_reading(wrong):
+    return margins(cycles, long, edits.hide(long, ~out_of_child(long, wrong), 5, head=3)) < 0
+
+
+def hide_colon(batch):
+    return [edit for layer in range(6) for edit in edits.hide(batch, batch.colon, layer)]
+
+
+def needs_colon(batch):
+    return margins(cycles, batch, hide_colon(batch)) < 0.75 * margins(cycles, batch)
+
+
+# %% tags=["report"]
+comparing = {
+    "heads 4.1 and 5.3 carry the difference": judge(turned_by(CARRIERS), turned_by(OTHERS)),
+    "head 5.3's edge decides": judge(turned_by_reading(True), turned_by_reading(False)),
+    "the colon helps to compare": judge(needs_colon(short), needs_colon(one_route(length=4))),
+}
+table(comparing)
+
+# %% [markdown] tags=["report"]
+# If each child has a strength that falls with its distance, margins add up: that of 3 edges against
+# 5 is that of 3 against 4 plus that of 4 against 5. To pass, this must have under half the error of
+# the account that the first route to arrive wins, however long the other is.
+
+# %% tags=["report"]
+by_one = {k: margins(cycles, rivals(length=k)) for k in range(2, 8)}
+by_two = {k: estimate(margins(cycles, rivals(length=k, longer_by=2))) for k in range(2, 7)}
+accounts = {
+    "if margins add up": {k: estimate(by_one[k] + by_one[k + 1]) for k in by_two},
+    "if the first to arrive wins": {k: estimate(by_one[k]) for k in by_two},
+}
+adding, arriving = (
+    sum(abs(predicted[k].value - by_two[k].value) for k in by_two) / len(by_two)
+    for predicted in accounts.values()
+)
+
+
+def last_hop(length, wrong):
+    batch = rivals(length=length)
+    pattern = activations(cycles, batch, "pattern", 5, at=batch.answer)[:, 3]
+    return estimate((pattern * out_of_child(batch, wrong)).sum(1))
+
+
+sides = {"the right child's edge": False, "the wrong child's edge": True}
+hops = {name: {k: last_hop(k, wrong) for k in range(3, 8)} for name, wrong in sides.items()}
+fig, (left, right) = drawing.figure(1, 2, (10, 3.2))
+xlabel = "edges in the shorter route"
+drawing.curves(left, {"measured": by_two} | accounts, xlabel=xlabel, ylabel="margin, in logits")
+drawing.curves(right, hops, xlabel=xlabel, ylabel="head 5.3's attention", ylim=(0, None))
 described(
     fig,
-    "How well the pruned model's channels match the program's sets, and three other accounts of "
-    f"them, on {count} pairs of arms. The wrong program goes back one edge a loop.",
+    f"The cycle model between rival routes, on {count} graphs a point, with 95% intervals. Left: "
+    "its margin against a route two edges longer. Right: head 5.3, against one an edge longer.",
 )
 
-# %% [markdown]
-# ### Swap
-#
-# Is that *all* that the channels hold? After one loop we overwrite every channel of every token,
-# with one fixed pattern for a token's first node, one for its own, one for the rest of its set, and
-# zero for other nodes. (Its 32 plain numbers, which name no node, stay.) Then we do so with the
-# sets of an edited graph, whose arms are crossed so that the other step is right. To pass, the
-# model must keep 95% of its right answers after every loop, and in the second case give the edited
-# graph's. After an early loop the model can search again from the edges alone, so the table's last
-# row shows where the sets matter.
+# %% [markdown] tags=["report"]
+# **Why does it fail at 7 against 8?** So far out, the search gets through only by what edges have
+# read of each other, and an edge can read only those listed before it. So we list one route
+# backward and the other forward, and then the reverse. If order is the cause, that moves the margin
+# more than the extra edge does, by their whole intervals. And it should move it less than half as
+# much once edges cannot read each other. The control hides the colon instead.
 
-
-# %%
-def swap(planner, program):
-    batch, _ = channels[planner]
-    few = FITTING + max(4, count // 4)  # the graphs model is slow, and far from passing
-    tested = batch[FITTING : few if planner is models["graphs"] else None]
-    return swaps.kept(planner, program, batch[:FITTING], tested)
-
-
-kept = {name: swap(*case) for name, case in cases.items()}
-emptied = swap(models["pruned"], partial(program, loop=lambda tokens: tokens))["same graph"]
-table = kept["pruned, program"] | {"control: no sets": emptied}
-pd.DataFrame(table).map("{:.0%}".format).rename_axis("after loop").T
-
-# %% [markdown]
-# ### Mistakes
-#
-# With five loops the search often falls short. We take the length of arms at which a model gets
-# *both* goals of a graph right about half the time, since a guess gets one. The program scores a
-# graph from 0 to 4: for each goal, 2 if it finds the step, and 1 for a lucky guess. To pass, that
-# score must tell the solved graphs from the others at an AUC of 0.8 or more. The wrong program
-# only ever guesses on such arms, so a harder control is the program on another order of the edges.
-
-
-# %%
-def outcomes(planner):
-    hasty = planner.resized(LOOPS, None, None)
-    problems = arms(hasty, mistakes.half_solved(hasty, count // 2), 3 * count, "test")
-    return problems, mistakes.both_right(hasty, problems)
-
-
-def forecast(planner, program):
-    problems, right = solved[planner]
-    return mistakes.auc(mistakes.confidence(program, problems, LOOPS), right)
-
-
-LOOPS = 5
-solved = {planner: outcomes(planner) for planner in models.values()}
-aucs = {name: forecast(*case) for name, case in cases.items()}
-for name, planner in models.items():
-    problems, right = solved[planner]
-    print(f"{name}: arms of {len(problems[0].path) - 1}, both goals right {estimate(right):.0%}")
-print("AUC on another order:", forecast(models["pruned"], programs.reordered(program)))
-
-
-# %% [markdown]
-# ### The verdicts
-
-
-# %%
-def worst(by_kind_and_loop):
-    return min(score for by_loop in by_kind_and_loop.values() for score in by_loop.values())
-
-
-def verdicts(name):
-    scores = {"states": worst(f1[name]), "swap": worst(kept[name]), "mistakes": aucs[name]}
-    marks = {"states": states.MARK, "swap": swaps.MARK, "mistakes": mistakes.MARK}
-    return {test: (score.value >= marks[test], score) for test, score in scores.items()}
-
-
-results = pd.DataFrame({name: verdicts(name) for name in cases}).T
 
 # %% tags=["report"]
-print(
-    "States: the lowest F1 of any loop. Swap: the lowest share of right answers kept, when the "
-    "program's sets replace the model's. Mistakes: the AUC of its forecast of the model's errors."
-)
-results.map(lambda result: f"{'passes' if result[0] else 'does not pass'}: {result[1]}")
-
-# %% [markdown]
-# ## Using it: an easy order and a hard one
-#
-# If the program is right, it can make the model fail without running it. We take arms that the
-# model usually solves, and reorder their edges until the program fails on both goals. Then the
-# reverse, on arms that are usually too long. The control is a second shuffle.
+def by_order(make_edits):
+    """The margin with the shorter route listed backward, less that with the longer one so."""
+    listings = ([edits.relist(p, shorter) for p in long.problems] for shorter in (True, False))
+    first, second = (
+        margins(cycles, b, make_edits(b)) for b in map(cycles.encode_prompts, listings)
+    )
+    return first - second
 
 
-# %%
-def reordering(planner, length, wanted):
-    """`wanted` is the program's score for a graph: 4 if it finds both goals, and 1 if neither."""
-    problems, rng = arms(planner, length, count // 2, "reorder"), Random(0)
-    chosen = [mistakes.ordered_for(wanted, program, p, LOOPS, rng) for p in problems]
-    again = [helpers.Problem(rng.sample(p.edges, len(p.edges)), p.start, p.goal) for p in problems]
-    orders = {"as drawn": problems, "shuffled again": again, "the program's order": chosen}
-    return {name: estimate(mistakes.both_right(planner, posed)) for name, posed in orders.items()}
-
-
-hasty, middling = small.resized(LOOPS, None, None), len(solved[models["pruned"]][0][0].path) - 1
-shorter, longer = round(0.6 * middling), round(1.4 * middling)
-reordered = {
-    f"arms of {shorter}, to fail": reordering(hasty, shorter, wanted=1),
-    f"arms of {longer}, to succeed": reordering(hasty, longer, wanted=4),
+worth = {
+    "the extra edge": by_one[7],
+    "the order": by_order(lambda batch: ()),
+    "the order, with edges isolated": by_order(partial(edits.isolate_edges, cycles)),
+    "the order, with the colon hidden": by_order(hide_colon),
 }
+worth = {name: estimate(moved) for name, moved in worth.items()}
+edge, order, isolated, no_colon = worth.values()
+order_wins = order.low > edge.high and isolated.high < order.low / 2 < no_colon.low
+right_at_7, alone = estimate(by_one[7] > 0), estimate(margins(cycles, one_route(length=7)) > 0)
+print(f"Right at 7 against 8: {right_at_7:.0%}. On one route of 7, beside a dead end: {alone:.0%}.")
+pd.DataFrame({f"logits, on {count} graphs": worth}).map(str)
+
+# %% [markdown] tags=["report"]
+# ## The whole program
+#
+# `helpers.decompile(planner)` [fits a short program](../docs/channels.md) over such variables to a
+# model's attention and logits, and leaves the model as it is. Here is its result for the tree
+# model, as stored by `python scripts/decompile_models.py`.
 
 # %% tags=["report"]
-print(f"Graphs on which the pruned model, with {LOOPS} loops, gets both goals right:")
-pd.DataFrame(reordered).T.map("{:.0%}".format)
-
-# %% [markdown]
-# ## Rival routes
-#
-# When both children lead to the goal, both end up in the set, and the program cannot tell which is
-# nearer. The pruned model was not trained on such graphs, so here we go back to the graphs model.
-# Could the program be mended by taking the child that joins the set *first*? The speed of doubling
-# depends on the order of the edges, so that should often be wrong.
-
-# %%
-LENGTH, READ_AT = 8, 4
-racer = full.resized(None, 2 * LENGTH + 1, 2 * LENGTH + 2)
-DRAWS = {
-    "open": partial(forks.rivals, length=LENGTH),
-    "closed": partial(forks.rivals, length=LENGTH, closed=True),
-}
-rivals = {name: racer.sample(draw, count, seed="test") for name, draw in DRAWS.items()}
-
-
-def first_to_arrive(problem):
-    """1 if the nearer child joins the query's set first, 0 if the other does, and 1/2 for a tie."""
-    sets = [tokens[-1] for tokens in program(problem, 2 * LENGTH).sets]
-    near, far = (sum(child in one for one in sets) for child in routes.children(problem))
-    return (1 + np.sign(near - far)) / 2
-
-
-def accuracy(planner, problems):
-    return estimate([*map(helpers.Problem.is_shortest, problems, planner.solve(problems))])
-
-
-arrives = estimate([*map(first_to_arrive, rivals["open"])])
-usual = accuracy(racer, rivals["open"])
-print(f"First to arrive: {arrives:.0%} right. The model: {usual:.0%}.")
-
-# %% [markdown]
-# Another account is that the model's sets are not all or nothing, and that a node's numbers also
-# say **how far** it is from the goal. We fit a weight for each channel to that distance on 16 other
-# graphs, after loop 4, which we chose on such graphs as the clearest. *Closed* routes have an edge
-# from the goal back to the start, so they hold two cycles.
-
-# %%
-ruler = routes.fit_distance(racer, racer.sample(DRAWS["open"], FITTING, seed="fit"), READ_AT)
-read_off = {name: routes.read_distance(racer, ps, READ_AT, ruler) for name, ps in rivals.items()}
-
-# %% [markdown]
-# Does the model use that? We weaken the numbers of one route's nodes by 30%, in every token, after
-# that loop. If strength stands for nearness, weakening the shorter route should turn the model to
-# the longer one. The controls weaken the longer route, or the goal's arm where the other arm is a
-# dead end, which shows whether so much weakening simply erases a route.
-
-# %%
-dead_ends = arms(racer, LENGTH, count, "test")
-weakened = {
-    "neither": usual,
-    "the shorter route": routes.right_when_weakened(racer, rivals["open"], READ_AT, own=True),
-    "the longer route": routes.right_when_weakened(racer, rivals["open"], READ_AT, own=False),
-    "the goal's arm,\nagainst a dead end": routes.right_when_weakened(
-        racer, dead_ends, READ_AT, own=True
-    ),
-}
+programs = {"tree model": stored.load("trees"), "cycle model": stored.load("scc")}
+program = programs["tree model"]
+Markdown(f"```python\n{program.source}\n```")
 
 # %% tags=["report"]
-fig, (left, right) = drawing.figure(1, 2, (10, 3))
-left.plot([1, LENGTH], [1, LENGTH], color="grey", ls=":", label="exact")
-series = {f"{name} routes": routes.by_distance(table) for name, table in read_off.items()}
-drawing.curves(left, series, xlabel="edges from the goal", ylabel="as read from the query")
-values, lows, highs, _ = np.array([*weakened.values()]).T
-right.barh([*weakened], values, xerr=[values - lows, highs - values])
-right.set(xlim=(0, 1), xlabel="first step right", ylabel="weakened by 30%")
-right.xaxis.set_major_formatter("{x:.0%}")
+pd.concat({name: each.tests for name, each in programs.items()})
+
+# %% [markdown] tags=["report"]
+# **How much is left?** A program treats all labels alike, and the model does not: its attention
+# shifts when the same tree is renamed. So about the best that any such program can do is the
+# model's own mean over other namings. That is the *ceiling*.
+
+# %% tags=["report"]
+some = deep[: max(8, count // 2)]
+shared = readings.shared_attention(found, some, program.patterns(some.problems))
+shared = {name: [estimate(layer) for layer in each.T] for name, each in shared.items()}
+print(f"The share of the fork's attention that is foretold, by layer, on {len(some)} trees:")
+pd.DataFrame({name: [*map(str, layers)] for name, layers in shared.items()}).T
+
+# %% [markdown] tags=["report"]
+# **Do other training runs find the same program?** The same call was made on each of these.
+
+# %% tags=["report"]
+runs = stored.runs()
+runs
+
+# %% [markdown] tags=["report"]
+# ## Doubling, seen through its channels
+#
+# `load("pruned")` is a copy of [the graphs model](depth.ipynb) that was cut to one head and
+# **retrained**, so it says little about the original. It runs one block in a loop. On a chain that
+# is listed forward, each edge joins on the set of the edge that it reads, and so does the query:
+# its set should double in each loop. With the edges isolated, it should hold no node over 3 edges
+# back after loop 3 (no value above 0.3). The control is the intact model.
+
+# %% tags=["report"]
+pruned = helpers.load("pruned", nodes=16, edges=16, loops=5)
+looped = helpers.channels(pruned)
+chain = [*pairwise(range(15)), (0, 15)], 0, 14
+chains = pruned.sample(lambda rng: chain, max(8, count // 4), seed=SEED, order="forward")
+chains = pruned.encode_prompts(chains)
+changes = {"intact": (), "edges isolated": edits.isolate_edges(pruned, chains)}
+labels = torch.tensor([[looped.label_of(p)[node] for node in p.path] for p in chains.problems])
+between = labels.flip(1)[:, None, 1:-1]  # from the goal's parent back to the start's child
+sets = {name: looped.read(chains, each)[:, 1:-1, -1].amax(2) for name, each in changes.items()}
+sets = {name: values.take_along_dim(between, -1) for name, values in sets.items()}
+intact, cut_off = (values[:, 2, 3:].amax(1) < 0.3 for values in sets.values())
+print(table({"doubling needs the edges' sets": judge(cut_off, intact)}))
+loops, back = pd.RangeIndex(1, 6, name="after loop"), pd.RangeIndex(1, 14, name="edges back")
+panels = {name: pd.DataFrame(each.mean(0), loops, back) for name, each in sets.items()}
 described(
-    fig,
-    f"How the graphs model chooses between routes of {LENGTH} and {LENGTH + 1} edges ({count} "
-    f"graphs). Left: after loop {READ_AT}, the query's channels give each node's distance from the "
-    "goal. Right: its choice, when one route's nodes are then weakened.",
+    drawing.heatmaps(panels, "the node's largest value"),
+    f"The query's channels in the pruned model, averaged over {len(chains)} namings of a chain.",
 )
 
-# %% [markdown]
-# ## Cycles
-#
-# The model keeps no list of the nodes that it has visited, since no step can read an earlier one.
-# Nor does it need one. A set takes a node only once, so a search that comes round a cycle adds
-# nothing. And a path that always steps to a nearer node cannot return. What could go wrong is that
-# a node met again, the long way round, is marked as farther than it is. So we take graphs whose
-# cycles are short enough for the search to have gone round them by loop 4: closed routes of 3 and 4
-# edges, and small random graphs. The child that reads as nearest should be on a shortest path.
-# Each kind needs its own fit: the one for long routes reads short ones badly.
-
-# %%
-CYCLES = {
-    "closed routes": partial(racer.sample, partial(forks.rivals, length=3, closed=True)),
-    "random graphs": partial(racer.sample, "scc", nodes=10, lengths=[3, 4, 5]),
-}
-posed, nearest = {name: draw(2 * count, seed="test") for name, draw in CYCLES.items()}, {}
-for name, draw in CYCLES.items():
-    ruler = routes.fit_distance(racer, draw(FITTING, seed="fit"), READ_AT)
-    read_distances = routes.read_distance(racer, posed[name], READ_AT, ruler)
-    nearest[name] = routes.nearest_is_right(posed[name], read_distances)
-returns = {
-    name: estimate([len(set(path)) < len(path) for path in racer.solve(problems)])
-    for name, problems in posed.items()
-}
-table = {"forks where the nearest child is right": nearest, "paths that return to a node": returns}
-pd.DataFrame(table).map(lambda share: f"{share:.0%} of {share.n}")
-
-# %% [markdown]
-# ## The answer
 
 # %% tags=["report"]
-passes = results.map(lambda result: result[0])
-ours = {test: result[1].value for test, result in results.loc["pruned, program"].items()}
-is_explained = passes.loc["pruned, program"].all() and not passes.loc["pruned, wrong program"].any()
-verdict = "is pointer doubling" if is_explained else "is not shown to be pointer doubling"
+def all_hold(results):
+    verdicts = table(results)["verdict"]
+    failed = [f"“{name}” is {said}" for name, said in verdicts.items() if said != "holds"]
+    passed = f"{len(results) - len(failed)} of {len(results)} tests hold"
+    return f"{passed}; {listed(failed)}" if failed else passed
+
+
 finding(
-    f"**In a copy of the graphs model, pruned to one head and retrained, the search {verdict}**: "
-    "each edge keeps a set of the nodes behind it, and each loop joins those sets end to end. We "
-    "chose that copy among several, with these tests in view. On chains, the "
-    f"short program passes {passes.loc['pruned, program'].sum()} of 3 tests. Its match with the "
-    f"model's state is an F1 of at least {ours['states']:.2f} after every loop. Put in place of "
-    f"that state, it keeps at least {ours['swap']:.0%} of the right answers. It foretells the "
-    f"model's mistakes at an AUC of {ours['mistakes']:.2f}. The graphs model itself passes "
-    f"{passes.loc['graphs, program'].sum()} of the 3.",
+    "**We tested this account of the tree model** by editing it as it runs. It keeps sets of nodes, "
+    f"and grows one back from the goal ({all_hold(steering)}). Layers 4 and 5 look for an edge with "
+    f"a node of that set at or below it, and copy the nodes above ({all_hold(late)}). MLP 0 restates "
+    "a token's nodes, MLP 3 repeats the set, MLP 5 lets only a child through, and the others are "
+    f"spare ({all_hold(mlps)}). The path ends when layer 3, looking for an edge onward, finds the "
+    f"prompt's colon ({all_hold(stopping)}).",
     headline=True,
 )
 
 # %% tags=["report"]
-theirs = [test for test, passed in passes.loc["graphs, program"].items() if passed]
-Markdown(
-    f"**What is left.** Of those tests, the unpruned model passes {listed(theirs)}. The program "
-    "also has no distances, so it cannot choose between rival routes. The unpruned model gets "
-    f"{weakened['neither'].value:.0%} of those right, and once the shorter route's nodes are "
-    f"weakened, {weakened['the shorter route'].value:.0%}. We have not written down how its heads "
-    "work out those strengths. Saparov et al. (arXiv:2412.04703) had already found sets of "
-    "reachable nodes that expand in each layer, and Brinkmann et al. (arXiv:2402.11917) the "
-    "backward search."
+finding(
+    "The cycle model was tested on the account that it takes the child that its search reaches more "
+    f"strongly ({all_hold(comparing)}). Its margins {'do' if adding < arriving / 2 else 'do not'} "
+    f"add up, with an error of {adding:.2f} logits against {arriving:.2f} for a rival account. "
+    f"Between routes of 7 and 8 edges it is right {right_at_7.value:.0%} of the time, and the order "
+    f"of the list {'is' if order_wins else 'is not shown to be'} the cause: it is worth "
+    f"{order.value:.2f} logits, and the extra edge {edge.value:.2f}."
 )
+
+# %% tags=["report"]
+ours, ceiling = shared.values()
+worst = min(range(6), key=lambda layer: ours[layer].value)
+Markdown(
+    f"**What is left.** The channels explain {found.explained[:-1].min():.0%} or more of what "
+    f"renaming changes before the last layer, and {found.explained[-1]:.0%} after it. The program is "
+    f"weakest in layer {worst}, where it foretells {ours[worst].value:.0%} of the fork's attention, "
+    f"against a ceiling of {ceiling[worst].value:.0%}. Without MLP 3, the other MLPs together can "
+    f"end {by_the_rest:.0%} of paths. We do not know why the cycle model favours "
+    "one order of the list. Most tests use bare arms or routes, and an edit puts a model in states "
+    "that it never met in training."
+)
+
+# %% [markdown] tags=["report"]
+# **Earlier work.** Channels are a tensor product representation, as fitted by McCoy et al.
+# (arXiv:1812.08718) and Lee et al. (arXiv:2605.09967). arXiv:2602.08857 decompiles small
+# transformers to RASP. Brinkmann et al. (arXiv:2402.11917) found the backward search in a tree
+# model, and Saparov et al. (arXiv:2412.04703) sets of reachable nodes that expand in each layer.
+
+# %% [markdown]
+# Next, [circuits](circuits.ipynb) finds which connections between heads a model needs.

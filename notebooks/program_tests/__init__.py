@@ -1,1 +1,1 @@
-"""The tests of a program against a looped model. program.ipynb explains them."""
+"""The graphs, edits, readings and verdicts of program.ipynb, which explains them."""

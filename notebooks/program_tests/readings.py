@@ -1,0 +1,108 @@
+"""What a model's channels hold and its heads match, as numbers, words and a picture."""
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from helpers import drawing
+from helpers.analysis.interventions import activations, intervene
+from helpers.models.batches import Batch
+from helpers.studies.programs.channels import Channels, Reading
+from program_tests.edits import arms, steps_below
+
+AT_AN_EDGE = {-2: "source's parent", -1: "source", 0: "target", 1: "target's child"}
+RENAMINGS = 12
+
+
+def held_at_fork(batch: Batch, values: Float[Tensor, "tree node"]) -> str:
+    """In words, the nodes of the path that have at least half of a channel's largest value."""
+    means = values.gather(1, arms(batch)[0].flip(1)).mean(0)
+    back = (means >= means.max() / 2).nonzero()[:, 0].tolist()
+    if len(back) > 1:
+        return f"the nodes {back[0]} to {back[-1]} back"
+    return {0: "the goal", len(means) - 1: "the start"}.get(back[0], f"the node {back[0]} back")
+
+
+def held_at_edges(batch: Batch, values: Float[Tensor, "tree token node"]) -> str:
+    """In words, the neighbour of an edge that a channel holds most."""
+    below = steps_below(batch, values.shape[-1])[:, :, 0]
+    targets = batch.part("target")[..., None]
+    return AT_AN_EDGE[max(AT_AN_EDGE, key=lambda k: float(values[targets & (below == k)].mean()))]
+
+
+def main_term(found: Channels, batch: Batch, held: Reading, layer: int) -> dict[str, str]:
+    """The pair of channels that most raises the scores of the tokens that the fork reads."""
+    planner, values = found.subject.model, held[:, layer - 1]
+    weights = planner.weights()
+    normed = found.directions * weights[f"blocks.{layer}.ln1.weight"]
+    to_query = normed @ weights[f"blocks.{layer}.attn.q.weight"].T
+    to_key = normed @ weights[f"blocks.{layer}.attn.k.weight"].T
+    scale = activations(planner, batch, "resid_pre", layer).std(-1)  # the norm divides by this
+    attention = activations(planner, batch, "pattern", layer, at=batch.answer)[:, 0]
+    preference = attention - attention.mean(1, keepdim=True)
+
+    queries = torch.einsum("p,pcn,cnw->pcw", 1 / scale[:, -1], values[:, -1], to_query)
+    keys = torch.einsum("pt,ptcn->pcn", preference / scale, values)
+    terms = torch.einsum("pcw,pdn,dnw->cd", queries, keys, to_key)
+    mine, theirs = divmod(int(terms.argmax()), len(terms))
+    return {
+        "my channel": found.names[mine],
+        "which holds": held_at_fork(batch, values[:, -1, mine]),
+        "the edge's channel": found.names[theirs],
+        "which there holds": held_at_edges(batch, values[:, :, theirs]),
+    }
+
+
+def shared_attention(
+    found: Channels, batch: Batch, predicted: Float[Tensor, "tree layer head query key"]
+) -> dict[str, Float[Tensor, "tree layer"]]:
+    """At the fork, the sum of the smaller of two weights: the model's, and a forecast's."""
+    planner, generator = found.subject.model, torch.Generator().manual_seed(0)
+    renamings = torch.rand(len(batch), RENAMINGS, len(found.labels), generator=generator)
+    renamed = found.subject.renamed(batch, renamings.argsort(-1))
+    assert isinstance(renamed, Batch)
+    others = activations(planner, renamed, "pattern", at=batch.answer)
+    forecasts = {
+        "the program": torch.as_tensor(predicted)[:, :, :, batch.answer],
+        "the ceiling": others.unflatten(0, (len(batch), RENAMINGS)).mean(1),
+    }
+    own = activations(planner, batch, "pattern", at=batch.answer)
+    return {name: torch.minimum(own, each).sum(-1).mean(-1) for name, each in forecasts.items()}
+
+
+def draw_search(found: Channels, batch: Batch, terms: pd.DataFrame) -> drawing.Figure:
+    """On one tree. `terms` has a row from `main_term` for each layer after the first."""
+    planner, (problem,) = found.subject.model, batch.problems
+    held, rows = found.read(batch)[0, -1, -1], []
+    for layer in range(planner.config.layers):
+        written = [name.startswith(f"head {layer}.") for name in found.names]
+        text = "reads the goal's token"
+        if layer:
+            mine, set_held, theirs, neighbour = terms.loc[layer]
+            text = f"matches {set_held}\nwith an edge's {neighbour}  ({mine} × {theirs})"
+        rows.append((f"layer {layer}", text, held[written].amax(0)))
+    steps = [planner.encoder.step_tokens(node)[0] for node in range(planner.config.nodes)]
+    rows.append(("output", "the first step", intervene(planner, batch)[0].softmax(0)[steps]))
+
+    sides = zip(arms(batch), (1, -1), strict=True)
+    places = {int(n): (x, y if x else 0) for arm, y in sides for x, n in enumerate(arm[0])}
+    x, y = zip(*places.values(), strict=True)
+    arrow = {"arrowstyle": "-|>", "color": "grey", "shrinkA": 9, "shrinkB": 9, "lw": 0.8}
+    fig, axes = drawing.figure(len(rows), 2, (10, 6.4), width_ratios=[1.15, 1])
+    for (left, right), (name, text, values) in zip(axes, rows, strict=True):
+        for source, target in problem.edges:
+            left.annotate("", places[target], places[source], arrowprops=arrow, in_layout=False)
+        for node, place in places.items():
+            ink = "white" if values[node] > 0.6 else "black"
+            left.text(*place, node, ha="center", va="center_baseline", size=9, color=ink)
+        dots = left.scatter(x, y, 290, values[[*places]], cmap="Purples", clim=(0, 1), ec="#444")
+        left.set(ylim=(-2.3, 2.3), frame_on=False, xticks=[], yticks=[])
+        right.text(0, 0.5, name, weight="bold", va="center")
+        right.text(0.16, 0.5, text, va="center", linespacing=1.4)
+        right.set_axis_off()
+    drawing.title(axes[0, 0], f"What each head copies, when the goal is {problem.goal}")
+    drawing.title(axes[0, 1], "Its main matching term (counting back from the goal)")
+    label = "the node's value in the fork's channel; in the last row, its probability"
+    fig.colorbar(dots, ax=axes[:, 0], location="bottom", aspect=45, label=label, extend="max")
+    return fig
