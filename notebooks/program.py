@@ -36,7 +36,7 @@ from itertools import pairwise
 
 import pandas as pd
 import torch
-from IPython.display import Markdown
+from IPython.display import Markdown, display
 
 import helpers
 from helpers import drawing, files
@@ -60,11 +60,13 @@ def draw(planner, family, **shape):
     return planner.encode_prompts(planner.sample(partial(family, **shape), count, seed=SEED))
 
 
+rivals = partial(draw, cycles, forks.rivals)
+one_route = partial(draw, cycles, forks.star, arms=2)
+
 # %% [markdown] tags=["report"]
-# **One rule judges the tests.** Each names an edit, the outcome that it should have, and a control.
-# A claim *holds* if the outcome comes in over half of the graphs, and under the control in less
-# than a quarter, by the whole of each 95% interval. It is *refuted* if a whole interval is on the
-# wrong side. The tests and the rule were fixed on other graphs than those shown.
+# **One rule judges the tests,** which were fixed on other graphs. A claim *holds* if an edit has
+# its predicted outcome in over half of the graphs, and its control in under a quarter, by the whole
+# of each 95% interval. It is *refuted* if a whole interval is on the wrong side.
 #
 # ## What does each token know?
 #
@@ -78,13 +80,12 @@ found = helpers.channels(trees)
 twins = draw(trees, forks.star, arms=2, length=7)  # two equal arms, with the goal at the end of one
 right_arm, wrong_arm = edits.arms(twins)
 held = found.read(twins)  # by tree, layer, token, channel and node
-print(found, twins.problems[0], sep="\n")
+print(found)
 found.table(twins.problems[0]).filter(like="head", axis=0)[list(twins.problems[0].path)].round(1)
 
 # %% [markdown]
-# That is the fork's state, for the nodes of one path. A head's score for an edge is a sum of
-# *terms*, each the overlap of one of the fork's channels with one of the edge's. From the model's
-# weights, we find the term that does most to pick the edges that are read.
+# That is the fork's state, along one path. A head scores an edge by a sum of *terms*, each the
+# overlap of a channel of the fork with one of the edge. The model's weights give the strongest.
 
 # %% tags=["report"]
 terms = pd.DataFrame({k: readings.main_term(found, twins, held, k) for k in range(1, 6)}).T
@@ -107,6 +108,10 @@ def in_stream(values):
     return values.flatten(2) @ found.directions.flatten(0, 1)
 
 
+def named(*beginnings):
+    return torch.tensor([name.startswith(beginnings) for name in found.names])
+
+
 def mirrored(layer):
     """The change to every channel of every token, as they enter a layer."""
     return edits.exchange(held[:, layer - 1], right_arm, wrong_arm)
@@ -118,7 +123,7 @@ def steer(layer):
     return judge(*(margins(trees, twins, [Edit(site, each, add=True)]) < 0 for each in both))
 
 
-steering = {f"mirrored before layer {k}, it turns": steer(k) for k in range(1, 6)}
+steering = {f"the search can be steered before layer {k}": steer(k) for k in range(1, 6)}
 table(steering)
 
 # %% [markdown] tags=["report"]
@@ -131,7 +136,7 @@ table(steering)
 #
 # | input | we mirror | it should | control |
 # | --- | --- | --- | --- |
-# | query | what the fork has found | attend more to the wrong arm than the right | a random change |
+# | query | what the fork has found | attend more to the wrong arm | a random change |
 # | keys | each edge's target, and nodes below | do the same | mirror the nodes above |
 # | values | each edge's target, and nodes above | prefer the wrong child | mirror those below |
 #
@@ -140,8 +145,8 @@ table(steering)
 
 # %%
 below = edits.steps_below(twins, trees.config.nodes)
-on_right_arm = twins.edges(lambda problem, edge: edge[1] in problem.path)
-on_wrong_arm = twins.edges() & ~on_right_arm
+on_wrong_arm = twins.edges(lambda problem, edge: edge[1] not in problem.path)
+on_right_arm = twins.edges() & ~on_wrong_arm
 
 
 def attention(layer, keys, changes=()):
@@ -184,8 +189,7 @@ table(late)
 # %% [markdown] tags=["report"]
 # ## What does each MLP do?
 #
-# First, which are needed? We replace each one's output with its mean over trees, with goals from 2
-# to 13 edges away.
+# First we replace each one's output with its mean over trees, whose goals are 2 to 13 edges away.
 
 # %% tags=["report"]
 deep = trees.encode_prompts(trees.sample("deep", count, seed=SEED, lengths=range(2, 14)))
@@ -214,11 +218,7 @@ pd.DataFrame({name: {"right": f"{estimate(right):.0%}"} for name, right in witho
 #   child, the model should jump there. Control: the same edit in the wrong arm.
 
 
-# %%
-def named(*beginnings):
-    return torch.tensor([name.startswith(beginnings) for name in found.names])
-
-
+# %% tags=["report"]
 def restated():
     """MLP 0's output, rebuilt by a mix that is fitted on the twin trees."""
     before, own = named("token", "head 0"), named("MLP 0")
@@ -242,7 +242,6 @@ def jumps(arm):
     return steps_to(twins, 2, edits.only_into(Site("mlp_out", 5), twins.path, change))
 
 
-# %% tags=["report"]
 in_mlp_3 = in_stream(mirrored(4) * named("MLP 3")[:, None])
 mlps = {
     "MLP 0 restates a token's nodes": judge(steps_to(deep, 1, restated()), without["MLP 0"]),
@@ -264,7 +263,7 @@ table(mlps)
 # - Make layer 3 attend to the colon. Control: layer 2.
 # - Give MLP 3's output from a run whose goal is this node. Control: any one other MLP's.
 
-# %%
+# %% tags=["report"]
 far = trees.sample("deep", count, seed=SEED, lengths=range(5, 14))
 arrived = trees.encode([helpers.Problem(p.edges, p.start, p.path[-3]) for p in far])
 going = trees.encode(far, arrived.paths)
@@ -276,9 +275,8 @@ def ends(changes):
 
 
 def as_goal(place):
-    """The goal's value is as large as it usually is."""
     nodes = torch.eye(trees.config.nodes)[[path[place] for path in going.paths]]
-    usual = held[:, 0, -1, found.names.index("head 0.0")].amax(-1).mean()
+    usual = held[:, 0, -1, named("head 0")].amax(-1).mean()  # the goal's own value
     return [found.write(going, "head 0.0", usual * nodes[:, None], last | going.colon, layer=0)]
 
 
@@ -286,7 +284,6 @@ def from_arrived(*layers):
     return [Edit(Site("mlp_out", layer, last), arrived) for layer in layers]
 
 
-# %% tags=["report"]
 REST = (0, 1, 2, 4, 5)
 by_another = torch.stack([ends(from_arrived(layer)) for layer in REST]).any(0)
 by_the_rest = estimate(ends([*from_arrived(*REST), Edit(Site("mlp_out", 3, last), going)]))
@@ -312,13 +309,10 @@ table(stopping)
 # - The colon helps to compare. At 4 against 5, hiding it from the fork should cost a quarter of the
 #   margin. Control: one route beside a dead end, where there is nothing to compare.
 
-# %%
-rivals = partial(draw, cycles, forks.rivals)
-one_route = partial(draw, cycles, forks.star, arms=2)
+# %% tags=["report"]
 short, long = rivals(length=4), rivals(length=7)
 flipped = cycles.encode_prompts([edits.flip(problem) for problem in short.problems])
-CARRIERS = {(4, 1), (5, 3)}
-OTHERS = {(layer, head) for layer in (4, 5) for head in range(4)} - CARRIERS
+CARRIERS, OTHERS = [(4, 1), (5, 3)], [(4, 0), (4, 2), (4, 3), (5, 0), (5, 1), (5, 2)]
 
 
 def turned_by(heads):
@@ -343,7 +337,6 @@ def needs_colon(batch):
     return margins(cycles, batch, hide_colon(batch)) < 0.75 * margins(cycles, batch)
 
 
-# %% tags=["report"]
 comparing = {
     "heads 4.1 and 5.3 carry the difference": judge(turned_by(CARRIERS), turned_by(OTHERS)),
     "head 5.3's edge decides": judge(turned_by_reading(True), turned_by_reading(False)),
@@ -359,14 +352,11 @@ table(comparing)
 # %% tags=["report"]
 by_one = {k: margins(cycles, rivals(length=k)) for k in range(2, 8)}
 by_two = {k: estimate(margins(cycles, rivals(length=k, longer_by=2))) for k in range(2, 7)}
-accounts = {
-    "if margins add up": {k: estimate(by_one[k] + by_one[k + 1]) for k in by_two},
-    "if the first to arrive wins": {k: estimate(by_one[k]) for k in by_two},
-}
-adding, arriving = (
-    sum(abs(predicted[k].value - by_two[k].value) for k in by_two) / len(by_two)
-    for predicted in accounts.values()
-)
+added = {k: estimate(by_one[k] + by_one[k + 1]) for k in by_two}
+first = {k: estimate(by_one[k]) for k in by_two}
+accounts = {"if margins add up": added, "if the first to arrive wins": first}
+errors = [[abs(each[k].value - by_two[k].value) for k in by_two] for each in (added, first)]
+adding, arriving = torch.tensor(errors).mean(1)
 
 
 def last_hop(length, wrong):
@@ -375,7 +365,7 @@ def last_hop(length, wrong):
     return estimate((pattern * out_of_child(batch, wrong)).sum(1))
 
 
-sides = {"the right child's edge": False, "the wrong child's edge": True}
+sides = {"to the edge out of the right child": False, "out of the wrong child": True}
 hops = {name: {k: last_hop(k, wrong) for k in range(3, 8)} for name, wrong in sides.items()}
 fig, (left, right) = drawing.figure(1, 2, (10, 3.2))
 xlabel = "edges in the shorter route"
@@ -423,15 +413,14 @@ pd.DataFrame({f"logits, on {count} graphs": worth}).map(str)
 #
 # `helpers.decompile(planner)` [fits a short program](../docs/channels.md) over such variables to a
 # model's attention and logits, and leaves the model as it is. Here is its result for the tree
-# model, as stored by `python scripts/decompile_models.py`.
+# model, as stored by `python scripts/decompile_models.py`. A fitted term can stand in for another
+# that picks the same edges, so where they differ from the figure's, trust the edits above.
 
 # %% tags=["report"]
 programs = {"tree model": stored.load("trees"), "cycle model": stored.load("scc")}
 program = programs["tree model"]
-Markdown(f"```python\n{program.source}\n```")
-
-# %% tags=["report"]
-pd.concat({name: each.tests for name, each in programs.items()})
+display(Markdown(f"```python\n{program.source}\n```"))
+pd.concat({name: each.tests for name, each in programs.items()}).map(str)
 
 # %% [markdown] tags=["report"]
 # **How much is left?** A program treats all labels alike, and the model does not: its attention
@@ -439,18 +428,18 @@ pd.concat({name: each.tests for name, each in programs.items()})
 # model's own mean over other namings. That is the *ceiling*.
 
 # %% tags=["report"]
-some = deep[: max(8, count // 2)]
-shared = readings.shared_attention(found, some, program.patterns(some.problems))
+shared = readings.shared_attention(found, deep, program.patterns(deep.problems))
 shared = {name: [estimate(layer) for layer in each.T] for name, each in shared.items()}
-print(f"The share of the fork's attention that is foretold, by layer, on {len(some)} trees:")
+print(f"The share of the fork's attention that is foretold, by layer, on {count} trees:")
 pd.DataFrame({name: [*map(str, layers)] for name, layers in shared.items()}).T
-
-# %% [markdown] tags=["report"]
-# **Do other training runs find the same program?** The same call was made on each of these.
 
 # %% tags=["report"]
 runs = stored.runs()
-runs
+display(runs.map(str).T)
+main = runs.filter(like="trees", axis=0).filter(regex="^layer [1-9]")
+tops = {layer: column.value_counts() for layer, column in main.items()}
+said = "; ".join(f"{layer}, `{top.index[0]}` in {top.iloc[0]}" for layer, top in tops.items())
+Markdown(f"**Of {len(main)} tree models, decompiled alike,** so many share a main term: {said}.")
 
 # %% [markdown] tags=["report"]
 # ## Doubling, seen through its channels
@@ -465,8 +454,7 @@ runs
 pruned = helpers.load("pruned", nodes=16, edges=16, loops=5)
 looped = helpers.channels(pruned)
 chain = [*pairwise(range(15)), (0, 15)], 0, 14
-chains = pruned.sample(lambda rng: chain, max(8, count // 4), seed=SEED, order="forward")
-chains = pruned.encode_prompts(chains)
+chains = pruned.encode_prompts(pruned.sample(lambda rng: chain, count, seed=SEED, order="forward"))
 changes = {"intact": (), "edges isolated": edits.isolate_edges(pruned, chains)}
 labels = torch.tensor([[looped.label_of(p)[node] for node in p.path] for p in chains.problems])
 between = labels.flip(1)[:, None, 1:-1]  # from the goal's parent back to the start's child
@@ -478,36 +466,35 @@ loops, back = pd.RangeIndex(1, 6, name="after loop"), pd.RangeIndex(1, 14, name=
 panels = {name: pd.DataFrame(each.mean(0), loops, back) for name, each in sets.items()}
 described(
     drawing.heatmaps(panels, "the node's largest value"),
-    f"The query's channels in the pruned model, averaged over {len(chains)} namings of a chain.",
+    f"The query's channels in the pruned model, averaged over {count} namings of a chain.",
 )
 
 
 # %% tags=["report"]
 def all_hold(results):
-    verdicts = table(results)["verdict"]
-    failed = [f"“{name}” is {said}" for name, said in verdicts.items() if said != "holds"]
-    passed = f"{len(results) - len(failed)} of {len(results)} tests hold"
-    return f"{passed}; {listed(failed)}" if failed else passed
+    verdicts = [result["verdict"] for result in results.values()]
+    refuted = f", {verdicts.count('refuted')} refuted" if "refuted" in verdicts else ""
+    return f"{verdicts.count('holds')} of {len(verdicts)} tests hold{refuted}"
 
 
 finding(
-    "**We tested this account of the tree model** by editing it as it runs. It keeps sets of nodes, "
-    f"and grows one back from the goal ({all_hold(steering)}). Layers 4 and 5 look for an edge with "
-    f"a node of that set at or below it, and copy the nodes above ({all_hold(late)}). MLP 0 restates "
-    "a token's nodes, MLP 3 repeats the set, MLP 5 lets only a child through, and the others are "
-    f"spare ({all_hold(mlps)}). The path ends when layer 3, looking for an edge onward, finds the "
+    "We edited the tree model as it runs, to test this account. **It grows a set of nodes back "
+    f"from the goal** ({all_hold(steering)}). Layers 4 and 5 look for an edge with a node of that "
+    f"set at or below it, and copy the nodes above ({all_hold(late)}). MLP 0 restates a token's "
+    "nodes, MLP 3 repeats the set, MLP 5 lets only a child through, and the others are spare "
+    f"({all_hold(mlps)}). The path ends when layer 3, looking for an edge onward, finds the "
     f"prompt's colon ({all_hold(stopping)}).",
     headline=True,
 )
 
 # %% tags=["report"]
 finding(
-    "The cycle model was tested on the account that it takes the child that its search reaches more "
+    "Our account of the cycle model is that it takes the child that its search reaches more "
     f"strongly ({all_hold(comparing)}). Its margins {'do' if adding < arriving / 2 else 'do not'} "
     f"add up, with an error of {adding:.2f} logits against {arriving:.2f} for a rival account. "
-    f"Between routes of 7 and 8 edges it is right {right_at_7.value:.0%} of the time, and the order "
-    f"of the list {'is' if order_wins else 'is not shown to be'} the cause: it is worth "
-    f"{order.value:.2f} logits, and the extra edge {edge.value:.2f}."
+    f"Between routes of 7 and 8 edges it is right {right_at_7.value:.0%} of the time. There the "
+    f"list's order {'outweighs' if order_wins else 'is not shown to outweigh'} a route's length: "
+    f"it is worth {order.value:.2f} logits, and the extra edge {edge.value:.2f}."
 )
 
 # %% tags=["report"]
@@ -515,12 +502,11 @@ ours, ceiling = shared.values()
 worst = min(range(6), key=lambda layer: ours[layer].value)
 Markdown(
     f"**What is left.** The channels explain {found.explained[:-1].min():.0%} or more of what "
-    f"renaming changes before the last layer, and {found.explained[-1]:.0%} after it. The program is "
-    f"weakest in layer {worst}, where it foretells {ours[worst].value:.0%} of the fork's attention, "
-    f"against a ceiling of {ceiling[worst].value:.0%}. Without MLP 3, the other MLPs together can "
-    f"end {by_the_rest:.0%} of paths. We do not know why the cycle model favours "
-    "one order of the list. Most tests use bare arms or routes, and an edit puts a model in states "
-    "that it never met in training."
+    f"renaming changes before the last layer, and {found.explained[-1]:.0%} after it. The program "
+    f"is weakest in layer {worst}: it foretells {ours[worst].value:.0%} of the fork's attention, "
+    f"under a ceiling of {ceiling[worst].value:.0%}. The other five MLPs together, without MLP 3, "
+    f"can end {by_the_rest:.0%} of paths. We do not know why one order of the list is favoured. "
+    "Most tests use bare arms or routes, and edits make states that training never did."
 )
 
 # %% [markdown] tags=["report"]
