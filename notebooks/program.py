@@ -41,7 +41,7 @@ from IPython.display import Markdown, display
 import helpers
 from helpers import drawing, files
 from helpers.analysis.interventions import Edit, Site, activations, intervene
-from helpers.running.findings import described, finding, listed
+from helpers.running.findings import described, finding
 from helpers.stats import estimate
 from helpers.studies.programs import stored
 from helpers.tasks import forks
@@ -70,10 +70,9 @@ one_route = partial(draw, cycles, forks.star, arms=2)
 #
 # ## What does each token know?
 #
-# Rename a graph's nodes, and the model's state changes in a simple way: it is nearly a sum, with a
-# few directions for each node that the token has in mind. One such set of directions is a
-# [*channel*](../docs/channels.md): a variable that holds a set of nodes. It is named for the head
-# or MLP that writes it.
+# Rename a graph's nodes, and a token's state changes in a simple way: it is nearly a sum, with a
+# direction for each node that the token holds. Each family of such directions is a variable for a
+# set of nodes, which we call a [*channel*](../docs/channels.md) and name for its writer.
 
 # %%
 found = helpers.channels(trees)
