@@ -416,10 +416,10 @@ pd.DataFrame({f"logits, on {count} graphs": worth}).map(str)
 # that picks the same edges, so where they differ from the figure's, trust the edits above.
 
 # %% tags=["report"]
-programs = {"tree model": stored.load("trees"), "cycle model": stored.load("scc")}
-program = programs["tree model"]
+program, of_cycles = stored.load("trees"), stored.load("scc")
 display(Markdown(f"```python\n{program.source}\n```"))
-pd.concat({name: each.tests for name, each in programs.items()}).map(str)
+tests = pd.concat({"tree model": program.tests, "cycle model": of_cycles.tests})
+tests.map(lambda cell: f"{cell:.3f}" if isinstance(cell, tuple) else cell)
 
 # %% [markdown] tags=["report"]
 # **How much is left?** A program treats all labels alike, and the model does not: its attention
@@ -479,8 +479,8 @@ def all_hold(results):
 finding(
     "We edited the tree model as it runs, to test this account. **It grows a set of nodes back "
     f"from the goal** ({all_hold(steering)}). Layers 4 and 5 look for an edge with a node of that "
-    f"set at or below it, and copy the nodes above ({all_hold(late)}). MLP 0 restates a token's "
-    "nodes, MLP 3 repeats the set, MLP 5 lets only a child through, and the others are spare "
+    f"set at or below it, and copy those at or above it ({all_hold(late)}). MLP 0 restates a "
+    "token's nodes, MLP 3 repeats the set, MLP 5 lets only a child through, and the rest are spare "
     f"({all_hold(mlps)}). The path ends when layer 3, looking for an edge onward, finds the "
     f"prompt's colon ({all_hold(stopping)}).",
     headline=True,
