@@ -2,18 +2,21 @@
 
     python scripts/decompile_models.py [RUN ...]
 
-A RUN is one of the names below, and by default all are done. Those that are not shipped are first
-trained into results/checkpoints/, which resumes.
+A RUN is `trees`, `scc`, `handbuilt` or a name below, and by default all are done. Models that are
+not shipped are first trained into results/checkpoints/, which resumes.
 """
 
 import sys
 from typing import Any
 
+import torch
+
 import helpers
 from helpers import files
 from helpers.inputs.arguments import choose
 from helpers.stats import estimate
-from helpers.studies.programs import evidence, stored
+from helpers.studies.handbuilt.variants import VARIANTS
+from helpers.studies.programs import evidence, fitting, stored
 from helpers.studies.programs.program import Program
 
 # The other runs come first, since the shipped models' tests take their programs as a control.
@@ -25,10 +28,51 @@ TRAINED: dict[str, dict[str, Any]] = {
 
 
 def main_terms(program: Program) -> list[str]:
-    """For each layer, the term of matching with the largest positive weight."""
-    matches = program.terms.query("kind == 'match' and weight > 0").sort_values("weight")
-    largest = {term.layer: f"{term.mine} @ {term.theirs}" for term in matches.itertuples()}
-    return [largest.get(layer, "") for layer in range(program.planner.config.layers)]
+    """For each layer, the term that most raises the scores of what the last token reads."""
+    names, found = program.variables, []
+    trace = next(program.traces(fitting.at_forks(program.planner, 48, "main terms")))
+    for layer, log_patterns in zip(program.machine.layers, trace.log_patterns, strict=True):
+        x, looks = trace.variables[: layer.match.shape[1]], log_patterns[:, :, -1].exp()
+        preference = looks - looks.mean(-1, keepdim=True)
+        raised = torch.einsum("htm,mpl,tpkl,phk->tm", layer.match, x[:, :, -1], x, preference)
+        theirs, mine = divmod(int(raised.argmax()), len(raised))
+        found.append(f"{names[mine]} @ {names[theirs]}" if raised.max() > 0.1 * len(looks) else "")
+    return found
+
+
+def differences_from_design(program: Program, design: dict[str, Any]) -> list[str]:
+    """Where a hand-built model's program is not the one in its weights."""
+    written = {
+        layer: name
+        for name, (layer, _) in zip(program.variables, program.machine.written_by(), strict=True)
+    }
+    goal, back = written.get(design["copy"], ""), [written.get(n, "") for n in design["back"]]
+    matches = program.terms.query("kind == 'match' and weight > 2")
+    faults = [] if "goal" in goal else [f"layer {design['copy']} does not copy the goal"]
+    for k, (layer, latest, found) in enumerate(
+        zip(design["back"], [goal, *back], back, strict=False), 1
+    ):
+        if not (
+            found.startswith(f"back_{k}") and latest in {*matches[matches.layer == layer].mine}
+        ):
+            faults.append(f"layer {layer} does not go back from {latest} to the node {k} back")
+    asked = {*matches[matches.layer == design["pick"]].mine}
+    handed_over = written.get(design["pick"] - 1) if design["colon"] else None
+    if "own" not in asked or not (asked >= {*back} or handed_over in asked):
+        faults.append(f"layer {design['pick']} does not pick a child that the search has found")
+    used = {-1, design["copy"], *design["back"], design["pick"], design["pick"] - design["colon"]}
+    return faults + [f"layer {layer} writes {written[layer]}" for layer in written.keys() - used]
+
+
+def check_handbuilt() -> None:
+    """Their programs are short, so a short fit does."""
+    faults = {}
+    for name, options in VARIANTS.items():
+        planner = helpers.handbuilt(**options)
+        program = helpers.decompile(planner, steps=600)
+        faults[name] = differences_from_design(program, planner.info["design"])
+        print(name, faults[name] or "is given back", flush=True)
+    files.write_record(files.ROOT / "data" / "handbuilt-programs.json", differences=faults)
 
 
 def store(name: str) -> None:
@@ -56,8 +100,8 @@ def store(name: str) -> None:
 
 
 if __name__ == "__main__":
-    every = [*TRAINED, *stored.SHIPPED]
+    every = [*TRAINED, *stored.SHIPPED, "handbuilt"]
     for run in sys.argv[1:]:
         choose("run", run, every)
     for run in sys.argv[1:] or every:
-        store(run)
+        check_handbuilt() if run == "handbuilt" else store(run)

@@ -26,6 +26,11 @@ def test_the_readme():
     assert run("README.md")["planner"].solve("0>3,3>5,0>2|5:0") == [[0, 3, 5]]
 
 
+def test_the_page_on_channels():
+    page = run("docs/channels.md")
+    assert page["found"].table(page["prompt"], layer=1).loc["head 1.0"].idxmax() == 2
+
+
 def test_the_api_page():
     assert len(run("docs/api.md")["shares"]) == 14  # two embeddings, six heads and six MLPs
 

@@ -1,5 +1,7 @@
 """The shipped adapter on the real GPT-2, which is downloaded. Run with `make test-language`."""
 
+import re
+
 import peft
 import pytest
 import torch
@@ -60,3 +62,10 @@ def test_it_proves_questions_of_prosqas_kind_as_peft_does(language):
     model = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
     text = tokenizer.decode(model.generate(**prompt, max_new_tokens=24, do_sample=False)[0])
     assert f"Proof: {', '.join(replies[0].proof)}, done: {replies[0].answer}" in text
+
+
+def test_the_docs_find_the_name_that_gpt2_moves():
+    page = (files.ROOT / "docs" / "channels.md").read_text(encoding="utf-8")
+    namespace = {"helpers": helpers}
+    exec(re.search(r"```py\n(.*?)```", page, re.S)[1], namespace)
+    assert namespace["known"].filter(like="head 9.9", axis=0).max().idxmax() == " Mary"

@@ -148,10 +148,10 @@ def inner_loss(trace: Trace, model: Observed) -> Float[Tensor, " prompt"]:
         missed = -(theirs[:, :, run] * ours).sum(-1).mean(1)
         missed = missed + (theirs[:, :, run] - ours.exp()).abs().sum(-1).mean(1)
         if len(copied):
-            missed = missed + (copied - held[:, run].movedim(2, 0)).square().sum(-1).mean(0)
+            missed = missed + 4 * (copied - held[:, run].movedim(2, 0)).square().sum(-1).mean(0)
         loss = loss + (missed * weights[:, run]).sum(1) / len(model.patterns)
     gaps = trace.logits[:, :-1] - model.logits[:, :-1]
-    return 4 * loss + 0.03 * gaps.var(1)
+    return 4 * loss + 0.1 * gaps.var(1)
 
 
 class Budget:

@@ -1,0 +1,124 @@
+"""Programs: against hand-built models, whose program is known, and against their own source."""
+
+import ast
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+from scipy.stats import mannwhitneyu
+
+import helpers
+from helpers.analysis.interventions import activations
+from helpers.models.planner import Planner
+from helpers.models.transformer import Config, Transformer
+from helpers.studies.handbuilt.variants import VARIANTS
+from helpers.studies.programs import evidence, stored
+from helpers.studies.programs.machine import Machine, Shape
+from helpers.studies.programs.naming import Name
+from helpers.studies.programs.program import Program
+from helpers.studies.programs.prompts import Layout
+from scripts.decompile_models import differences_from_design
+
+
+@pytest.fixture(scope="module")
+def gap():
+    return helpers.decompile(helpers.handbuilt(**VARIANTS["gap"]), steps=400)
+
+
+def test_a_hand_built_models_program_comes_back_and_is_no_other_variants(gap):
+    assert differences_from_design(gap, gap.planner.info["design"]) == []
+    for other in ("plain", "short", "late"):
+        assert differences_from_design(gap, helpers.handbuilt(**VARIANTS[other]).info["design"])
+    problems = gap.planner.sample("chains", 30, lengths=[2, 3, 4])
+    assert gap.solve(problems) == [nx.shortest_path(p.graph, p.start, p.goal) for p in problems]
+
+
+def test_the_tests_pass_for_the_true_program_and_fail_for_a_wrong_one(gap):
+    exam = evidence.Exam(gap, paths=20, forks=100)
+    plain = helpers.decompile(helpers.handbuilt(), steps=60)
+    for score in (lambda program: min(exam.attention(program)), exam.variables):
+        assert score(gap).low > 0.9 > 0.7 > score(plain).high
+    exam.forks = gap.planner.sample("chains", 60, lengths=[4])  # as far as either model sees
+    assert exam.under_its_attention(gap).value == 1 and exam.under_its_attention(plain).high < 0.8
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        helpers.Format(),
+        helpers.Format("{source}-{target};", "#{start}>{goal}=", " {node}", preamble="go"),
+    ],
+)
+def test_the_source_is_the_fitted_program_whatever_its_weights(format):
+    planner = Planner(Transformer.random(Config("scc", 3, 2, 8, 8, 12, format), 0))
+    layout, shapes = Layout.of(planner.encoder), [Shape([0, 1], 0), Shape([1, 1], 2), Shape([0], 1)]
+    torch.manual_seed(0)
+    machine = Machine(layout.labels.shape[1], 2, len(layout.roles), shapes).requires_grad_(False)
+    for name, weight in machine.named_parameters():
+        weight.copy_(torch.randint(-2, 4, weight.shape) / 4)
+        if name.endswith(("gain", "threshold", "step")):
+            weight.abs_()
+    machine.stop.mul_(0.1).mul_(80).round_().div_(80)
+    program = Program(planner, machine, [Name(f"v{n}", "") for n in range(len(machine.step))], 0)
+    problems = [p for nodes in (4, 6, 8) for p in planner.sample("scc", 8, nodes=nodes)]
+    (trace,) = program.traces(problems)
+    namespace = {}
+    exec(program.source.rsplit("    return", 1)[0] + "    return nodes, steps[-1], stop", namespace)
+    for problem, logits in zip(problems, trace.logits, strict=True):
+        nodes, steps, stop = namespace["step"](problem.edges, problem.goal, problem.start)
+        np.testing.assert_allclose([*steps, stop], logits[[*nodes, -1]], rtol=2e-3, atol=2e-3)
+
+
+def test_the_stored_tree_program_is_short_needs_only_numpy_and_takes_any_labels():
+    program = stored.load("trees")
+    imported = [
+        n for n in ast.walk(ast.parse(program.source)) if isinstance(n, ast.Import | ast.ImportFrom)
+    ]
+    assert [n.names[0].name for n in imported] == ["numpy"]
+    assert len(program.source.splitlines()) < 100 and len(program.terms) <= 60
+    edges = [("home", "park"), ("park", "lake"), ("home", "shop"), ("lake", "sea")]
+    assert [program.step(edges, "lake", at) for at in ("home", "park", "lake")] == [
+        "park",
+        "lake",
+        None,
+    ]
+
+
+@pytest.mark.parametrize("name", stored.SHIPPED)
+def test_a_stored_programs_scores_hold_on_new_problems(name):
+    program = stored.load(name)
+    planner, problems = (
+        program.planner,
+        program.planner.sample(program.planner.task.main_family, 40, seed=7),
+    )
+    assert sum(answer.fault is None for answer in program.solve(problems)) >= 37
+    ours, theirs = (
+        program.patterns(problems),
+        activations(planner, planner.encode_prompts(problems), "pattern"),
+    )
+    shared = torch.minimum(ours, theirs)[..., -1, :].sum(-1).mean((0, 2))
+    assert shared.min() == pytest.approx(program.tests["program"].iloc[1].value, abs=0.08)
+
+
+def test_the_auc_is_mann_and_whitneys():
+    program = stored.load("trees")
+    exam = evidence.Exam(program, paths=9, forks=200)
+    each = []
+    for head, right in exam.survived.items():
+        lead = program.margins(exam.forks, [head])
+        each.append(
+            mannwhitneyu(lead[right], lead[~right]).statistic / right.sum() / (~right).sum()
+        )
+    assert each and exam.auc(program).value == pytest.approx(float(np.mean(each)), abs=1e-4)
+
+
+def test_a_model_without_a_program_to_find_is_refused(trees):
+    refused = {
+        "no search to decompile": trees.untrained(),
+        "the limit is 300,000": helpers.load("graphs"),
+        "one of our small planners": trees.model,
+    }
+    for message, model in refused.items():
+        with pytest.raises(ValueError, match=message):
+            helpers.decompile(model)
