@@ -14,7 +14,8 @@ if "google.colab" in sys.modules:
 #
 # We train a tiny transformer to find the way through a tree, and then catch it **searching backward
 # from the goal**. This page imports nothing of ours, and runs in a minute or two. Each exercise has
-# a check and a folded solution, and nothing later depends on it.
+# a check and a folded solution, and nothing later depends on it. The recipe was tuned on seeds 0 to
+# 4, and then found the search with each of seeds 5 to 9.
 
 # %% tags=["parameters"]
 seed = 0
@@ -198,7 +199,7 @@ labels = [VOCAB[token] for token in tokens[0, : FORK + 1]]
 
 def show(grid, title, key):
     _, ax = plt.subplots(figsize=(9, 2), layout="constrained")
-    plt.colorbar(ax.imshow(grid, vmin=0, vmax=1, cmap="Blues", aspect="auto"), label=key)
+    plt.colorbar(ax.imshow(grid.numpy(), vmin=0, vmax=1, cmap="Blues", aspect="auto"), label=key)
     ax.set_xticks(range(len(labels)), labels)
     ax.set(yticks=range(3), xlabel="token", ylabel="layer", title=title)
 

@@ -23,8 +23,8 @@ from helpers.tasks.sampling import ORDERS
 OTHERS = 0.5  # the weight of all a prompt's other tokens, against 1 for its last
 RATE = 0.02
 ROWS = 32  # a step
-GATES = 2  # for each MLP that writes several channels, but layer 0's, which only enlarges them
-FOLLOWING = 0.15  # the share of the steps in which heads copy by the model's own attention
+GATES = 3  # for the last MLP. Those for others add a little fidelity, and cost much clarity
+FOLLOWING = 0.15  # the share of the steps in which heads always copy by the model's own attention
 PRUNING = (0.4, 0.8)  # between these shares of the steps, the terms fall to their budget
 SHRINK = 0.01  # each step, in units of the rate: a term lives only if its gradient is steady
 PENALTY = 1e-3  # on the weights' sizes
@@ -120,13 +120,13 @@ def _part_of(problem: Problem, rng: Random) -> Problem:
 
 
 def shapes(found: Channels) -> list[Shape]:
-    """A variable for each channel that a head writes, and gates where an MLP writes any."""
+    """A variable for each channel that a head writes, and gates if the last MLP writes any."""
     layers = found.subject.sizes[0]
     parts = [part for writer in found.writers[1:] for part in writer.parts]
     found_shapes = []
     for layer in range(layers):
         heads = [part.head for part in parts if part.layer == layer]
-        gates = GATES if layer and heads.count(None) > 1 else 0
+        gates = GATES if layer == layers - 1 and None in heads else 0
         found_shapes.append(Shape([head for head in heads if head is not None], gates))
     return found_shapes
 
@@ -148,10 +148,10 @@ def inner_loss(trace: Trace, model: Observed) -> Float[Tensor, " prompt"]:
         missed = -(theirs[:, :, run] * ours).sum(-1).mean(1)
         missed = missed + (theirs[:, :, run] - ours.exp()).abs().sum(-1).mean(1)
         if len(copied):
-            missed = missed + 4 * (copied - held[:, run].movedim(2, 0)).square().sum(-1).mean(0)
+            missed = missed + 2 * (copied - held[:, run].movedim(2, 0)).square().sum(-1).mean(0)
         loss = loss + (missed * weights[:, run]).sum(1) / len(model.patterns)
     gaps = trace.logits[:, :-1] - model.logits[:, :-1]
-    return 4 * loss + 0.1 * gaps.var(1)
+    return 4 * loss + 0.005 * gaps.var(1)
 
 
 class Budget:
@@ -188,7 +188,7 @@ def fit(
     roles = sum(gain.numel() for gain in machine.named("gain"))
     budgets = [
         Budget(machine.named("match", "copy", "stop"), terms),
-        Budget(machine.named("gate", "step"), 4 * gates + 6),
+        Budget(machine.named("gate", "step"), 6 * gates + 8),
         Budget(machine.named("gain"), roles // 3),
         Budget(machine.named("bias"), roles * 3),
     ]
@@ -201,10 +201,13 @@ def fit(
         chances = errors + 0.01
         rows = chances.multinomial(ROWS)
         some = model.rows(rows)
-        follows = step < FOLLOWING * steps and not answers_alone
-        trace = machine(some.inputs, given=some.patterns if follows else None, whole=step % 16 == 0)
+        is_late = step >= PRUNING[1] * steps
+        # Copying by the model's attention keeps a variable from making up for an earlier one.
+        follows = step < FOLLOWING * steps or (step % 4 == 1 and not is_late)
+        given = some.patterns if follows and not answers_alone else None
+        trace = machine(some.inputs, given=given, whole=step % 16 == 0)
         wrong = answer_loss(trace, some)
-        loss = (2 if step < PRUNING[0] * steps else 6) * wrong.mean()
+        loss = (6 if is_late else 1) * wrong.mean()
         if not answers_alone:  # on which every problem counts alike, however often it is drawn
             loss = loss + inner_loss(trace, some) @ F.normalize(1 / chances[rows], 1, 0)
         loss = loss + PENALTY * torch.cat([weight.flatten() for weight in sparse]).abs().sum()

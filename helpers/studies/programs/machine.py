@@ -6,7 +6,7 @@ its own node. Then, as in the model, layer by layer:
 - A head **matches**. It scores each earlier token by its role, its place and a sum of terms. A term
   is a weight times the overlap of one of the reader's variables with one of that token's.
 - It **copies** a weighted sum of the chosen tokens' variables into a new variable.
-- **Gates** stand for the MLP. Each acts on a node's own numbers: `relu(weighted sum - threshold)`.
+- **Gates** stand for an MLP. Each acts on a node's own numbers: `relu(weighted sum - threshold)`.
 """
 
 from collections.abc import Collection, Sequence

@@ -111,8 +111,8 @@ def _layer(
         copies = [n for n, writer in enumerate(layer.writers) if writer == head and live[first + n]]
         if copies:
             holds = "; ".join(filter(None, (named[first + n].on_edges for n in copies)))
-            on_edges = f". On an edge, it writes: {holds}" if holds and readers is roles else ""
-            yield f"    # Layer {index}, head {head}{on_edges}"[:WIDTH]
+            on_edges = f". On an edge: {holds}" if holds and readers is roles else ""
+            yield f"    # Layer {index}, head {head}{on_edges}"
             yield from _head(layer, head, names[:first], roles, readers)
         for n in copies:
             yield from _filled(
