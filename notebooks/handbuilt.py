@@ -146,7 +146,7 @@ fig.save(out, "handbuilt-attention")
 #
 # This function writes them all. A head is given as `scores`, pairs of what a token asks and what
 # another offers, and as `copies`, pairs of what is taken and where it is put. The slots and the few
-# helpers are in [wiring.py](../helpers/models/wiring.py).
+# helpers are in [wiring.py](../helpers/studies/handbuilt/wiring.py).
 
 # %%
 Code(inspect.getsource(wiring.write_weights), language="python")

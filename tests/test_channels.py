@@ -115,3 +115,8 @@ def test_any_model_is_read_and_written_through_hooks(other):
 def test_what_cannot_be_renamed_is_refused(other, tokens, labels, message):
     with pytest.raises(ValueError, match=message):
         helpers.channels(other, tokens, labels)
+
+
+def test_a_table_is_of_its_own_prompts_last_token_in_a_padded_batch(built):
+    batch = built.subject.model.encode(["0>1,0>2|2:0", PROMPT])
+    assert built.table(batch).loc["head 0.0", 2] > 0.9

@@ -52,7 +52,7 @@ def test_the_tests_pass_for_the_true_program_and_fail_for_a_wrong_one(gap):
 )
 def test_the_source_is_the_fitted_program_whatever_its_weights(format):
     planner = Planner(Transformer.random(Config("scc", 3, 2, 8, 8, 12, format), 0))
-    layout, shapes = Layout.of(planner.encoder), [Shape([0, 1], 0), Shape([1, 1], 2), Shape([0], 1)]
+    layout, shapes = Layout.of(planner), [Shape([0, 1], 0), Shape([1, 1], 2), Shape([0], 1)]
     torch.manual_seed(0)
     machine = Machine(layout.labels.shape[1], 2, len(layout.roles), shapes).requires_grad_(False)
     for name, weight in machine.named_parameters():

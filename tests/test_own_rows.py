@@ -77,6 +77,7 @@ def test_data_gives_one_model_however_it_is_held():
         data,
         DataLoader(data, 7, shuffle=True),
         iter(data),
+        [TOKENS, TARGETS],
     )
     first, *others = (
         helpers.fit(rows, 6, steps=30, checkpoint=f"m{n}", **TINY) for n, rows in enumerate(held)
@@ -102,6 +103,7 @@ def test_an_edited_model_of_ones_own_is_saved_and_loaded():
         ((TOKENS.float(), TARGETS), "whole numbers"),
         ((TOKENS + 1, TARGETS), "the id 6"),
         ((TOKENS, TOKENS), "only copy"),
+        ((TOKENS, TOKENS.index_fill(1, torch.tensor([0, 1]), -100)), "only copy"),
         ((TOKENS, TOKENS * 0 - 100), "no target"),
         ([], "too few"),
         (lambda rng: ([Random().randrange(6)], [1]), "seed alone"),
@@ -128,3 +130,18 @@ def test_our_batches_are_shortest_paths_with_their_endings_on_training_graphs(pl
     with torch.no_grad():  # bare tokens are what the shipped model reads
         guesses = planner.model(tokens).argmax(-1)
     assert (guesses == targets)[targets >= 0].float().mean() > 0.95
+
+
+def test_a_function_may_give_a_list_of_rows():
+    pairs = [([1, 2], [2, 3]), ([3, 4], [4, 5])]
+    rows = RowSource(lambda rng: pairs, 6, None, 0).draw(Random(0), 2, held_out=False)
+    assert rows == pairs
+
+
+def test_a_users_small_graphs_begin_at_the_first_position(trees):
+    tokens, targets = helpers.training_batch("trees", 4, family=["0>1,0>2,2>3|3:0"])
+    for row, wanted in zip(tokens, targets, strict=True):
+        first = int((wanted >= 0).int().argmax())
+        assert (
+            first == 11 and len(trees.check("".join(trees.vocab[t] for t in row[:12])).edges) == 3
+        )

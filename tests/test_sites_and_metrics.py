@@ -1,7 +1,6 @@
 """The sites inside a block, the maps' metrics and scale, and models without MLPs or norms."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -105,11 +104,17 @@ def test_a_metric_scores_the_patched_logits_on_its_own_scale(either, metric):
     assert whole.effect[-1, -1] == pytest.approx(1, abs=1e-3)
 
 
-def test_a_sweep_keeps_its_scale_when_it_is_copied_and_refuses_other_pairs(trees):
+def test_a_sweep_keeps_its_scale_when_it_is_copied_and_refuses_other_pairs(trees, tmp_path):
     found, others = (pairs.population(trees, pairs.change_goal, "twin", 4, seed=s) for s in (0, 1))
     swept = patching.sweep(trees, found, patching.roles(found), metric="prob")
-    for same in (copy.deepcopy(swept), pickle.loads(pickle.dumps(swept)), swept.clone()):
+    for same in (copy.deepcopy(swept), swept.clone()):
         assert found.effect(same[:, 5, -1]) == found.effect(swept[:, 5, -1])
+    torch.save(swept, tmp_path / "swept.pt")
+    saved = torch.load(tmp_path / "swept.pt")[:, 5, -1]
+    assert found.effect(saved, metric="prob").value == pytest.approx(
+        found.effect(swept[:, 5, -1]).value, abs=1e-4
+    )
+    assert f"{swept[0, 5, -1]:.2f}" == f"{float(saved[0]):.2f}"
     with pytest.raises(ValueError, match="other pairs"):
         others.effect(swept[:, 5, -1])
 

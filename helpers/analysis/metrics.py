@@ -72,5 +72,13 @@ class Recovered(Tensor):
                 made.scale = scales[0] if len(set(scales)) == 1 else Scale(scales[0].metric)
         return result
 
-    def new_empty(self, *size: Any, **options: Any) -> Tensor:  # type: ignore[override]  # for deepcopy
-        return super().new_empty(*size, **options).as_subclass(Recovered)
+    # Printed or saved, it is a plain tensor.
+
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(Tensor), spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()

@@ -16,6 +16,7 @@ from helpers.analysis.interventions import intervene
 from helpers.analysis.measurements import pattern_distance
 from helpers.analysis.metrics import Fork, Metric, Scale, logit_diff
 from helpers.inputs.arguments import MaybeWhole, Size, checked
+from helpers.inputs.edits import read_metric
 from helpers.inputs.generators import Source
 from helpers.inputs.posed import Posed
 from helpers.inputs.samples import Lengths, Seed, check_count
@@ -151,12 +152,18 @@ class Pairs:
             raise NoGap("The metric scores the clean and the corrupted runs alike. Give another.")
         return gap
 
-    def effect(self, recovered: Float[Tensor, " batch"], min_gap: float = MIN_GAP) -> Estimate:
+    def effect(
+        self,
+        recovered: Float[Tensor, " batch"],
+        min_gap: float = MIN_GAP,
+        metric: str | Metric | None = None,
+    ) -> Estimate:
         """A ratio of means. Signs are aligned, or the gaps of a weak model would cancel out.
 
-        A column of a `patching.sweep` is scaled by the model and the metric of that sweep.
+        A column of a `patching.sweep` is scaled by the model and the metric of that sweep. Other
+        values are taken for logit differences, unless `metric` says what they are.
         """
-        metric, swept = getattr(recovered, "scale", Scale(logit_diff))
+        own_metric, swept = getattr(recovered, "scale", Scale(logit_diff))
         recovered = torch.as_tensor(recovered)
         if recovered.shape != (len(self),):
             raise ValueError(
@@ -165,7 +172,7 @@ class Pairs:
             )
         pairs = self.fixed() if swept is None else swept.matching(self)
         pairs.mean_gap(min_gap)
-        gap = pairs.gap_in(metric)
+        gap = pairs.gap_in(own_metric if metric is None else read_metric(metric))
         return estimate(recovered.as_subclass(Tensor) * gap.sign(), per=gap.abs())
 
     def matching(self, some: "Pairs") -> "Pairs":

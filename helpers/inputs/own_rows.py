@@ -25,7 +25,9 @@ class Row(NamedTuple):
 
 
 def _rows(given: Any) -> list[Row]:
-    """From `(tokens, targets)` of one row, or of several of one length."""
+    """From `(tokens, targets)` of one row, or of several of one length; or from a list of those."""
+    if isinstance(given, list) and given and all(isinstance(row, tuple) for row in given):
+        return [row for pair in given for row in _rows(pair)]
     try:
         tokens, targets = (np.atleast_2d(torch.as_tensor(part).cpu().numpy()) for part in given)
     except (TypeError, ValueError, RuntimeError):
@@ -42,6 +44,13 @@ def _rows(given: Any) -> list[Row]:
     return [Row(*pair) for pair in zip(tokens.tolist(), targets.tolist(), strict=True)]
 
 
+def _is_one_pair(source: Any) -> bool:
+    """A DataLoader gives its batch as a list of two tensors."""
+    if not isinstance(source, tuple | list) or len(source) != 2:
+        return False
+    return isinstance(source, tuple) or hasattr(source[0], "shape")
+
+
 class RowSource:
     """Its `checksum` tells a run whether it is resumed on the same rows."""
 
@@ -55,7 +64,7 @@ class RowSource:
                     "the `rng` that it is handed, or from torch's own generator."
                 )
         else:
-            items = [source] if isinstance(source, tuple) and len(source) == 2 else source
+            items = [source] if _is_one_pair(source) else source
             limit = most if isinstance(source, Iterator) else None  # it may have no end
             first = sorted(islice(chain.from_iterable(map(_rows, items)), limit))  # in any order
             self.split = {
@@ -67,7 +76,7 @@ class RowSource:
             raise ValueError(
                 "rows has too few different rows: one in eight is held out. Give more."
             )
-        if all(row.tokens == row.targets for row in first):
+        if all(y in (x, NO_TARGET) for row in first for x, y in zip(*row, strict=True)):
             raise ValueError(
                 "The targets are the tokens themselves, which a model would only copy. Give the "
                 "token that follows each: `tokens[:-1], tokens[1:]`."

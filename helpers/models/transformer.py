@@ -42,7 +42,7 @@ class Config:
     format: Format = field(default=EDGE_LIST, repr=False)
     attn_only: bool = field(default=False, repr=False)  # the blocks have no MLP
     norm: bool = field(default=True, repr=False)  # whether the stream is read through LayerNorm
-    # Only other people's models set these.
+    # These are None where they follow from the rest, as in the paper's models.
     context: int | None = field(default=None, repr=False)
     head_width: int | None = field(default=None, repr=False)
     mlp_width: int | None = field(default=None, repr=False)

@@ -168,4 +168,7 @@ def training_batch(
     following = F.pad(group.tokens, (-1, 1))[row, column]
     targets = torch.full_like(group.tokens, NO_TARGET)
     targets[row, column] = torch.where(goes_on, following, group.answers[row, slot, 0])
-    return Rows(group.tokens, targets)
+    # A user's own graphs may be small, and we pad those on the left.
+    padding = (group.segments != PADDING).int().argmax(1, keepdim=True)
+    moved = (torch.arange(targets.shape[1]) + padding) % targets.shape[1]
+    return Rows(group.tokens.gather(1, moved), targets.gather(1, moved))

@@ -7,7 +7,7 @@ What each token may read is fixed by its place in the prompt, as in `3 >5 , 0 >3
 - After that, a token reads only the targets of edges, and the `|`, up to its own place.
 
 Where it looks among those, and what it keeps, are learnt. Nothing reads the other tokens, so they
-are not computed here, and no position is needed. `models.expansion` writes out the ordinary
+are not computed here, and no position is needed. `expansion` writes out the ordinary
 transformer that gives the same logits on the path.
 """
 

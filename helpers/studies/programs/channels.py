@@ -137,6 +137,7 @@ class Channels:
     def table(self, prompt: Any, token: int = -1, layer: int = -1) -> pd.DataFrame:
         """What one token of one prompt holds, by channel and node."""
         prompts, model = self._prompts(prompt)[:1], self.subject.model
+        prompts = prompts.trimmed() if isinstance(prompts, Batch) else prompts
         values = self.read(prompts)[0, layer, token]
         if isinstance(prompts, Batch):
             columns = self.label_of(prompts.problems[0])

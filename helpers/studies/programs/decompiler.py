@@ -48,8 +48,8 @@ def fitted(
     seed: int = 0,
     answers_alone: bool = False,
 ) -> Program:
-    """With `answers_alone` it is a control, which sees nothing of the model but its answers."""
-    layout = Layout.of(planner.encoder)
+    """With `answers_alone` it is a control, which after layer 0 sees only the model's answers."""
+    layout = Layout.of(planner)
     count = min(PROBLEMS, int(KEPT / _attention_weights(planner)), 4 * steps + 400)
     problems = fitting.to_fit_on(planner, count, seed)
     observed = fitting.observe(found, layout, problems)

@@ -80,11 +80,13 @@ def answer_ids(planner: Planner) -> list[int]:
     return [*(encoder.step_tokens(label)[0] for label in range(encoder.nodes)), encoder.ending[0]]
 
 
-def draw(planner: Planner, n: int, seed: str, **size: int) -> list[Problem]:
+def draw(planner: Planner, n: int, seed: str, nodes: int | None = None) -> list[Problem]:
     """Equally many of each of the task's families in each edge order, mixed."""
     kinds = [(family, order) for family in planner.task.families for order in ORDERS]
     each = [
-        planner.sample(family, -(-n // len(kinds)), seed=f"{seed} {order}", order=order, **size)
+        planner.sample(
+            family, -(-n // len(kinds)), seed=f"{seed} {order}", order=order, nodes=nodes
+        )
         for family, order in kinds
     ]
     return [problem for group in zip(*each, strict=True) for problem in group][:n]
@@ -135,14 +137,14 @@ def answer_loss(trace: Trace, model: Observed) -> Float[Tensor, " prompt"]:
     return F.kl_div(trace.logits.log_softmax(-1), model.logits.softmax(-1), reduction="none").sum(1)
 
 
-def inner_loss(trace: Trace, model: Observed) -> Float[Tensor, " prompt"]:
-    """How far the attention, the variables and the logits are from the model's."""
+def inner_loss(trace: Trace, model: Observed, layers: int) -> Float[Tensor, " prompt"]:
+    """How far the logits, and the first layers' attention and variables, are from the model's."""
     real = model.inputs.real.float()
     weights = OTHERS * real / real.sum(1, keepdim=True)
     weights[:, -1] = 1
     loss = torch.zeros(())
     for ours, theirs, copied, held in zip(
-        trace.log_patterns, model.patterns, trace.copied, model.copied, strict=True
+        trace.log_patterns[:layers], model.patterns, trace.copied, model.copied, strict=False
     ):
         run = slice(-ours.shape[2], None)
         missed = -(theirs[:, :, run] * ours).sum(-1).mean(1)
@@ -207,10 +209,11 @@ def fit(
         given = some.patterns if follows and not answers_alone else None
         trace = machine(some.inputs, given=given, whole=step % 16 == 0)
         wrong = answer_loss(trace, some)
-        loss = (6 if is_late else 1) * wrong.mean()
-        if not answers_alone:  # on which every problem counts alike, however often it is drawn
-            loss = loss + inner_loss(trace, some) @ F.normalize(1 / chances[rows], 1, 0)
-        loss = loss + PENALTY * torch.cat([weight.flatten() for weight in sparse]).abs().sum()
+        # On the inner loss every problem counts alike, however often it is drawn.
+        inner = inner_loss(trace, some, 1 if answers_alone else len(machine.layers))
+        loss = (6 if is_late else 1) * wrong.mean() + inner @ F.normalize(1 / chances[rows], 1, 0)
+        if not answers_alone:  # with nothing but answers to go by, a penalty would stop it learning
+            loss = loss + PENALTY * torch.cat([weight.flatten() for weight in sparse]).abs().sum()
         optimiser.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(machine.parameters(), 1, foreach=True)

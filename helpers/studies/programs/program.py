@@ -32,7 +32,7 @@ class Program:
         self.names = names
         self.fitted_for = steps
         self.fitted_to = planner.checksum()
-        self.layout = Layout.of(planner.encoder)
+        self.layout = Layout.of(planner)
         self.source = write_source(machine, self.layout, names)
 
     def __repr__(self) -> str:
@@ -106,7 +106,9 @@ class Program:
         for layer, head in off:
             choose("layer", layer, range(config.layers))
             choose("head", head, range(config.heads))
-        logits = torch.cat([trace.logits for trace in self.traces(problems, [*map(tuple, off)])])
+        logits = torch.cat(
+            [trace.logits for trace in self.traces(problems, [(n, head) for n, head in off])]
+        )
         return margins(logits, self.planner, problems)
 
     @cached_property

@@ -11,6 +11,7 @@ from torch import Tensor
 from helpers.inputs.formats import NONE, PARTS, SLOT, Piece
 from helpers.models.batches import Batch
 from helpers.models.encoders import NumberEncoder
+from helpers.models.planner import Planner
 
 MARKS = {",": "comma", "|": "bar", ":": "colon", ";": "semicolon"}
 
@@ -43,7 +44,9 @@ class Layout:
     labels: Int[Tensor, "label form"]
 
     @classmethod
-    def of(cls, encoder: NumberEncoder) -> "Layout":
+    def of(cls, planner: Planner) -> "Layout":
+        encoder = planner.encoder
+        assert isinstance(encoder, NumberEncoder)
         forms = sorted((piece for piece in encoder.ids if SLOT in piece), key=len)
         pieces = encoder.format.pieces(2, 0, False, encoder.split)
         first = next(index for index, piece in enumerate(pieces) if piece.edge != NONE)

@@ -49,7 +49,7 @@ class Subject:
         rows = torch.arange(len(prompts)).repeat_interleave(renamings.shape[1])
         repeated = copy(prompts[rows])
         tokens = tokens_of(repeated)
-        table = torch.arange(max(tokens.max(), self.labels.max()) + 1).repeat(len(rows), 1)
+        table = torch.arange(int(max(tokens.max(), self.labels.max())) + 1).repeat(len(rows), 1)
         table[:, self.labels] = self.labels[renamings.flatten(0, 1)]
         if not isinstance(repeated, Batch):
             return table.gather(1, tokens)
@@ -147,10 +147,10 @@ def _check_count(count: int) -> None:
         )
 
 
-def _problems(planner: Planner, **size: int) -> list[Problem]:
+def _problems(planner: Planner, nodes: int | None = None) -> list[Problem]:
     """Of each of the task's families in turn."""
     families = planner.task.families
-    each = [planner.sample(family, 40, seed="channels", **size) for family in families]
+    each = [planner.sample(family, 40, seed="channels", nodes=nodes) for family in families]
     problems = [problem for group in zip(*each, strict=True) for problem in group]
     return problems[: _most_prompts(planner, planner.encode(problems[:8]).tokens.shape[1])]
 
