@@ -419,7 +419,7 @@ pd.DataFrame({f"logits, on {count} graphs": worth}).map(str)
 program, of_cycles = stored.load("trees"), stored.load("scc")
 display(Markdown(f"```python\n{program.source}\n```"))
 tests = pd.concat({"tree model": program.tests, "cycle model": of_cycles.tests})
-tests.map(lambda cell: f"{cell:.3f}" if isinstance(cell, tuple) else cell)
+tests.map(lambda cell: (f"{cell:.3f}" if cell.n else "none") if isinstance(cell, tuple) else cell)
 
 # %% [markdown] tags=["report"]
 # **How much is left?** A program treats all labels alike, and the model does not: its attention

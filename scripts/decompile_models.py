@@ -42,10 +42,11 @@ def main_terms(program: Program) -> list[str]:
 
 def differences_from_design(program: Program, design: dict[str, Any]) -> list[str]:
     """Where a hand-built model's program is not the one in its weights."""
-    written = {
-        layer: name
-        for name, (layer, _) in zip(program.variables, program.machine.written_by(), strict=True)
-    }
+    written: dict[int, str] = {}
+    for name, (layer, _) in zip(program.variables, program.machine.written_by(), strict=True):
+        # The layer that copies the goal also gathers each edge, which may take a second variable.
+        if "goal" not in written.get(layer, ""):
+            written[layer] = name
     goal, back = written.get(design["copy"], ""), [written.get(n, "") for n in design["back"]]
     matches = program.terms.query("kind == 'match' and weight > 2")
     faults = [] if "goal" in goal else [f"layer {design['copy']} does not copy the goal"]
