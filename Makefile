@@ -41,7 +41,7 @@ bench: $(READY) ## speed against TransformerLens; [HEADLINE=minutes] [SCALING=1]
 lab: $(READY) ## open the notebooks in JupyterLab
 	$(BIN)/jupyter lab notebooks
 
-test: $(READY) ## unit tests, and every notebook on the smoke preset
+test: $(READY) ## unit tests, and the report's notebooks on the smoke preset
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 test-language: $(READY) ## check the shipped adapter on GPT-2, which it downloads

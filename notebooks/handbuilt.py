@@ -190,7 +190,7 @@ fig
 pd.DataFrame(planner.info["circuit"])
 
 # %% [markdown]
-# [program](program.ipynb) and [circuits](circuits.ipynb) first try their tools on this model
+# [circuits](circuits.ipynb) first tries its finder on this model
 # and on its variants, which [the manual](../docs/circuits.md#the-hand-built-models) lists.
 #
 # ## Things to try

@@ -1,4 +1,4 @@
-"""Pictures and the explorer. Pictures take data, and never run a model."""
+"""Pictures. They take data, and never run a model."""
 
 # ruff: noqa: F401 (these names are imported for users)
 from helpers.drawing.canvas import Figure, animate, figure, shared_key, title
