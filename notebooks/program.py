@@ -487,7 +487,7 @@ finding(
 )
 
 # %% tags=["report"]
-finding(
+Markdown(
     "Our account of the cycle model is that it takes the child that its search reaches more "
     f"strongly ({all_hold(comparing)}). Its margins {'do' if adding < arriving / 2 else 'do not'} "
     f"add up, with an error of {adding:.2f} logits against {arriving:.2f} for a rival account. "

@@ -39,8 +39,9 @@ def test_the_tests_pass_for_the_true_program_and_fail_for_a_wrong_one(gap):
     plain = helpers.decompile(helpers.handbuilt(), steps=60)
     for score in (lambda program: min(exam.attention(program)), exam.variables):
         assert score(gap).low > 0.9 > 0.7 > score(plain).high
-    exam.forks = gap.planner.sample("chains", 60, lengths=[4])  # as far as either model sees
-    assert exam.under_its_attention(gap).value == 1 and exam.under_its_attention(plain).high < 0.8
+    exam.forks = gap.planner.sample("chains", 60, lengths=[4])  # farther than `short` searches
+    short = helpers.decompile(helpers.handbuilt(**VARIANTS["short"]), steps=60)
+    assert exam.under_its_attention(gap).value == 1 and exam.under_its_attention(short).high < 0.8
 
 
 @pytest.mark.parametrize(

@@ -163,8 +163,9 @@ def test_steps_that_begin_alike_are_not_blamed_on_the_model(tiny):
 
 
 def test_first_mistakes_name_their_remedy(tiny, gpt2, tmp_path):
+    assert tiny.solve(TEXT) == tiny.solve(PROBLEM)
     with pytest.raises(ValueError, match="helpers.Problem"):
-        tiny.solve(TEXT)
+        tiny.solve("Cats are dogs, and dogs are foxes. Is a cat a fox?")
     with pytest.raises(FileNotFoundError, match="task='language'"):
         helpers.load("openai-community/gpt2")
     plain(gpt2).save_pretrained(tmp_path)

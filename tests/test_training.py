@@ -120,7 +120,8 @@ def test_the_monitor_scores_a_model_as_its_own_answers_do(trees):
     recipe = make_recipe("trees", "smoke", init="trees")
     learner = recipe.learner(None, CPU, False)
     learner.net.blocks[4].attn["o"].weight.data.zero_()  # so that it is often wrong
-    entry, planner = recipe.measure(learner, recipe.stages[-1], []), Planner(learner.net)
+    with torch.no_grad():
+        entry, planner = recipe.measure(learner, recipe.stages[-1], []), Planner(learner.net)
     for family, score in entry["accuracy"].items():
         problems = planner.sample(family, entry["n"], seed=monitor.SEED)
         right = [p.is_shortest(a) for p, a in zip(problems, planner.solve(problems), strict=True)]

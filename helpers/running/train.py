@@ -64,6 +64,7 @@ def carry_out(recipe: Recipe, path: Path, options: Options) -> None:
     files.protect_shipped(path)
     stored.check_name()
     device = pick_device(options.device)
+    recipe.check_memory(device)
     allow_forks()
     # Notebooks that follow TransformerLens's demos begin by switching gradients off.
     with stored.locked(), torch.inference_mode(False), torch.enable_grad():

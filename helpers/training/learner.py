@@ -87,7 +87,6 @@ class SmallModel(Learner):
         self, recipe: "Recipe", state: Stored | None, device: torch.device, bf16: bool
     ) -> None:
         config = recipe.config
-        acceleration.check_memory(config, recipe.stages, device)
         if state:
             net = Transformer.holding(config, state.weights)
         elif recipe.init:

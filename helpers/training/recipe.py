@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from helpers.models.transformer import Config
+from helpers.speed import acceleration
 from helpers.storage.checkpoints import Info, Stored
 from helpers.training.learner import Learner, SmallModel
 from helpers.training.rows import Packed
@@ -53,6 +54,10 @@ class Recipe(ABC):
     @abstractmethod
     def measure(self, learner: Learner, stage: Stage, log: list[Entry]) -> Entry:
         """Scores on held-out problems, for the log."""
+
+    def check_memory(self, device: torch.device) -> None:
+        """Refuse a run that would not fit, before any file is made."""
+        acceleration.check_memory(self.config, self.stages, device)
 
     def learner(self, state: Stored | None, device: torch.device, bf16: bool) -> Learner:
         """The model as it begins, or as it was in an unfinished run's `state`."""

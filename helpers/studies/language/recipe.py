@@ -85,6 +85,9 @@ class LanguageRecipe(CurriculumRecipe):
     WATCHED: ClassVar[tuple[str, ...]] = ("chains",)
     LOG_EVERY: ClassVar[dict[int, int]] = {1000: 50, 10**9: 100}
 
+    def check_memory(self, device: torch.device) -> None:
+        """Nothing to refuse: no setting changes the pretrained model's size."""
+
     def learner(self, state: Stored | None, device: torch.device, bf16: bool) -> Learner:
         return LanguageModel(self, state, device, bf16)
 

@@ -94,16 +94,7 @@ class LoopedModel(Learner):
     recipe: "LoopedRecipe"
 
     def __init__(self, recipe: "LoopedRecipe", state: Stored | None, device: torch.device) -> None:
-        config, design = recipe.config, recipe.design
-        with torch.device("meta"):
-            weights = sum(weight.numel() for weight in Looped(design).parameters())
-        # It has a position for each edge and question, and a number for each label.
-        tokens = config.edges + config.nodes
-        width = config.width + design.stream.channels * config.nodes
-        per_token = config.layers * (20 * width + 2 * config.heads * tokens)
-        acceleration.require_room(weights, 2 * tokens * per_token, device)
-
-        self.net = Looped.random(design, recipe.seed)
+        self.net = Looped.random(recipe.design, recipe.seed)
         if start := state or read_init(recipe.init):
             self.net.load_state_dict(start.weights)
         super().__init__(recipe, self.net, device, bf16=False)
@@ -141,6 +132,16 @@ class LoopedRecipe(CurriculumRecipe):
     @property
     def may_use_bf16(self) -> bool:
         return False
+
+    def check_memory(self, device: torch.device) -> None:
+        config, design = self.config, self.design
+        with torch.device("meta"):
+            weights = sum(weight.numel() for weight in Looped(design).parameters())
+        # It has a position for each edge and question, and a number for each label.
+        tokens = config.edges + config.nodes
+        width = config.width + design.stream.channels * config.nodes
+        per_token = config.layers * (20 * width + 2 * config.heads * tokens)
+        acceleration.require_room(weights, 2 * tokens * per_token, device)
 
     def learner(self, state: Stored | None, device: torch.device, bf16: bool) -> Learner:
         return LoopedModel(self, state, device)
