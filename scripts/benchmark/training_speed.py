@@ -1,7 +1,6 @@
 """The speed of training, against a plain TransformerLens loop."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
@@ -17,6 +16,7 @@ from helpers.inputs.recipes import make_recipe
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer
 from helpers.running.train import train
+from helpers.studies.depth.curriculum import longest
 from helpers.studies.depth.recipe import CurriculumRecipe
 from helpers.studies.looped.expansion import expanded_config
 from helpers.studies.looped.recipe import LoopedRecipe
@@ -44,8 +44,10 @@ def _decisions(groups: list[Packed]) -> int:
 
 def _batch(recipe: GraphRecipe, step: int) -> list[Packed]:
     """At full size: under a curriculum, as if every exam had been passed."""
-    full_size = replace(recipe, grow=False) if isinstance(recipe, CurriculumRecipe) else recipe
-    return full_size.batch(recipe.config.encoder, step)
+    config = recipe.config
+    if isinstance(recipe, CurriculumRecipe):
+        return recipe.batch(config.encoder, step, longest(config.nodes, config.edges))
+    return recipe.batch(config.encoder, step)
 
 
 def _plain_step(recipe: GraphRecipe) -> tuple[Callable[[], None], int, int]:
