@@ -182,3 +182,8 @@ def test_solving_with_a_hook_runs_a_finished_row_no_more(trees):
     hook = "blocks.0.hook_resid_pre", lambda stream, hook: rows_run.append(len(stream))
     assert trees.solve(problems, [hook]) == [problem.path for problem in problems]
     assert sum(rows_run) == sum(len(problem.path) for problem in problems)
+
+
+def test_a_map_names_its_metric_in_full(trees):
+    *_, bar = helpers.patch(trees, CLEAN, CORRUPTED).figure().axes
+    assert "logit difference" in bar.get_ylabel()

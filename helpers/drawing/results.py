@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def _in_words(metric: str) -> str:
     ours = {"logit_diff": "logit difference", "log_prob": "log probability", "prob": "probability"}
-    return plain((ours | {"kl": "KL divergence"}).get(metric, metric))
+    return plain((ours | {"kl": "KL divergence"}).get(metric, metric), longest=30)
 
 
 def patch_figure(result: "Patch") -> Figure:
