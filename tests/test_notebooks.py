@@ -82,7 +82,9 @@ def test_every_notebook_runs_on_smoke(tmp_path, monkeypatch):
     assert "<script src" not in page and 'src="http' not in page and len(page) < 8e6
     assert page.count("<b>Stored results.</b>") == 1 and "<code>make language</code>" in page
     assert files.sha256(tmp_path / "out" / "checkpoints" / "trees-smoke.safetensors") in page
-    assert page.count('<div class="answer">') == page.count("<section ") > len(reproduction.IN_TURN)
+    sections = re.findall(r'<section id="([^"]*)"', page)
+    assert set(sections) == {*reproduction.IN_TURN, "language"} - {"handbuilt"}  # a tutorial
+    assert page.count('<div class="answer">') == len(sections)
     for link in re.findall(r'href="([^":]*)"', page):
         assert f'id="{link[1:]}"' in page if link[0] == "#" else (tmp_path / "out" / link).exists()
 
