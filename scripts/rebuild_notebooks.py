@@ -3,13 +3,10 @@
 Nothing is stored until every notebook has run, so a failure leaves the old outputs as they were.
 """
 
-import json
 import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jupytext
 import nbformat
@@ -26,12 +23,6 @@ KEPT = (
     ("program", "figures/program.png", "docs/program.png"),
     ("language", "language.json", "data/language.json"),
 )
-CALIBRATED = {
-    (): "neither",
-    ("verdict",): "seen",
-    ("causal",): "used",
-    ("verdict", "causal"): "both",
-}
 
 
 def _sources(notebook: NotebookNode) -> list[str]:
@@ -77,29 +68,6 @@ def store_outputs(names: Sequence[str], out: Path) -> None:
         )
 
 
-def verdict_table(claims: Sequence[dict[str, Any]]) -> str:
-    """The claims of a claims.json in Markdown, with their notes."""
-    lines = [
-        "| | the paper says | is it seen? | is it used? | tested on hand-built models |",
-        "| --- | --- | --- | --- | --- |",
-    ]
-    for claim in claims:
-        tested = CALIBRATED[tuple(claim["calibrated"])]
-        cells = claim["id"], claim["claim"], claim["verdict"], claim["causal"], tested
-        lines.append(f"| {' | '.join(cells)} |")
-    notes = [f"- {claim['id']}: {claim['note']}" for claim in claims if claim["note"]]
-    return "\n".join([*lines, "", *notes])
-
-
-def store_verdicts(out: Path) -> None:
-    page, start, end = files.ROOT / "docs" / "claims.md", "<!-- verdicts -->", "<!-- /verdicts -->"
-    table = verdict_table(json.loads((out / "claims.json").read_text(encoding="utf-8")))
-    parts = re.split(f"{start}.*{end}", page.read_text(encoding="utf-8"), flags=re.S)
-    if len(parts) != 2:
-        raise ValueError(f"{page} needs the lines {start} and {end}, to hold the table.")
-    files.write(page, f"{start}\n{table}\n{end}".join(parts))
-
-
 def rebuild(*names: str) -> None:
     """Those named, or else all that need no download, and with them the report."""
     chosen = names or [name for name in notebooks.EVERY if name not in notebooks.ONLINE]
@@ -113,8 +81,6 @@ def rebuild(*names: str) -> None:
     with files.alone_in(out):
         notebooks.execute_all(dict.fromkeys(rest, {"prosqa": os.environ.get("PROSQA")}), out)
         store_outputs(chosen, out)
-        if "claims" in chosen:
-            store_verdicts(out)
         for name, written, copy in KEPT:
             if name in chosen:
                 files.write(files.ROOT / copy, (out / written).read_bytes())

@@ -1,6 +1,5 @@
 """`make notebooks`, `make colab` and `make pins`."""
 
-import json
 import os
 import shutil
 
@@ -71,21 +70,14 @@ def test_an_edit_to_an_ipynb_is_kept_and_reaches_its_script(copy):
     assert sources(script) == [*before, "mine = 1"]
 
 
-def test_with_no_names_the_report_and_the_docs_are_rebuilt_too(checkout, monkeypatch):
+def test_with_no_names_the_report_is_rebuilt_too(checkout, monkeypatch):
     monkeypatch.setattr(notebooks, "EVERY", ("claims", "train-graphs", "language"))
     monkeypatch.setattr(reproduction, "IN_TURN", ("claims",))
     for name in notebooks.EVERY:
         checkout.notebook(name, "# %%\nprint(1)")
-    claim = {"id": "C1", "claim": "It is.", "verdict": "supported", "causal": "partly"}
-    claim |= {"calibrated": ["causal"], "note": "A note."}
-    files.write("results/claims.json", json.dumps([claim]))
-    files.write("docs/claims.md", "Before\n<!-- verdicts -->\nOld\n<!-- /verdicts -->\nAfter")
     rebuild_notebooks.rebuild()
     assert [bool(last_outputs(name)) for name in notebooks.EVERY] == [True, True, False]
     assert (checkout.root / "results" / "paper.html").exists()
-    text = (checkout.root / "docs" / "claims.md").read_text()
-    assert "| C1 | It is. | supported | partly | used |" in text and "- C1: A note." in text
-    assert text.startswith("Before") and text.endswith("After") and "Old" not in text
 
 
 def test_make_colab_writes_the_url_everywhere_and_changes_nothing_else(copy):

@@ -16,15 +16,39 @@ if TYPE_CHECKING:
 DPI, SHOWN_AT = 135, 90  # the spare pixels are for a reader who enlarges a figure
 
 
-def finding(text: str, headline: bool = False) -> Markdown:
+def finding(text: str, headline: str | bool = False) -> Markdown:
     """The answer to the notebook's question, in Markdown. It begins the report's section.
 
-    With `headline`, it is also in the report's opening.
+    A `headline` says it to a newcomer, in the report's opening. `True` takes the first sentence.
 
     >>> finding(f"The model plans {3 + 4} edges ahead.").data
     'The model plans 7 edges ahead.'
     """
     return Markdown(text, metadata={"finding": True, "headline": headline})
+
+
+def agreement(figure: int, verdict: str, reasons: str) -> Markdown:
+    """Whether we agree with the paper's figure of that number. The report puts it under ours.
+
+    >>> agreement(2, "We agree", "The effect moves to the fork.").data
+    '**Figure 2: We agree.**\\n\\nThe effect moves to the fork.'
+    """
+    text = f"**Figure {figure}: {verdict}.**\n\n{reasons}"
+    return Markdown(text, metadata={"under": figure, "verdict": verdict})
+
+
+def listing(source: str, caption: str) -> Markdown:
+    """A program in Python. The report's contents link to it by its caption.
+
+    >>> print(listing("x = 1", "The first program").data)
+    **The first program**
+    <BLANKLINE>
+    ```python
+    x = 1
+    ```
+    """
+    text = f"**{caption}**\n\n```python\n{source.strip()}\n```"
+    return Markdown(text, metadata={"listing": caption})
 
 
 def described(figure: Figure, caption: str, headline: bool = False) -> Image:
