@@ -12,8 +12,9 @@ import pandas as pd
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.backends.backend_pdf import PdfPages
-from matplotlib.patches import FancyBboxPatch
-from matplotlib.path import Path
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.patches import FancyBboxPatch, Polygon
 from matplotlib.text import Text
 from PIL import Image
 
@@ -21,7 +22,7 @@ import helpers
 from helpers import drawing, files
 from helpers.analysis.interventions import activations
 from helpers.drawing.canvas import COLOURS, SIGNED
-from helpers.drawing.layout import CORNER, lay_out
+from helpers.drawing.layout import CELL, CORNER, lay_out
 from helpers.explorer.views import View
 
 LABELS = ["Rio de Janeiro", "a very long station name", "a very long station north", "東京", "$x$"]
@@ -97,19 +98,48 @@ def test_wide_nodes_are_avoided_too():
         assert list(faults(lay_out(named), named.edges)) == [], seed
 
 
-@pytest.mark.parametrize("family", ["deep", "uniform", "twin"])
-def test_no_edges_cross_in_a_folded_tree(family):
-    folded = 0
-    for problem in helpers.sample(family, 8):
-        name = {node: f"{LABELS[node % 3][: 5 + 2 * node]} {node}" for node in problem.children}
-        edges = [(name[a], name[b]) for a, b in problem.edges]
-        layout = lay_out(helpers.Problem(edges, name[problem.start], name[problem.goal]))
-        folded += any(layout.boxes[b].x < layout.boxes[a].x for a, b in edges)
-        assert list(faults(layout, edges)) == []
-        lines = [Path(along(layout.routes[edge])[1:]) for edge in edges]
-        for one, other in itertools.combinations(lines, 2):
-            assert not one.intersects_path(other, filled=False)
-    assert folded
+def blocked_grid(side, seed=0):
+    """Open cells, some with a thin wall between them, and a few passages that are one-way."""
+    rng, grid = Random(seed), nx.grid_2d_graph(side, side)
+    grid.remove_nodes_from(rng.sample(sorted(grid), side**2 // 5))
+    grid.remove_edges_from(rng.sample(sorted(grid.edges), side**2 // 10))
+    cells = sorted(max(nx.connected_components(grid), key=len))
+    graph = nx.DiGraph(grid.subgraph(cells))
+    graph.remove_edges_from(sorted(graph.edges)[40:200:50])
+    return helpers.Problem(graph, cells[0], cells[-1])
+
+
+def test_a_maze_is_a_grid_with_each_cells_colour_and_a_wall_wherever_no_edge_crosses():
+    maze = blocked_grid(12)
+    scale = ScalarMappable(Normalize(0, 12), "viridis")
+    fig, ax = drawing.figure(size=(6, 6))
+    drawing.graph(ax, maze, held={cell: cell[0] for cell in maze.children}, scale=scale)
+    picture = pixels(fig)[::-1]
+
+    def colour(row, column):
+        x, y = ax.transData.transform((CELL * column, CELL * row)).astype(int)
+        return picture[y, x]
+
+    def is_wall(row, column):
+        near = [colour(row + d, column + d) for d in (-0.02, 0, 0.02)]
+        return any(abs(rgb - 0x44).max() < 25 for rgb in near)
+
+    either_way = maze.graph.to_undirected()
+    for row, column in itertools.product(range(11), repeat=2):
+        if (row, column) not in maze.children:
+            assert is_wall(row, column)
+            continue
+        expected = scale.to_rgba(row, bytes=True)[:3]
+        np.testing.assert_allclose(colour(row + 0.3, column + 0.3), expected, atol=2)
+        has_passage = either_way.has_edge((row, column), (row, column + 1))
+        assert is_wall(row + 0.3, column + 0.5) != has_passage
+    one_way = [(a, b) for a, b in maze.edges if not maze.graph.has_edge(b, a)]
+    assert sum(isinstance(patch, Polygon) for patch in ax.patches) == len(one_way) > 0
+
+
+def test_pairs_that_do_not_touch_are_no_maze():
+    assert not lay_out(chain([(0, 0), (0, 1), (5, 5)])).walls
+    assert lay_out(chain([(0, 0), (0, 1), (1, 2)])).walls
 
 
 def test_opposite_edges_are_drawn_apart():

@@ -322,7 +322,6 @@ def test_a_view_of_a_token_has_a_key_and_needs_a_looped_model(trees):
     for token, who in ((PATH, "node 0 holds because of the goal"), (3, "edge 3>4 holds")):
         fig = View(pruned, problem, layer=2, token=token).figure()
         assert " ".join(fig.axes[0].get_title().split()) == f"what {who}, after loop 2"
-        assert any("held by the token" in text.get_text() for text in fig.legends[0].texts)
     assert f"[0, 0, 0, {PATH}]" in standalone(pruned, problem)
     assert scene(View(pruned, problem))["model"] == "pruned"  # another size is no edit
     assert not View(pruned, problem, off=((1, 0), (2, 0))).walk.held[:, 12, 1:6].gt(0.01).any()

@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
+import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon
 from matplotlib.path import Path as Curve
@@ -17,11 +20,12 @@ from matplotlib.typing import ColorType
 
 from helpers.drawing.canvas import BLUE, HEAT, PINK, RED, Figure, Size, figure, title
 from helpers.drawing.labels import FONTS, plain, shown_names
-from helpers.drawing.layout import CORNER, FONT_SIZE, Box, Route, lay_out
+from helpers.drawing.layout import CELL, CORNER, FONT_SIZE, Box, Layout, Route, lay_out
 from helpers.tasks.problems import Edge, Node, Path, Problem
 
 START, GOAL, OUTLINE = "#7FD6B8", "#F7C560", "#444"
-HELD = LinearSegmentedColormap.from_list("held", ["white", "#9670E8"])
+HELD = LinearSegmentedColormap.from_list("held", ["#B98A4A", "white", "#9670E8"])
+SCALE = ScalarMappable(Normalize(-1, 1), HELD)
 FULLY_HELD = 0.5  # the share of a token's stream at which a node gets the full colour
 # What `graph_key` calls each kind of mark. Matplotlib's own legends pass over a label with a `_`.
 KEY: dict[
@@ -70,12 +74,17 @@ def graph(
     rings: Mapping[Node, float] | None = None,
     like: Problem | None = None,
     held: Mapping[Node, float] | None = None,
+    scale: ScalarMappable | None = None,
 ) -> None:
     """The start is green, the goal orange and the path blue; a `path` that errs is dashed red.
 
-    `heat` paints edges and `rings` nodes, from 0 to 1. With `like`, the nodes stay where they are
-    in that problem's drawing, and the edges that differ are pink. `held` fills each node by how
-    much of it a token holds.
+    A maze, whose nodes are (row, column) pairs, is drawn as a grid.
+
+    Args:
+        heat: A glow for each edge, from 0 to 1. `rings` is the same for nodes.
+        like: Nodes stay where they are in that problem's drawing, and edges that differ are pink.
+        held: A value for each node, which fills it. The start and the goal are then rings.
+        scale: The colours of `held`, which `fig.colorbar(scale, ax=ax)` shows. By default, `SCALE`.
 
     >>> fig, ax = figure()
     >>> graph(ax, Problem([(0, 1), (0, 2)], start=0, goal=2), "a fork")
@@ -85,25 +94,60 @@ def graph(
     for edge, kind in kinds.items():
         route = layout.routes[edge]
         if (share := (heat or {}).get(edge, 0)) > 0.02:
-            _curve(ax, route, ec=_glow(share), lw=4 + 12 * share, label="_attention", zorder=0)
+            _curve(ax, route, ec=_glow(share), lw=4 + 12 * share, label="_attention", zorder=0.5)
         _, colour, width, dashes = KEY[f"_{kind}"]
-        _curve(ax, route, ec=colour, lw=width, ls=dashes, label=f"_{kind}")
-        ax.add_artist(Polygon(route.arrow, color=colour, lw=0.5, clip_on=False, in_layout=False))
-    fills: dict[Node, ColorType] = {n: HELD(x / FULLY_HELD) for n, x in (held or {}).items()}
-    fills |= {problem.start: START, problem.goal: GOAL}
-    for node in dict.fromkeys([*problem.children, *(like or problem).children]):
+        if route.arrow or kind != "edge":  # a maze's passage is only a gap in a wall
+            _curve(ax, route, ec=colour, lw=width, ls=dashes, label=f"_{kind}")
+        if route.arrow:
+            head = Polygon(route.arrow, color=colour, lw=0.5, clip_on=False, in_layout=False)
+            ax.add_artist(head)
+    for node, share in (rings or {}).items():
+        if share > 0.02 and node in layout.boxes:
+            glow = {"color": _glow(share), "lw": 4 + 12 * share}
+            _box(ax, layout.boxes[node], **glow, label="_attention", zorder=0.5)
+
+    held = held or {}
+    colours = (scale or SCALE).to_rgba(np.array([*held.values()], float))
+    fills: dict[Node, Any] = dict.fromkeys(
+        [*problem.children, *(like or problem).children], "white"
+    )
+    fills |= zip(held, map(tuple, colours), strict=True)
+    ends = {problem.start: START, problem.goal: GOAL}
+    left, top, width, height = layout.frame
+    ax.set(xlim=(left, left + width), ylim=(top + height, top), aspect="equal", anchor="N")
+    if layout.walls:
+        _cells(ax, layout, fills, ends)
+    else:
+        _nodes(ax, layout, fills if held else fills | ends, ends if held else {})
+    title(ax, name)
+
+
+def _nodes(ax: Axes, layout: Layout, fills: dict[Node, Any], rings: dict[Node, str]) -> None:
+    for node, fill in fills.items():
         box = layout.boxes[node]
-        if (share := (rings or {}).get(node, 0)) > 0.02:
-            _box(ax, box, color=_glow(share), lw=4 + 12 * share, label="_attention", zorder=0)
-        kind = "_held" if held else "_node"
-        _box(ax, box, fc=fills.get(node, "white"), ec=OUTLINE, lw=0.8, zorder=3, label=kind)
+        outline = {"ec": rings[node], "lw": 3} if node in rings else {"ec": OUTLINE, "lw": 0.8}
+        _box(ax, box, fc=fill, zorder=3, **outline)
         text = plain("\n".join(box.lines), 200)
         label = _Label(box.x, box.y, text, family=FONTS, ha="center", va="center", zorder=4)
         ax.add_artist(label).set_in_layout(False)
-    left, top, width, height = layout.frame
-    ax.set(xlim=(left, left + width), ylim=(top + height, top), aspect="equal", anchor="N")
     ax.set_axis_off()
-    title(ax, name)
+
+
+def _cells(ax: Axes, layout: Layout, fills: dict[Node, Any], ends: dict[Node, str]) -> None:
+    """A maze has too many cells to label, so its axes count rows and columns."""
+    centres = np.array([layout.boxes[node][:2] for node in fills])
+    squares = centres[:, None] + CELL / 2 * np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
+    ax.add_collection(PolyCollection(list(squares), color=[*fills.values()], lw=0.2, zorder=0))
+    ax.add_collection(LineCollection(layout.walls, color=OUTLINE, lw=1, capstyle="projecting"))
+    for node, colour in ends.items():
+        ax.plot(
+            *layout.boxes[node][:2], "o", ms=9, mfc=colour, mec="black", clip_on=False, zorder=4
+        )
+    for axis, places in zip((ax.xaxis, ax.yaxis), centres.T, strict=True):
+        numbers = np.unique(places // CELL)
+        shown = numbers[:: 1 if len(numbers) <= 10 else 5 * (1 + len(numbers) // 50)]
+        axis.set_ticks(CELL * shown, map(str, shown), fontsize=8)
+    ax.set(xlabel="column", ylabel="row", facecolor=OUTLINE)
 
 
 def inches(problem: Problem) -> Size:
@@ -139,8 +183,6 @@ def graph_key(fig: Figure, side: Literal["left", "center", "right"] = "center") 
     """
     drawn = {artist.get_label() for ax in fig.axes for artist in ax.get_children()}
     fills: dict[str, ColorType] = {"start": START, "goal": GOAL}
-    if "_held" in drawn:
-        fills["held by the token (darker is more)"] = HELD(0.7)
     nodes = [
         Line2D([], [], label=name, ls="", marker="s", ms=8, mfc=fill, mec=OUTLINE)
         for name, fill in fills.items()

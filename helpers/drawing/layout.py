@@ -1,14 +1,16 @@
-"""Where a graph's nodes and edges go. Graphviz decides, and both kinds of picture draw the result.
+"""Where a graph's nodes and edges go, for both kinds of picture.
 
+A maze is laid out as its grid, and any other graph by Graphviz.
 Lengths are in points, for labels of size `FONT_SIZE`, and y runs downward.
 """
 
 import json
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import networkx as nx
 import numpy as np
@@ -27,7 +29,9 @@ GAP = 20  # between nodes: room for an arrow
 ARROW = 7  # the length of an arrowhead
 LANE = 3.5  # how far aside an edge moves, if another runs the opposite way
 MARGIN = 12  # around the graph: room for attention, and for an edge that goes round the outside
-ROOM = (440, 260)  # a usual panel, which a long graph is folded to fit
+ROOM = (440, 260)  # a usual panel
+CELL = 18  # the side of a maze's cell
+CROWD = 100  # with more nodes, edges are straight, since routing them would take many seconds
 INCH = 72
 
 
@@ -53,11 +57,24 @@ class Layout:
     boxes: dict[Node, Box]
     routes: dict[Edge, Route]
     frame: tuple[float, float, float, float]  # left, top, width and height
+    walls: list[tuple[Point, Point]] = field(default_factory=list)  # only a maze has any
 
     @property
     def scale(self) -> float:
         """How far it must shrink to fit a usual panel; 1 if it need not."""
         return min(1, ROOM[0] / self.frame[2], ROOM[1] / self.frame[3])
+
+
+def is_maze(problem: Problem) -> bool:
+    """Whether its nodes are (row, column) pairs, and each edge joins two cells that touch."""
+
+    def is_cell(node: Node) -> bool:
+        is_pair = isinstance(node, tuple) and len(node) == 2
+        return is_pair and all(isinstance(number, Integral) for number in node)
+
+    if not all(map(is_cell, problem.children)):
+        return False
+    return bool(np.abs(np.diff(np.array(problem.edges, float), axis=1)).max() == 1)
 
 
 def lay_out(problem: Problem, like: Problem | None = None, more: Iterable[Edge] = ()) -> Layout:
@@ -71,6 +88,8 @@ def lay_out(problem: Problem, like: Problem | None = None, more: Iterable[Edge] 
     True
     """
     model = like or problem
+    if is_maze(model) and problem.children.keys() <= model.children.keys():
+        return _grid(problem, model, more)
     # The names are part of the key, since 1, 1.0 and True are equal and read differently.
     base = _best(frozenset(model.edges), tuple(node_names(model.children).items()))
     missing = [edge for edge in (*problem.edges, *more) if edge not in base.routes]
@@ -88,37 +107,50 @@ def lay_out(problem: Problem, like: Problem | None = None, more: Iterable[Edge] 
     return Layout(boxes, routed.routes | base.routes, frame)
 
 
+def _grid(problem: Problem, model: Problem, more: Iterable[Edge]) -> Layout:
+    """A wall stands on each side of a cell that no edge crosses."""
+    cells: list[Any] = list(model.children)
+    boxes = {cell: Box(CELL * int(cell[1]), CELL * int(cell[0]), CELL, CELL, ()) for cell in cells}
+    crossed = {*problem.edges, *((b, a) for a, b in problem.edges)}
+    walls = set()
+    for (row, column), (x, y, *_) in boxes.items():
+        for down, right in ((0, 1), (1, 0), (0, -1), (-1, 0)):
+            if ((row, column), (row + down, column + right)) not in crossed:
+                one = x + CELL / 2 * (right - abs(down)), y + CELL / 2 * (down - abs(right))
+                other = x + CELL / 2 * (right + abs(down)), y + CELL / 2 * (down + abs(right))
+                walls.add((one, other))
+    routes = {}
+    for a, b in {*problem.edges, *more}:
+        (x, y), (far_x, far_y) = boxes[a][:2], boxes[b][:2]
+        curve = [(x, y), (x, y), (far_x, far_y), (far_x, far_y)]
+        if a in problem.children.get(b, ()):  # a two-way passage needs no arrowhead
+            routes[a, b] = Route(curve, [])
+        else:
+            base, tip = (
+                np.add((x, y), share * np.subtract(curve[-1], (x, y))) for share in (0.35, 0.75)
+            )
+            routes[a, b] = Route(curve, _route([base], tuple(tip)).arrow)
+    (left, top), (right, bottom) = (
+        np.min([*walls], (0, 1)).tolist(),
+        np.max([*walls], (0, 1)).tolist(),
+    )
+    return Layout(boxes, routes, (left, top, right - left, bottom - top), sorted(walls))
+
+
 @lru_cache(maxsize=64)
 def _best(edges: frozenset[Edge], names: tuple[tuple[Node, str], ...]) -> Layout:
-    """The first candidate, unless a later one lets the labels be clearly larger."""
+    """In ranks, unless the graph has a cycle, or springs let the labels be clearly larger."""
     boxes = _boxes(dict(names))
     number = {node: index for index, node in enumerate(boxes)}
-    candidates = _candidates(boxes, sorted(edges, key=lambda e: (number[e[0]], number[e[1]])))
-    best = next(candidates)
-    while best.scale < 0.85 and (other := next(candidates, None)):
-        if other.scale > 1.15 * best.scale:
-            best = other
-    return best
-
-
-def _candidates(boxes: dict[Node, Box], edges: list[Edge]) -> Iterator[Layout]:
-    graph = nx.DiGraph(edges)
-    if not nx.is_directed_acyclic_graph(graph):
-        yield _graphviz("neato", boxes, edges)
-        maze = graph.to_undirected(reciprocal=True)
-        if nx.is_connected(maze) and len(edges) < 2.2 * len(maze):  # on springs, a maze sprawls
-            *_, end = nx.bfs_tree(maze, next(iter(maze)))
-            ranked = _graphviz("dot", boxes, list(nx.bfs_edges(maze, end)))
-            folded = max((_folded(ranked, rows) for rows in (2, 3, 4)), key=lambda f: f.scale)
-            yield _graphviz("nop", folded.boxes, edges)
-        return
-    ranked = _graphviz("dot", boxes, edges)
-    yield ranked
-    if nx.is_branching(graph):
-        for rows in (2, 3, 4):
-            yield _folded(ranked, rows)
-    else:
-        yield _graphviz("neato", boxes, edges)
+    listed = sorted(edges, key=lambda edge: (number[edge[0]], number[edge[1]]))
+    graph = nx.DiGraph(listed)
+    if len(boxes) > CROWD or not nx.is_directed_acyclic_graph(graph):
+        return _graphviz("neato", boxes, listed)
+    ranked = _graphviz("dot", boxes, listed)
+    if ranked.scale >= 0.85 or nx.is_branching(graph):
+        return ranked
+    sprung = _graphviz("neato", boxes, listed)
+    return sprung if sprung.scale > 1.15 * ranked.scale else ranked
 
 
 def _boxes(names: Mapping[Node, str]) -> dict[Node, Box]:
@@ -132,59 +164,13 @@ def _boxes(names: Mapping[Node, str]) -> dict[Node, Box]:
     return boxes
 
 
-def _folded(tree: Layout, rows: int) -> Layout:
-    """A left-to-right layout cut into rows, each turned half round from the last, like a ribbon.
-
-    The edges that join two rows make U-turns one inside another, so that none cross.
-    """
-    columns = sorted({round(box.x) for box in tree.boxes.values()})
-    column = {node: columns.index(round(box.x)) for node, box in tree.boxes.items()}
-    per_row = -(-len(columns) // rows)
-    boxes, routes, shift, top = {}, dict[Edge, Route](), np.zeros(2), 0.0
-    turning: dict[Edge, np.ndarray] = {}  # the curves that the last row left unfinished
-    for row, first in enumerate(range(0, len(columns), per_row)):
-        side, end = (-1) ** row, first + per_row
-        # The next row's first column counts too, since the edges to it begin their turn there.
-        reached = [box for node, box in tree.boxes.items() if first <= column[node] <= end]
-        if row:
-            shift[0] -= 2 * side * (min(box.x - box.width / 2 for box in reached) - GAP / 2)
-        shift[1] = top - min(side * box.y - box.height / 2 for box in reached)
-        top = shift[1] + max(side * box.y + box.height / 2 for box in reached) + GAP / 2
-        for node, box in tree.boxes.items():
-            if first <= column[node] < end:
-                boxes[node] = box._replace(x=shift[0] + side * box.x, y=shift[1] + side * box.y)
-        routes |= _u_turns(turning, boxes, -side)
-        turning = {}
-        for (a, b), route in tree.routes.items():
-            if first <= column[a] < end:
-                curve, arrow = (shift + side * np.array(points) for points in route)
-                routes[a, b] = Route(_points(curve), _points(arrow))
-                turning |= {(a, b): curve} if column[b] >= end else {}
-    return Layout({node: boxes[node] for node in tree.boxes}, routes, _frame(boxes, routes))
-
-
-def _u_turns(
-    curves: Mapping[Edge, np.ndarray], boxes: Mapping[Node, Box], side: int
-) -> dict[Edge, Route]:
-    """Each curve carried on, on the right (`side` 1) or the left, and back into its target."""
-    tips = {(a, b): boxes[b].x + side * boxes[b].width / 2 for a, b in curves}
-    ends = [side * x for edge, curve in curves.items() for x in (curve[-1, 0], tips[edge])]
-    outer, routes = side * (max(ends, default=0) + ARROW), {}
-    for edge, curve in curves.items():
-        above, below = curve[-1, 1], boxes[edge[1]].y
-        bulge, base = outer + side * 0.3 * (below - above), (tips[edge] + side * ARROW, below)
-        out, back = [curve[-1], *[(outer, above)] * 2], [(outer, below), base, base]
-        turn = [(bulge, above), (bulge, below), (outer, below)]
-        routes[edge] = _route([*curve, *out, *turn, *back], (tips[edge], below))
-    return routes
-
-
 def _graphviz(program: str, boxes: Mapping[Node, Box], edges: list[Edge]) -> Layout:
     """`dot` places nodes in ranks, `neato` as if on springs, and `nop` leaves them where they are.
 
     Graphviz sees numbers and sizes only, so that no label can be taken for its own syntax.
     """
-    graph = pygraphviz.AGraph(directed=True, splines="true", notranslate="true")
+    splines = "line" if len(boxes) > CROWD else "true"
+    graph = pygraphviz.AGraph(directed=True, splines=splines, notranslate="true")
     graph.graph_attr.update(esep=f"+{LANE + 0.5}")  # between an edge and the nodes that it passes
     graph.graph_attr.update(rankdir="LR" if program == "dot" else "TB", overlap="true")
     graph.graph_attr.update(ranksep=GAP / INCH, nodesep=0.5 * GAP / INCH)
@@ -195,11 +181,12 @@ def _graphviz(program: str, boxes: Mapping[Node, Box], edges: list[Edge]) -> Lay
     widest = max(box.width for box in boxes.values())
     graph.edge_attr.update(arrowsize=ARROW / 10, len=(0.6 * widest + 1.6 * GAP) / INCH)
     nodes = list(boxes)
+    place = {node: number for number, node in enumerate(nodes)}
     for number, box in enumerate(boxes.values()):
         graph.add_node(number, width=box.width / INCH, height=box.height / INCH)
         if program == "nop":
             graph.get_node(number).attr["pos"] = f"{box.x},{-box.y}"
-    graph.add_edges_from((nodes.index(a), nodes.index(b)) for a, b in edges)
+    graph.add_edges_from((place[a], place[b]) for a, b in edges)
     drawn = json.loads(graph.draw(format="json0", prog=program))
     graph.close()
 

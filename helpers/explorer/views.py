@@ -135,7 +135,13 @@ class View:
         problem, loop = self.problem, min(self.layer, self.planner.config.layers - 2)
         choose("token", token, range(PATH, len(problem.edges)))
         row = len(problem.edges) + self.step if token == PATH else token
-        held = dict(zip(problem.children, self.walk.held[loop, row].tolist(), strict=True))
+        held = dict(
+            zip(
+                problem.children,
+                (self.walk.held[loop, row] / graphs.FULLY_HELD).tolist(),
+                strict=True,
+            )
+        )
         if token == PATH:
             what = f"node {_spell(problem, self.walk.path)[self.step]} holds because of the goal"
         else:
