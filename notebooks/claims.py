@@ -388,7 +388,7 @@ finding(
 # layers and gain one a stage, which favours a circuit that goes back one edge in each:
 # [recurrence](recurrence.ipynb) shows what is learnt otherwise. We train with Muon, not AdamW, and
 # ask many queries of each graph. Our trees are deeper than the paper's seem to be, and it gives no
-# generator for graphs with cycles. [docs/claims.md](../docs/claims.md) lists every difference.
+# generator for graphs with cycles. [The manual](../docs/models.md) lists every difference.
 # Brinkmann et al. (arXiv:2402.11917) also found the backward search, in a tree model of their own.
 
 # %% [markdown]

@@ -70,7 +70,7 @@ from helpers.stats import estimate
 # not matter, and the same weights serve a graph of any size. It first sees only **arms**: equal
 # chains from the start, one of which ends at the goal. They grow whenever it gets most of them
 # right. It is given few loops, so that a search of one edge at a time would fail. Then other graphs
-# join in. [Training](../docs/training.md#the-graphs-task) has the recipe.
+# join in. [Training](../docs/training.md) has the recipe.
 #
 # By default the next cell loads a trained model. Set `preset = "quick"` above to train your own on
 # arms, in a few minutes. If the run is interrupted, run the cell again to resume it.

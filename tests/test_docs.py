@@ -7,9 +7,14 @@ import pytest
 import helpers
 from helpers import files
 
+MANUAL = [files.ROOT / "README.md", *files.ROOT.glob("[dn]*/*.md")]
+NOTEBOOKS = list(files.ROOT.glob("notebooks/*.py"))
 
-def run(page):
+
+def run(page, heading=""):
+    """The page's cells, from a heading on."""
     text = (files.ROOT / page).read_text(encoding="utf-8")
+    text = text[text.index(heading) :]
     cells, namespace = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M), {}
     assert cells
     for cell in cells:
@@ -52,8 +57,12 @@ def test_edge_attribution_on_the_export_finds_the_goal():
     assert max(embeddings, key=embeddings.get) == namespace["pair"].clean.goal
 
 
+def test_the_manual_is_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in MANUAL) <= 17_000
+
+
 def test_links_lead_somewhere():
-    for page in [files.ROOT / "README.md", *files.ROOT.glob("[dn]*/*.md")]:
+    for page in [*MANUAL, files.ROOT / "CHANGELOG.md", *NOTEBOOKS]:
         for path, heading in re.findall(r"\]\(([^:)#]*)#?([^:)]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
@@ -63,6 +72,12 @@ def test_links_lead_somewhere():
                 assert heading in slugs, (page.name, path, heading)
 
 
+def test_code_names_only_pages_that_exist():
+    for source in files.ROOT.glob("[hns]*/**/*.py"):
+        for page in re.findall(r"docs/[\w-]+\.md", source.read_text("utf-8")):
+            assert (files.ROOT / page).exists(), (source.name, page)
+
+
 def test_the_graphs_models_page():
     page = run("docs/graphs-model.md")
     assert page["hasty"].config.layers == 4
@@ -70,6 +85,6 @@ def test_the_graphs_models_page():
 
 
 def test_the_page_on_prosqa_shows_the_question_that_it_draws():
-    question = run("docs/prosqa.md")["question"]
-    text = (files.ROOT / "docs" / "prosqa.md").read_text(encoding="utf-8")
+    question = run("docs/language.md", heading="## ProsQA")["question"]  # the rest needs GPT-2
+    text = (files.ROOT / "docs" / "language.md").read_text(encoding="utf-8")
     assert f'"{question.answer}"' in text and str(question.problem.path).replace("'", '"') in text

@@ -1,4 +1,4 @@
-"""The recipes of the task `language`. docs/language.md and docs/prosqa.md give the reasons."""
+"""The recipes of the task `language`. docs/language.md gives the reasons."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
