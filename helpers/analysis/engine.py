@@ -96,6 +96,10 @@ class Engine:
         at: Positions | None = None,
     ) -> Seen:
         """A chunk's activations at some hook names, under prepared edits. See `Reference.read`."""
+        return self.reader.read(chunk, names, self.hooks(chunk, edits), resume, at)
+
+    def hooks(self, chunk: Chunk, edits: Sequence[Edit]) -> list[Hook]:
+        """The hooks that make prepared edits in a chunk."""
         wanted = defaultdict(list)
         for edit in edits:
             if isinstance(edit.value, Batch):
@@ -118,7 +122,7 @@ class Engine:
                 hooks.append(hook)
         for into in sorted(senders, key=depth_read):  # an earlier receiver may feed a later sender
             hooks.append(self._direct_path(chunk, hooks, senders[into], into))
-        return self.reader.read(chunk, names, hooks, resume, at)
+        return hooks
 
     def _writer(self, edit: Edit, chunk: Chunk, value: Tensor | Compute) -> Callable[..., Tensor]:
         """A hook's function, which writes or adds `value` on the edit's site."""

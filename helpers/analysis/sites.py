@@ -12,6 +12,7 @@ from helpers.interop.reference import Chunk
 from helpers.models.batches import Batch
 from helpers.models.planner import Planner
 from helpers.models.transformer import MIDDLE, NEURONS
+from helpers.tasks.problems import Node
 
 # `z` is one head's output before the output projection.
 HEAD_SITES = ("q", "k", "v", "z", "pattern")
@@ -118,6 +119,13 @@ class Edit:
             vars(self)["add"] = read("add", self.add, Flag)
         if not isinstance(self.value, Batch | str | Tensor) and not callable(self.value):
             vars(self)["value"] = torch.as_tensor(self.value)
+
+
+@dataclass(frozen=True, eq=False)
+class Aim(Edit):
+    """An edit that gives problems new goals, against which `solve` then judges their answers."""
+
+    goals: Sequence[Sequence[Node]] = ()  # for each problem
 
 
 def depth_read(into: Site) -> float:

@@ -50,6 +50,9 @@ class Chunk(NamedTuple):
         return self._replace(batch=part.trimmed() if len(part.index) > self.window.stop else part)
 
 
+StepHooks = Callable[[Chunk], Sequence[Hook]]  # for the rows and positions that one step runs
+
+
 @dataclass(frozen=True, eq=False)
 class Zero:
     """A hook that treats every position alike, so that an answer can be written token by token."""
@@ -133,13 +136,13 @@ class Reference:
         return seen
 
     def generate(
-        self, batch: Batch, most: int, hooks: Sequence[Hook] = ()
+        self, batch: Batch, most: int, hooks: StepHooks = lambda chunk: ()
     ) -> Int[Tensor, "row step"]:
         """Greedy answers of up to `most` tokens."""
         answers = torch.zeros(len(batch), most, dtype=torch.long)
         rows = torch.arange(len(batch))  # those that are still writing
         for step in range(most):
-            tokens = best_tokens(self.logits(batch, hooks)[:, -1])
+            tokens = best_tokens(self.logits(batch, hooks(Chunk(rows, batch)))[:, -1])
             answers[rows, step] = tokens
             going = batch.encoder.goes_on(tokens)
             if not going.any():

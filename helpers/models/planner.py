@@ -29,6 +29,8 @@ from helpers.tasks.problems import Answer, Path, Problem
 if TYPE_CHECKING:
     from transformer_lens import ActivationCache
 
+    from helpers.analysis.sites import Edit
+
 
 class Planner(Model):
     """A model and its encoder, which writes problems as that model's tokens."""
@@ -135,24 +137,37 @@ class Planner(Model):
     # Running.
 
     @torch.no_grad()
-    def solve(self, posed: Posed | Iterable[Posed], hooks: Sequence[Hook] = ()) -> list[Answer]:
+    def solve(
+        self,
+        posed: Posed | Iterable[Posed],
+        hooks: Sequence[Hook] = (),
+        *,
+        edits: "Edit | Iterable[Edit]" = (),
+    ) -> list[Answer]:
         """The model's own greedy paths, in the problems' labels. A wrong one prints as wrong.
 
         A path ends in `None` if the model emits a token that names no step, or fails to stop.
 
+        Args:
+            edits: Made at every step. In a mask or value from `encode_prompts`, each new token
+                counts as the prompt's last. One from `encode` must treat all steps alike. Under
+                the edits of `channels(planner).aim`, answers are judged against the new goals.
+
         >>> helpers.load("trees").solve(["0>3,3>5,0>2|5:0"])
         [[0, 3, 5]]
         """
+        from helpers.inputs.step_edits import StepEdits
+
         problems, hooks = self.check_all(posed), list(hooks)
+        edited = StepEdits(self, problems, hooks, edits)
         only_ours = all(isinstance(hook, Zero) for _, hook in hooks)
         reader = self.reader(len(problems)) if only_ours else Reference(self.model)
         paths: dict[int, Path] = {}
-        for rows in self._together(problems):
-            part = [problems[row] for row in rows]
-            batch = Batch(self.encoder, part, [[problem.start] for problem in part])
-            answers = reader.generate(batch, max(map(self.encoder.longest_answer, part)), hooks)
-            paths.update(zip(rows, map(self.encoder.read, part, answers.tolist()), strict=True))
-        return [Answer(paths[row], problem) for row, problem in enumerate(problems)]
+        for rows, batch, step_hooks in edited.batches(self._together(problems)):
+            most = max(map(self.encoder.longest_answer, batch.problems))
+            answers = reader.generate(batch, most, step_hooks).tolist()
+            paths.update(zip(rows, map(self.encoder.read, batch.problems, answers), strict=True))
+        return [edited.judged(row, paths[row]) for row in range(len(problems))]
 
     def _together(self, problems: Sequence[Problem]) -> Iterator[list[int]]:
         """The rows that are solved at once."""

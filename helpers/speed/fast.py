@@ -16,7 +16,16 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from helpers.inputs.limits import free_memory
-from helpers.interop.reference import LOGITS, Chunk, Hook, Positions, Seen, best_tokens, picked
+from helpers.interop.reference import (
+    LOGITS,
+    Chunk,
+    Hook,
+    Positions,
+    Seen,
+    StepHooks,
+    best_tokens,
+    picked,
+)
 from helpers.models.batches import Batch
 from helpers.models.transformer import FINAL_NORM, NEURONS, PATTERN, Resid, Transformer, causal
 from helpers.storage.sealed import checksum
@@ -233,17 +242,20 @@ class Fast:
         return past
 
     def generate(
-        self, batch: Batch, most: int, hooks: Sequence[Hook] = ()
+        self, batch: Batch, most: int, hooks: StepHooks = lambda chunk: ()
     ) -> Int[Tensor, "row step"]:
         """Greedy answers of up to `most` tokens."""
-        return torch.cat([self._generate(part, most, hooks) for _, part in batch.chunks(ROWS)])
+        parts = (Chunk(rows, batch[rows]) for rows in torch.arange(len(batch)).split(ROWS))
+        return torch.cat([self._generate(part, most, hooks) for part in parts])
 
-    def _generate(self, batch: Batch, most: int, hooks: Sequence[Hook]) -> Int[Tensor, "row step"]:
+    def _generate(self, part: Chunk, most: int, hooks: StepHooks) -> Int[Tensor, "row step"]:
+        batch = part.batch
         answers = torch.zeros(len(batch), most, dtype=torch.long)
         rows, window = torch.arange(len(batch)), slice(0, len(batch.index))
         past, going = self._room(len(batch), window.stop + most), torch.ones_like(rows).bool()
         for step in range(most):
-            tokens = best_tokens(self._run(batch, window, past, [LOGITS], hooks)[LOGITS])
+            now = hooks(Chunk(part.rows[rows], batch, window.start))
+            tokens = best_tokens(self._run(batch, window, past, [LOGITS], now)[LOGITS])
             answers[rows, step] = tokens
             going &= batch.encoder.goes_on(tokens)
             if not going.any():

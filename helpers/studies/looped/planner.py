@@ -10,10 +10,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from helpers.analysis.sites import Edit
 from helpers.inputs.formats import EDGE_LIST
 from helpers.inputs.graphs import MAX_EDGES, MAX_NODES
 from helpers.inputs.limits import require_memory
 from helpers.inputs.posed import Posed
+from helpers.inputs.step_edits import read_edits
 from helpers.inputs.vocabularies import usual_vocab
 from helpers.interop.model import has_global_hook
 from helpers.interop.reference import Hook, best_tokens
@@ -152,16 +154,22 @@ class LoopedPlanner(Planner):
         return widest
 
     @torch.no_grad()
-    def solve(self, posed: Posed | Iterable[Posed], hooks: Sequence[Hook] = ()) -> list[Answer]:
-        """As for any planner. With hooks, or a changed `model`, the graphs must fit `model`.
+    def solve(
+        self,
+        posed: Posed | Iterable[Posed],
+        hooks: Sequence[Hook] = (),
+        *,
+        edits: Edit | Iterable[Edit] = (),
+    ) -> list[Answer]:
+        """As for any planner. With hooks, edits or a changed `model`, graphs must fit `model`.
 
         >>> import networkx as nx
         >>> helpers.load("graphs").solve(helpers.Problem(nx.cycle_graph(100), start=3, goal=98))
         [[3, 2, 1, 0, 99, 98]]
         """
-        hooks = list(hooks)
-        if hooks or not (self.fast and self._is_tied):
-            return super().solve(posed, hooks)
+        hooks, edits = list(hooks), read_edits(edits)
+        if hooks or edits or not (self.fast and self._is_tied):
+            return super().solve(posed, hooks, edits=edits)
         problems, paths = self._widest.check_all(posed), dict[int, Path]()
         for rows in _alike(problems):
             paths.update(zip(rows, self._paths([problems[row] for row in rows]), strict=True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -16,7 +17,7 @@ from helpers.inputs.limits import require_memory
 from helpers.interop.reference import Hook
 from helpers.models.batches import Batch
 from helpers.models.planner import Planner
-from helpers.studies.programs import renaming, subjects
+from helpers.studies.programs import aiming, renaming, subjects
 from helpers.studies.programs.renaming import Directions, Renamings, Runs, Values, changes
 from helpers.studies.programs.subjects import RENAMINGS, Prompts, Subject, real_tokens, tokens_of
 
@@ -91,7 +92,8 @@ class Channels:
             f"{len(self.names)} channels. After each layer they explain {shares} of the variance."
         )
 
-    def _prompts(self, prompts: Any) -> Prompts:
+    def checked(self, prompts: Any) -> Prompts:
+        """As tokens, and refused if they name a node that has no direction."""
         model = self.subject.model
         if not isinstance(model, Planner):
             return subjects.read_tokens(model, prompts)
@@ -118,7 +120,7 @@ class Channels:
             prompts: For a planner, problems or a batch. Otherwise, rows of tokens.
             edits: From `write`, or any others of the parts that write to the stream.
         """
-        prompts, layers = self._prompts(prompts), self.subject.sizes[0]
+        prompts, layers = self.checked(prompts), self.subject.sizes[0]
         is_one = (
             isinstance(edits, Edit)
             or isinstance(edits, tuple)
@@ -136,7 +138,7 @@ class Channels:
 
     def table(self, prompt: Any, token: int = -1, layer: int = -1) -> pd.DataFrame:
         """What one token of one prompt holds, by channel and node."""
-        prompts, model = self._prompts(prompt)[:1], self.subject.model
+        prompts, model = self.checked(prompt)[:1], self.subject.model
         prompts = prompts.trimmed() if isinstance(prompts, Batch) else prompts
         values = self.read(prompts)[0, layer, token]
         if isinstance(prompts, Batch):
@@ -169,7 +171,7 @@ class Channels:
         """
         choose("channel", channel, self.names)
         prompts, index, layers = (
-            self._prompts(prompts),
+            self.checked(prompts),
             self.names.index(channel),
             self.subject.sizes[0],
         )
@@ -197,6 +199,22 @@ class Channels:
         if isinstance(prompts, Batch):
             return Edit(Site(sites[-1].name, sites[-1].layer, change.any(-1)), added, add=True)
         return sites[-1].hook, lambda output, hook: output + added.to(output)
+
+    def aim(self, problems: Any, goals: Any) -> list[Edit]:
+        """Edits that write new goals into the model's goal channel. The prompts stay as they are.
+
+        They serve `solve`, `read` and `intervene`, on these same problems with any paths.
+
+        Args:
+            goals: For each problem, a node or a set of nodes. With a set, a right answer is a
+                shortest path to the nearest of them.
+        """
+        return aiming.edits(self, problems, goals)
+
+    @cached_property
+    def goal_channels(self) -> list[aiming.GoalChannel]:
+        """Where the model keeps the goal that it has read from the prompt."""
+        return aiming.find(self)
 
     def _explained(self, prompts: Prompts) -> Float[Tensor, " layer"]:
         layers = range(self.subject.sizes[0])

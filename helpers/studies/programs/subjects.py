@@ -162,7 +162,7 @@ def _numbered(planner: Planner, labels: object) -> Subject:
         raise ValueError("This planner's labels are its nodes. Leave `labels` out.")
     _check_count(encoder.nodes)
     forms = sorted((piece for piece in encoder.ids if SLOT in piece), key=len)
-    ids = torch.tensor([encoder.ids[form] for form in forms]).T
+    ids = torch.tensor([encoder.ids[form] for form in forms]).T.contiguous()
     names = [f"token {form.replace(SLOT, 'n')}" for form in forms]
     return Subject(planner, planner.encode(_problems(planner)), ids, names)
 
