@@ -70,7 +70,9 @@ MEMBERS = {  # those that only some planners have, and where to get such a plann
         "a model with a looped block. Use `helpers.load('graphs')`",
     ),
 }
-EXPLORER = {"held": "studies.looped.holdings"}  # what it paints, by the function that gives it
+EXPLORER = dict.fromkeys(  # the functions by which it learns what tokens know
+    ("found", "is_found", "program_lines", "usual_nouns", "variables"), "studies.programs.knowledge"
+)
 SWEEP_MEASURES = {"reach": "studies.depth.lookahead"}  # columns, by the function that gives each
 
 

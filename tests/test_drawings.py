@@ -277,5 +277,6 @@ def test_a_saved_view_of_a_large_graph_is_legible():
     graph, overview, *_ = fig.axes
     assert_apart(fig, [text for text in overview.texts if text.get_text()])
     assert min(text.get_fontsize() for text in graph.texts) > 7
-    groups = view.walk.most_read[:, :, 0].unique()
-    assert len({text.get_text() for text in overview.texts}) == len(groups)
+    shares, groups = view.walk.shares[:, :, 0, :-1].max(-1)
+    groups = groups[shares >= 0.01].unique()
+    assert 1 < len({text.get_text() for text in overview.texts} - {""}) == len(groups)

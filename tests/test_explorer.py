@@ -21,6 +21,7 @@ from helpers.explorer.picture import scene, standalone
 from helpers.explorer.views import PATH, View
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
+from helpers.studies.programs import stored
 
 CYCLE = "0 > 1, 1 > 2, 2 > 0 | 2:0"
 
@@ -162,7 +163,7 @@ def test_any_labels_are_drawn_edited_and_saved(trees, tmp_path, monkeypatch):
 
 def test_a_refused_prompt_is_tried_on_the_next_model(explorer):
     explorer.controls["prompt"].value = CYCLE
-    assert "cycle" in explorer.message.value
+    assert re.search("cycle.*“shipped scc” in the Model list", explorer.message.value)
     click(explorer, "goal", "11")
     assert explorer.controls["prompt"].value == CYCLE and explorer.view.problem.goal == 11
     explorer.controls["model"].value = "shipped scc"
@@ -187,7 +188,6 @@ def test_a_head_that_reads_no_edge_or_node_names_none(trees):
     attention = view.walk.attention.clone()
     attention[2] = view.walk.batch.colon[0] + 1e-4 * view.walk.batch.back(1)[0]
     vars(view)["walk"] = replace(view.walk, attention=attention)
-    assert scene(view)["mostRead"][2][0][0] == -1
     assert [text.get_text() for text in view.figure().axes[1].texts][:3] == ["goal: 4", "0>4", ""]
 
 
@@ -204,7 +204,9 @@ FORMATS = {
 def test_any_format_is_explored(format, path, monkeypatch):
     planner = Planner(Transformer.random(Config("trees", 2, 2, 32, 8, 7, format), 0))
     explorer = helpers.explore(planner)
-    monkeypatch.setattr(planner, "solve", lambda *_: [path])  # random weights would write no path
+    monkeypatch.setattr(
+        planner, "solve", lambda *_, **__: [path]
+    )  # random weights would write no path
     problem = helpers.Problem([(0, 3), (3, 5), (0, 2)], start=0, goal=5)
     explorer.controls["prompt"].value = format.text(problem)
     assert explorer.view.problem == problem and offered(explorer.controls["other goal"]) == ["2"]
@@ -253,7 +255,7 @@ def test_a_model_is_built_only_when_chosen(trees, monkeypatch):
     assert loaded == []
     for option in model.options[::-1] * 2:
         model.value = option
-    assert loaded == list(files.SHIPPED[::-1])
+    assert loaded == ["handbuilt", *files.SHIPPED[::-1]]
 
 
 def test_a_change_of_model_keeps_the_graph_or_hands_it_back(explorer):
@@ -263,6 +265,15 @@ def test_a_change_of_model_keeps_the_graph_or_hands_it_back(explorer):
     explorer.controls["model"].value = "this model"
     assert "Typed before" in explorer.message.value and len(explorer.view.problem.edges) == 15
     assert "0>1,1>0|1:0" in offered(explorer.controls["earlier"])
+
+
+def test_a_sample_has_the_size_that_is_asked_for(explorer):
+    explorer.sizes["Nodes"].value, explorer.sizes["Steps"].value = "9", "4"
+    explorer.controls["family"].value = "twin"
+    assert len(explorer.view.problem.children) == 9 and len(explorer.view.problem.path) == 5
+    explorer.sizes["Steps"].value = "four"
+    explorer.controls["family"].value = "deep"
+    assert "Give a whole number" in explorer.message.value
 
 
 def test_a_new_explorer_sees_edited_weights(own):
@@ -285,47 +296,115 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     assert written == {"picture.html", "layer-1.png", "layer-1.pdf"}
 
 
-def two_chains(order):
-    """Nodes 1 to 6 lead to the goal, and 7 to 12 are a dead end."""
-    edges = [*nx.utils.pairwise(range(7)), *nx.utils.pairwise([0, *range(7, 13)])]
-    if order:
-        Random(order).shuffle(edges)
-    return helpers.Problem(edges, start=0, goal=6)
+def two_chains(length=6):
+    """Nodes 1 to `length` lead to the goal, and as many more are a dead end."""
+    dead_end = [0, *range(length + 1, 2 * length + 1)]
+    edges = [*nx.utils.pairwise(range(length + 1)), *nx.utils.pairwise(dead_end)]
+    Random(0).shuffle(edges)
+    return helpers.Problem(edges, start=0, goal=length)
 
 
-def held_by(view, token):
-    """By loop, and by the nodes' own numbers."""
-    return view.walk.held[:, token][:, np.argsort([*view.problem.children])]
+def painted(picture, name, row, layer=None):
+    """The nodes that a scene gives over half of the full colour."""
+    variables = picture["knowledge"]["variables"]
+    (variable,) = [v for v in variables if v["name"] == name and layer in (None, v["layer"])]
+    keys = [node["key"] for node in picture["graph"]["nodes"]]
+    levels = np.frombuffer(base64.b64decode(variable["values"]), np.int8).reshape(-1, len(keys))
+    values = levels[row] * variable["unit"] / variable["full"]
+    return {key for key, value in zip(keys, values, strict=True) if value > 0.5}
 
 
-def test_the_pruned_models_sets_double_and_are_the_nodes_behind_each_token():
-    view = View(helpers.load("pruned", loops=3, nodes=13), two_chains(0))
-    fork, last_edge = held_by(view, 12), held_by(view, 11)
-    for loop, back in enumerate([0, 1, 3, 7]):
-        for held, first, own in ((fork, 6, 0), (last_edge, 11, 12)):
-            behind = nx.ego_graph(view.problem.graph.reverse(), first, back)
-            assert {*(held[loop] > 0.05).nonzero()[:, 0].tolist()} - {own} == {*behind} - {own}
+@pytest.fixture(scope="module")
+def handbuilt():
+    return helpers.load("handbuilt")
 
 
-@pytest.mark.parametrize("name", ["pruned", "graphs"])
-def test_a_dead_end_is_not_painted_as_leading_to_the_goal(name):
-    planner = helpers.load(name, nodes=13, edges=12)
-    for order in range(4):
-        fork = held_by(View(planner, two_chains(order)), 12)
-        live, dead = fork[:, 1:7], fork[:, 7:]
-        assert (dead.amax(1) < 0.4 * live.amax(1)).all()
-        assert fork[-1, 1] > 4 * dead[-1].max()  # when Play ends, the right step stands out
+def test_channels_wait_for_the_first_picture_and_are_found_again_only_after_an_edit():
+    planner = helpers.load("handbuilt")
+    explorer = helpers.explore(planner, two_chains(3))
+    assert explorer.picture.scene["knowledge"] is None
+    click(explorer, "learn", None)
+    assert painted(explorer.picture.scene, "head 2.0", 6) == {"1"}
+    assert helpers.explore(planner).picture.scene["knowledge"]
+
+    planner.weights()["blocks.2.attn.o.weight"].zero_()
+    click(explorer, "goal", "6")
+    assert explorer.picture.scene["knowledge"] is None
+    click(explorer, "learn", None)
+    names = [variable["name"] for variable in explorer.picture.scene["knowledge"]["variables"]]
+    assert "head 1.0" in names and "head 2.0" not in names
 
 
-def test_a_view_of_a_token_has_a_key_and_needs_a_looped_model(trees):
-    pruned, problem = helpers.load("pruned", loops=2, nodes=13), two_chains(0)
-    for token, who in ((PATH, "node 0 holds because of the goal"), (3, "edge 3>4 holds")):
-        fig = View(pruned, problem, layer=2, token=token).figure()
-        assert " ".join(fig.axes[0].get_title().split()) == f"what {who}, after loop 2"
-    assert f"[0, 0, 0, {PATH}]" in standalone(pruned, problem)
-    assert scene(View(pruned, problem))["model"] == "pruned"  # another size is no edit
-    assert not View(pruned, problem, off=((1, 0), (2, 0))).walk.held[:, 12, 1:6].gt(0.01).any()
-    with pytest.raises(ValueError, match="Only a looped model"):
-        View(trees, problem, token=PATH).figure()
-    with pytest.raises(ValueError, match="token"):
-        View(pruned, problem, token=12).figure()
+def test_each_token_is_painted_with_what_the_wiring_gives_it(handbuilt):
+    problem = two_chains(4)
+    picture = scene(View(handbuilt, problem), wait=True)
+    for layer in range(4):
+        assert painted(picture, f"head {layer}.0", len(problem.edges)) == {str(4 - layer)}
+    for row, (source, _) in enumerate(problem.edges):
+        assert painted(picture, "head 0.0", row) == {str(source)}
+    assert picture["program"] is None
+    assert not painted(scene(View(handbuilt, problem, off=((2, 0),))), "head 2.0", 8)
+
+
+def test_the_tree_model_is_painted_under_its_programs_names_beside_each_layers_lines(trees):
+    picture, source = scene(View(trees, two_chains()), wait=True), stored.load("trees").source
+    (first,) = [v for v in picture["knowledge"]["variables"] if (v["layer"], v["head"]) == (1, 0)]
+    assert painted(picture, first["name"], 12) == {"5"}
+    assert [f"{first['name']} = " in lines for lines in picture["program"]] == [0, 1, 0, 0, 0, 0]
+    assert all(line in source for lines in picture["program"] for line in lines.splitlines())
+    assert scene(View(trees.untrained(), two_chains()))["program"] is None
+
+
+def test_the_pruned_model_paints_no_dead_end():
+    pruned = helpers.load("pruned", loops=3, nodes=13, edges=12)
+    picture = scene(View(pruned, two_chains()), wait=True)
+    held = [painted(picture, f"head {layer}.0", 12) for layer in range(4)]
+    assert all(held) and set().union(*held) - {"0"} == {*"123456"}
+    assert picture["model"] == "pruned"  # another size is no edit
+
+
+def test_a_model_with_no_channels_to_find_says_why():
+    planner = Planner(Transformer.random(Config("trees", 1, 1, 16, 4, 3), 0))
+    click(explorer := helpers.explore(planner), "learn", None)
+    assert "There are 4 labels" in explorer.picture.scene["knowledge"]["fault"]
+    assert explorer.message.value == ""
+
+
+def test_the_leading_child_is_that_of_a_model_without_the_layers_between(scc):
+    (problem,) = scc.sample("scc", 1, lengths=[4])
+    walk = View(scc, problem).walk
+    for layer in range(6):
+        outputs = [
+            f"blocks.{n}.hook_{part}_out" for n in range(layer + 1, 5) for part in ("attn", "mlp")
+        ]
+        logits = scc.run(walk.batch, [(name, lambda x, hook: 0 * x) for name in outputs])[0]
+        for token, node, leads in zip(walk.steps, walk.path, walk.leads, strict=True):
+            ids = [scc.vocab.index(f">{child}") for child in problem.children[node]]
+            torch.testing.assert_close(
+                leads[layer], logits[token].softmax(-1)[ids], atol=1e-4, rtol=0
+            )
+
+
+def test_a_click_aims_the_search_and_leaves_the_prompt(handbuilt):
+    explorer = helpers.explore(handbuilt, prompt := "0>1,1>2,0>3,3>4,5>0|2:0")
+    click(explorer, "aim", ["4"])
+    assert explorer.controls["prompt"].value == prompt and explorer.view.walk.path == [0, 3, 4]
+    assert "right for the new goal" in explorer.picture.scene["summary"]
+    assert painted(explorer.picture.scene, "head 1.0", 5) == {"3"}
+    assert "Re-aimed at 4" in explorer.view.figure().get_suptitle()
+    click(explorer, "aim", ["5"])
+    assert "unreachable" in explorer.message.value and explorer.view.aim == (4,)
+    click(explorer, "aim", [])
+    assert explorer.view.walk.path == [0, 1, 2]
+
+
+def test_a_saved_view_of_a_token_names_its_variable(handbuilt):
+    problem = two_chains(3)
+    for token, who in ((PATH, "node 0"), (3, "edge {}>{}".format(*problem.edges[3]))):
+        fig = View(handbuilt, problem, layer=2, token=token).figure()
+        assert fig.axes[0].get_title() == f"what {who} holds in head 2.0, after layer 2"
+        assert "each node's value in head 2.0" in [ax.get_ylabel() for ax in fig.axes]
+    assert f"[0, 0, 0, {PATH}]" in standalone(handbuilt, problem, knows=True)
+    for wrong in ({"token": 6}, {"token": PATH, "variable": "head 3.0"}):
+        with pytest.raises(ValueError, match=[*wrong][-1]):
+            View(handbuilt, problem, **wrong).figure()

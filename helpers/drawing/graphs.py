@@ -26,11 +26,9 @@ from helpers.tasks.problems import Edge, Node, Path, Problem
 START, GOAL, OUTLINE = "#7FD6B8", "#F7C560", "#444"
 HELD = LinearSegmentedColormap.from_list("held", ["#B98A4A", "white", "#9670E8"])
 SCALE = ScalarMappable(Normalize(-1, 1), HELD)
-FULLY_HELD = 0.5  # the share of a token's stream at which a node gets the full colour
 # What `graph_key` calls each kind of mark. Matplotlib's own legends pass over a label with a `_`.
-KEY: dict[
-    str, tuple[str, ColorType, float, Literal["-", "--", ":"]]
-] = {  # name, colour, width, dashes
+Line = tuple[str, ColorType, float, Literal["-", "--", ":"]]  # name, colour, width and dashes
+KEY: dict[str, Line] = {
     "_path": ("shortest path", BLUE, 1.8, "-"),
     "_edge": ("other edge", "#888888", 0.9, "-"),
     "_changed": ("moved edge", PINK, 1.8, "-"),

@@ -7,7 +7,8 @@ const MARKS = {
   start: "start",
   goal: "goal",
   "other-goal": "other goal",
-  here: "standing here",
+  aim: "goal written into the model",
+  here: "where the model stands",
   path: "shortest path",
   edge: "other edge",
   removed: "edge that moves",
@@ -17,15 +18,18 @@ const MARKS = {
 
 const HINT = "raise the layer and watch the purple move; point at an edge or a token to learn more.";
 const PATH = -1; // as the token whose knowledge is shown: the one at the position on the path
-const FRAME = 900; // milliseconds a layer, when playing
+const [SLOWEST, FASTEST, WHOLE] = [900, 40, 9000]; // milliseconds: for a layer, and for all
 const LEGIBLE = 0.92; // the graph is drawn no smaller than this, until the reader zooms out
 
 const range = (count) => [...Array(count).keys()];
 const clamp = (value, count) => Math.max(0, Math.min(value, count - 1));
 const percent = (share) => `${Math.round(100 * share)}%`;
 const unpack = (text) => Float32Array.from(atob(text), (byte) => (byte.charCodeAt(0) / 255) ** 2);
+const signedBytes = (text) => Int8Array.from(atob(text), (byte) => byte.charCodeAt(0));
+const plural = (count, word) => `${count} ${word}${count === 1 ? "" : "s"}`;
 const partName = (layer, head) => `layer ${layer} ${head === null ? "MLP" : `head ${head}`}`;
 const purple = (share) => `rgba(112, 66, 214, ${share.toFixed(3)})`;
+const ink = (share) => `rgba(${share < 0 ? "185, 138, 74" : "150, 112, 232"}, ${Math.min(1, Math.abs(share)).toFixed(2)})`;
 const signed = (value) => `rgba(${value < 0 ? "214, 48, 49" : "24, 110, 200"}, ${Math.abs(value)})`;
 
 function fill(element, attributes, children) {
@@ -56,6 +60,17 @@ function scale(name, low, high, colours) {
   return html("span", {}, `${name}: ${low}`, bar, high);
 }
 
+// How many edges lead from the nearest of `origins` to each node, or with `from` 1, back to it.
+function distances(edges, origins, from) {
+  const next = new Map();
+  for (const { ends } of edges) next.set(ends[from], [...(next.get(ends[from]) ?? []), ends[1 - from]]);
+  const found = new Map(origins.map((node) => [node, 0]));
+  for (const [node, far] of found) {
+    for (const other of next.get(node) ?? []) if (!found.has(other)) found.set(other, far + 1);
+  }
+  return found;
+}
+
 // The items take one stop of the Tab key between them, and the arrow keys move among them.
 function rove(items, columns = 1) {
   items.forEach((item, index) => {
@@ -83,6 +98,7 @@ export class Picture {
     };
     this.moved = moved;
     this.zoom = 1;
+    this.aiming = false; // whether a click on a node re-aims the search
     element.replaceChildren(this.root);
   }
 
@@ -93,20 +109,28 @@ export class Picture {
     if (!sameGraph) this.zoom = 1;
     this.scene = scene;
     this.attention = unpack(scene.attention);
-    this.held = scene.held && unpack(scene.held.shares);
+    this.leads = scene.steps.map((step) => unpack(step.leads));
+    this.variables = (scene.knowledge?.variables ?? []).map((v) => ({ ...v, values: signedBytes(v.values) }));
+    this.edges = scene.graph.edges.slice(0, scene.graph.listed);
+    this.toGoal = distances(this.edges, scene.goals, 1);
+    this.hasParts = this.live && scene.tokens.length > 0; // that can be switched off
+    this.asked = this.written = this.listed = null;
     this.stop();
     this.readout = html("div", { class: "pc-readout", role: "status" });
-    this.marks = { nodes: [], edges: [], tokens: [], cells: [], switches: [], changes: [] };
+    this.marks = { nodes: [], edges: [], tokens: [], cells: [], leads: [], switches: [], changes: [] };
+    const style = `--width: ${LEGIBLE * scene.graph.frame[2]}px; --height: ${LEGIBLE * scene.graph.frame[3]}px`;
+    this.root.classList.toggle("pc-maze", scene.graph.walls.length > 0);
     // What a click can lengthen comes after what is clicked, so nothing moves under the pointer.
     this.root.replaceChildren(
       this.live ? "" : html("div", {}, html("b", {}, "Try: "), HINT),
       this.sliders(),
-      html("div", { class: "pc-panels" }, this.graph(), this.overview()),
+      html("div", { class: "pc-panels", style }, this.graph(), this.overview()),
       this.summary(),
       this.key(),
       this.readout,
       scene.comparison ? this.comparison() : "",
-      this.tokens(),
+      scene.tokens.length ? this.tokens() : "",
+      (this.program = html("div", { class: "pc-program" })),
     );
     this.draw(place);
     if (sameGraph) [this.pane, this.grid].forEach((part, index) => part.scrollTo(...scrolled[index]));
@@ -124,19 +148,16 @@ export class Picture {
   summary() {
     const { model, off, comparison } = this.scene;
     const answer = ({ summary, right }) => html("span", { class: right ? "" : "pc-alert" }, summary);
-    const chips = off.map(([layer, head]) =>
-      html(
-        "button",
-        { class: "pc-chip", title: "Switch it on again", onclick: () => this.toggle(layer, head) },
-        `${partName(layer, head)} ×`,
-      ),
-    );
+    const chip = (text, title, onclick) => html("button", { class: "pc-chip", title, onclick }, `${text} ×`);
+    const chips = off.map((part) => chip(partName(...part), "Switch it on again", () => this.toggle(...part)));
+    const aims = this.aims().map(({ key, name }) => chip(name, "Take this goal away", () => this.aim(key, true)));
     return html(
       "div",
       { class: "pc-summary" },
       html("b", {}, `Model: ${model}. `),
       answer(this.scene),
       chips.length ? [html("b", { class: "pc-alert" }, " Switched off: "), chips] : "",
+      aims.length ? [html("b", {}, " The prompt is unchanged. Re-aimed at: "), aims] : "",
       comparison && html("div", {}, answer(comparison)),
     );
   }
@@ -155,7 +176,7 @@ export class Picture {
         if (axis === 2) this.centre();
       };
       this.inputs.push({ input, value });
-      return html("label", {}, name, input, value);
+      return html("label", axis === 1 && size === 1 ? { hidden: "" } : {}, name, input, value);
     });
     const zoom = html("input", { type: "range", min: 0.3, max: 3, step: 0.1, "aria-label": "Zoom" });
     zoom.value = this.zoom;
@@ -163,33 +184,52 @@ export class Picture {
     zoom.oninput = () => this.zoomTo(zoom.valueAsNumber);
     this.zoomSlider = zoom;
     const zooming = html("label", {}, "Zoom", zoom);
-    return html("div", { class: "pc-sliders" }, rows, zooming, this.held && this.modes());
-  }
-
-  // For a model whose tokens hold sets of nodes.
-  modes() {
-    const option = (value, text) => html("option", { value }, text);
-    const choose = () => this.move(this.place.with(3, this.mode.value === "knows" ? PATH : null));
-    const list = { "aria-label": "Paint", "data-key": "mode", onchange: choose };
-    this.mode = html("select", list, option("knows", "what a token knows"), option("reads", "attention"));
     const onclick = () => (this.timer ? this.stop() : this.play());
     this.player = html("button", { class: "pc-play", "data-key": "play", onclick }, "Play");
-    return [html("label", {}, "Paint", this.mode), this.player];
+    return html("div", { class: "pc-sliders" }, this.player, rows, zooming, this.modes());
   }
 
+  modes() {
+    const list = (name, texts, choose) => {
+      const onchange = ({ target }) => choose(target.selectedIndex);
+      const options = texts.map((text) => html("option", {}, text));
+      return html("select", { "aria-label": name, "data-key": name, onchange }, options);
+    };
+    const paint = (index) => this.move(this.place.with(3, index ? PATH : null));
+    this.mode = list("Paint", ["attention", "what a token knows"], paint);
+    const click = list("A click", ["changes the goal", "re-aims the search"], (index) => (this.aiming = index > 0));
+    click.selectedIndex = Number(this.aiming);
+    return [
+      (this.live || this.scene.knowledge) && html("label", {}, "Paint", this.mode),
+      this.live && html("label", {}, "A click on a node", click),
+    ];
+  }
+
+  // Python hears of the place only when it stops.
   play() {
     const last = this.scene.layers - 1;
-    if (this.place[0] === last) this.move(this.place.with(0, 0));
+    const frame = Math.max(FASTEST, Math.min(SLOWEST, WHOLE / last));
+    if (this.place[0] === last) this.visit(0);
     this.player.textContent = "Pause";
     this.timer = setInterval(() => {
-      this.move(this.place.with(0, this.place[0] + 1));
+      this.visit(this.place[0] + 1);
       if (this.place[0] === last) this.stop();
-    }, FRAME);
+    }, frame);
+  }
+
+  // Of several heads, Play shows the one that writes most.
+  visit(layer) {
+    const size = (variable) => Math.max(...this.values(variable, this.place[3]));
+    const own = this.onEdges ? this.variables.filter((v) => v.layer === layer && v.head !== null) : [];
+    const head = own.sort((a, b) => size(b) - size(a))[0]?.head ?? this.place[1];
+    this.move(this.place.with(0, layer).with(1, head));
   }
 
   stop() {
+    if (!this.timer) return;
     this.timer = clearInterval(this.timer);
-    if (this.player) this.player.textContent = "Play";
+    this.player.textContent = "Play";
+    this.moved(this.place, true);
   }
 
   zoomTo(zoom) {
@@ -198,11 +238,11 @@ export class Picture {
     this.centre();
   }
 
-  // A search is best watched whole, so a graph with sets painted on it shrinks to fit its pane.
+  // A search is best watched whole, so a graph with a variable painted on it shrinks to fit its pane.
   frame() {
     const { clientWidth, clientHeight, scrollWidth, scrollHeight } = this.pane;
     const fits = Math.floor((10 * this.zoom) * Math.min(clientWidth / scrollWidth, clientHeight / scrollHeight));
-    this.zoomTo(this.knowing && fits ? Math.max(0.3, fits / 10) : this.zoom);
+    this.zoomTo(this.place[3] !== null && fits ? Math.max(0.3, fits / 10) : this.zoom);
   }
 
   // Of a graph that is larger than its pane, show where the model stands.
@@ -213,37 +253,37 @@ export class Picture {
   }
 
   graph() {
-    const { nodes, edges, frame } = this.scene.graph;
-    const glows = svg("g");
-    const drawn = [
-      edges.map((edge, index) => this.edge(edge, index, glows)),
-      nodes.map((node, index) => this.node(node, index, glows)),
-    ];
+    const { nodes, edges, frame, walls } = this.scene.graph;
+    const [glows, ends] = [svg("g"), svg("g")];
+    const links = edges.map((edge, index) => this.edge(edge, index, glows));
+    const boxes = nodes.map((node, index) => this.node(node, index, glows, ends));
+    const [x, y, width, height] = frame;
+    const rock = svg("rect", { class: "pc-rock", x, y, width, height });
+    const sides = svg("path", { class: "pc-walls", d: walls.map(([a, b]) => `M${a} L${b}`).join(" ") });
+    const drawn = walls.length ? [rock, boxes, sides, glows, links, ends] : [glows, links, ends, boxes];
     rove(this.marks.nodes.map((mark) => mark.element));
     this.caption = html("div", { class: "pc-caption" });
-    const picture = svg("svg", { viewBox: frame.join(" "), role: "group" }, glows, drawn);
-    picture.setAttribute("aria-label", "The graph");
+    const picture = svg("svg", { viewBox: frame.join(" "), role: "group", "aria-label": "The graph" }, drawn);
     this.pane = html("div", { class: "pc-pane" }, picture);
     this.pane.style.setProperty("--zoom", this.zoom);
-    const style = `--width: ${LEGIBLE * frame[2]}px; --height: ${LEGIBLE * frame[3]}px`;
-    return html("div", { class: "pc-graph", style }, this.caption, this.pane);
+    return html("div", { class: "pc-graph" }, this.caption, this.pane);
   }
 
   edge({ name, kind, curve, arrow }, index, glows) {
     const d = `M${curve[0]} C${curve.slice(1).join(" ")}`;
-    const whole = `${d} L${arrow[1]}`;
+    const whole = `${d} L${arrow[1] ?? curve.at(-1)}`;
     const glow = glows.appendChild(svg("path", { class: "pc-glow", d: whole }));
+    const isDrawn = arrow.length || kind !== "edge"; // a maze's passage is only a gap in a wall
     const element = svg(
       "g",
       { class: `pc-link pc-${kind}`, "data-edge": name },
-      svg("path", { class: "pc-reach", d: whole }),
-      svg("path", { class: "pc-line", d }),
-      svg("polygon", { points: arrow.join(" ") }),
+      isDrawn && [svg("path", { class: "pc-reach", d: whole }), svg("path", { class: "pc-line", d })],
+      arrow.length && svg("polygon", { points: arrow.join(" ") }),
     );
     const listed = index < this.scene.graph.listed;
     const describe = () => {
       if (!listed) return `${name} is not an edge of this graph: ${MARKS[kind]}.`;
-      if (this.knowing) return `Click to ${this.place[3] === index ? "go back to the path" : "keep this edge"}.`;
+      if (this.onEdges) return `Click to ${this.place[3] === index ? "go back to the path" : "keep this edge"}.`;
       return `Edge ${name} gets ${percent(this.shares[index])} of the attention.`;
     };
     const groups = listed ? [index] : [];
@@ -252,10 +292,12 @@ export class Picture {
     return this.pointable(element, groups, describe);
   }
 
-  node({ key, name, role, x, y, width, height, lines }, index, glows) {
-    const { fontSize, lineHeight, corner } = this.scene.graph;
-    const box = { x: x - width / 2, y: y - height / 2, width, height, rx: corner };
+  node({ key, name, role, x, y, width, height, lines }, index, glows, ends) {
+    const { fontSize, lineHeight, corner, walls } = this.scene.graph;
+    const box = { x: x - width / 2, y: y - height / 2, width, height, rx: walls.length ? 0 : corner };
     const glow = glows.appendChild(svg("rect", { class: "pc-glow", ...box }));
+    const end = { class: `pc-end pc-${role}` }; // a fill may mean a value, so this says the role
+    if (role) ends.append(walls.length ? svg("circle", { ...end, cx: x, cy: y, r: 8 }) : svg("rect", { ...end, ...box }));
     const texts = lines.map((line, row) => {
       const at = { x, y: y + lineHeight * (row - (lines.length - 1) / 2) };
       // The box was measured in matplotlib's fonts, and the browser's may be wider.
@@ -264,9 +306,10 @@ export class Picture {
     });
     const names = { "aria-label": `node ${name}`, "data-key": `node-${index}` };
     const kind = { class: `pc-node pc-${role}`, role: this.live ? "button" : "img" };
-    const element = svg("g", { ...kind, ...names }, svg("rect", box), texts);
+    const paint = svg("rect", { class: "pc-fill", ...box });
+    const element = svg("g", { ...kind, ...names }, svg("rect", box), paint, texts);
     if (this.live) {
-      const choose = (event) => this.ask([event.shiftKey ? "start" : "goal", key]);
+      const choose = ({ shiftKey }) => (this.aiming ? this.aim(key, shiftKey) : this.ask([shiftKey ? "start" : "goal", key]));
       element.onclick = choose;
       element.onkeydown = (event) => {
         if (!["Enter", " "].includes(event.key)) return;
@@ -274,49 +317,59 @@ export class Picture {
         choose(event);
       };
     }
-    const groups = range(this.scene.groups.length).filter((g) => this.scene.groups[g].node === index);
+    const groups = this.scene.groups.flatMap((group, number) => (group.node === index ? number : []));
+    const clicks = () =>
+      this.aiming
+        ? " Click to aim the search at it, or Shift-click to add it to the aim."
+        : " Click to make it the goal, or Shift-click for the start.";
     const describe = () =>
       `Node ${name}` +
-      (groups.length ? ` gets ${percent(this.total(groups))} as the goal or on the path.` : ".") +
-      (this.knowing ? ` The token holds it at ${percent(this.marks.nodes[index].held)}.` : "") +
-      (this.live ? " Click to make it the goal, or Shift-click for the start." : "");
-    this.marks.nodes.push({ element, glow, groups });
+      (this.held ? ` is ${this.held[index].toFixed(2)} in this variable` : "") +
+      (groups.length && !this.knowing ? ` gets ${percent(this.total(groups))} as the goal or on the path.` : ".") +
+      (this.live ? clicks() : "");
+    this.marks.nodes.push({ element, glow, paint, groups });
     return this.pointable(element, groups, describe);
   }
 
+  // Beside the graph: the variable and its key, and a row for each layer.
   overview() {
     const { layers, heads, fewHeads, groups, graph } = this.scene;
     const label = (text) => html("span", { class: "pc-axis" }, text);
-    const top = [label("head"), range(heads).map((head) => label(`${head}`))];
+    const top = [label("layer"), range(heads).map((head) => label(fewHeads ? `head ${head}` : `${head}`))];
+    this.marks.leads = range(layers).map((layer) => {
+      return this.pointable(html("span", { class: "pc-cell pc-lead" }), [], () => this.lead(layer).sentence);
+    });
     const rows = range(layers).map((layer) => [
-      label(`layer ${layer}`),
+      label(`${layer}`),
       range(heads).map((head) => this.cell(layer, head)),
-      this.live && html("span", { class: "pc-cell pc-mlp" }, this.switch(layer, null)),
+      this.hasParts && html("span", { class: "pc-cell pc-mlp" }, this.switch(layer, null)),
+      this.marks.leads[layer],
     ]);
     rove(this.marks.cells.map((cell) => cell.button), heads);
-    if (this.live) rove(this.marks.switches, heads + 1);
-    // A cell is wide enough for anything that it could name, so that no two are cut to one text.
-    const names = groups.slice(0, graph.listed).map((group) => group.brief);
-    names.push(...graph.nodes.map((node) => `path: ${node.brief}`));
-    const text = fewHeads ? Math.max(...names.map((name) => textWidth(name, 11))) : 2;
-    const width = Math.ceil(text) + (this.live ? 19 : 6);
-    this.grid = html("div", { class: "pc-grid" }, top, this.live && label("MLP"), rows);
-    const mlp = this.live ? "auto" : "";
-    this.grid.style.gridTemplateColumns = `auto repeat(${heads}, minmax(${width}px, 1fr)) ${mlp}`;
+    rove(this.marks.switches, heads + 1);
+    // A cell is wide enough for any edge or node, so that no two are cut to one text.
+    const widest = (names) => Math.ceil(Math.max(...names.map((name) => textWidth(name, 11))));
+    const nodes = graph.nodes.map((node) => `path: ${node.brief}`);
+    const text = fewHeads ? widest([...groups.slice(0, graph.listed).map((group) => group.brief), ...nodes]) : 2;
+    const [width, last] = [text + (this.hasParts ? 19 : 6), Math.max(84, widest(nodes) + 20)];
+    this.grid = html("div", { class: "pc-grid" }, top, this.hasParts && label("MLP"), label("leading child"), rows);
+    const mlp = this.hasParts ? "max-content" : "";
+    this.grid.style.gridTemplateColumns = `max-content repeat(${heads}, minmax(${width}px, 1fr)) ${mlp} ${last}px`;
     this.grid.classList.toggle("pc-dense", !fewHeads);
-    const caption = fewHeads
-      ? "The edge or node each head reads most. Click one."
-      : "Each head's share for its main edge or node. Click one.";
-    const style = `flex-basis: ${Math.max(310, 90 + heads * (width + 2))}px`;
-    const heading = html("div", { class: "pc-caption" }, caption);
-    return html("div", { class: "pc-overview", style }, heading, this.grid);
+    const onchange = () => this.move(this.place.with(4, this.chooser.value));
+    this.chooser = html("select", { "aria-label": "Variable", "data-key": "variable", onchange });
+    this.words = html("div", { class: "pc-words" });
+    this.heading = html("div", { class: "pc-caption" });
+    const style = `flex-basis: ${Math.max(330, 80 + last + heads * (width + 2))}px`;
+    const variable = html("label", { class: "pc-variable" }, "Variable ", this.chooser, (this.origin = html("span")));
+    return html("div", { class: "pc-overview", style }, variable, this.words, this.heading, this.grid);
   }
 
   cell(layer, head) {
-    const choose = () => this.move([layer, head, this.place[2]]);
+    const choose = () => this.move([layer, head, this.place[2], this.place[3], head === this.place[1] ? this.place[4] : null]);
     const button = html("button", { "data-key": `cell-${layer}-${head}`, onclick: choose });
     button.addEventListener("keyup", (event) => ARROWS[event.key] && choose());
-    const element = html("span", { class: "pc-cell" }, this.live && this.switch(layer, head), button);
+    const element = html("span", { class: "pc-cell" }, this.hasParts && this.switch(layer, head), button);
     element.classList.toggle("pc-off", this.isOff(layer, head));
     const cell = { layer, head, element, button, groups: [] };
     this.marks.cells.push(cell);
@@ -345,9 +398,7 @@ export class Picture {
       .filter(([kind]) => used.has(kind))
       .map(([kind, name]) => html("span", {}, html("i", { class: `pc-swatch pc-${kind}` }), name));
     const attention = scale("attention", "0", "100%", [purple(0), purple(1)]);
-    const full = this.held && `${percent(this.scene.held.full)} or more`;
-    const held = full && scale("how much of a node the token holds", "0", full, ["transparent", "var(--held)"]);
-    return html("div", { class: "pc-key" }, html("span", { class: "pc-sets" }, held), attention, marks);
+    return html("div", { class: "pc-key" }, marks, attention);
   }
 
   tokens() {
@@ -440,81 +491,223 @@ export class Picture {
 
   move(place) {
     this.draw(place);
-    this.moved(this.place);
+    this.moved(this.place, !this.timer);
   }
 
   draw(place) {
-    const { layers, heads, steps, graph, groups, mostRead, fewHeads } = this.scene;
+    const { layers, heads, steps, graph, knowledge } = this.scene;
     this.place = [layers, heads, steps.length].map((size, axis) => clamp(place[axis], size));
-    this.place.push(this.held ? (place[3] ?? null) : null);
-    this.knowing = this.place[3] !== null;
+    this.place.push(this.live || knowledge ? (place[3] ?? null) : null, place[4] ?? null);
+    const [layer, head, position, token] = this.place;
+    this.knowing = token !== null && Boolean(knowledge) && !knowledge.fault;
+    this.onEdges = this.knowing && knowledge.onEdges;
     this.root.classList.toggle("pc-knowing", this.knowing);
-    if (this.held) this.mode.value = this.knowing ? "knows" : "reads";
-    const [layer, head, position] = this.place;
+    this.mode.selectedIndex = Number(token !== null);
     const step = steps[position];
-    const here = graph.nodes[step.node].name;
+    this.here = graph.nodes[step.node].name;
     this.row = this.read(layer, head);
     this.shares = this.byGroup(this.row);
 
     this.inputs.forEach(({ input, value }, axis) => {
       input.value = this.place[axis];
-      value.textContent = axis === 2 ? `${position}, at node ${here}` : this.place[axis];
+      value.textContent = axis === 2 ? `${position}, at node ${this.here}` : this.place[axis];
     });
-    const off = this.isOff(layer, head) ? " It is switched off." : "";
-    this.caption.textContent = `What layer ${layer}, head ${head} reads at node ${here}.${off}`;
     for (const mark of [...this.marks.edges, ...this.marks.nodes]) {
-      const share = this.knowing ? 0 : this.total(mark.groups);
-      mark.glow.style.stroke = purple(share > 0.01 ? 0.12 + 0.7 * share : 0);
+      const total = this.knowing ? 0 : this.total(mark.groups);
+      // A maze's frontier shares one head, so each of its edges gets little.
+      const share = total > (graph.walls.length ? 0.002 : 0.01) ? total : 0;
+      if (share === mark.share) continue;
+      mark.share = share;
+      mark.glow.style.stroke = share ? purple((graph.walls.length ? 0.4 : 0.12) + 0.6 * share) : "none";
       mark.glow.style.strokeWidth = 6 + 12 * share;
     }
-    this.marks.nodes.forEach(({ element }, node) => {
-      element.classList.toggle("pc-here", node === step.node);
-    });
-    this.marks.tokens.forEach(({ element }, token) => {
-      shade(element, this.row[token]);
-      element.classList.toggle("pc-here", token === step.token);
-      element.classList.toggle("pc-later", token > step.token);
+    this.marks.nodes.forEach(({ element }, node) => element.classList.toggle("pc-here", node === step.node));
+    this.marks.tokens.forEach(({ element }, index) => {
+      shade(element, this.row[index]);
+      element.classList.toggle("pc-here", index === step.token);
+      element.classList.toggle("pc-later", index > step.token);
     });
     for (const cell of this.marks.cells) {
-      const group = (cell.groups[0] = mostRead[cell.layer][cell.head][position]);
-      const most = group < 0 ? 0 : this.byGroup(this.read(cell.layer, cell.head))[group];
-      const gift = group < 0 ? "no edge or node 1%" : `${percent(most)} to ${groups[group].name}`;
-      const text = `Layer ${cell.layer}, head ${cell.head} gives ${gift}.`;
-      const isOff = this.isOff(cell.layer, cell.head);
-      shade(cell.element, isOff ? 0 : most);
-      cell.button.textContent = !fewHeads ? "" : isOff ? "off" : (groups[group]?.brief ?? "");
-      cell.button.setAttribute("aria-label", isOff ? `${text} It is switched off.` : text);
-      cell.button.setAttribute("aria-pressed", cell.layer === layer && cell.head === head);
+      const isChosen = cell.layer === layer && cell.head === head;
+      cell.button.setAttribute("aria-pressed", isChosen);
+      if (isChosen) reveal(this.grid, cell.element);
     }
-    this.marks.changes.forEach((element, token) => {
-      element.style.backgroundColor = signed(this.change(token));
-    });
+    this.marks.changes.forEach((element, index) => (element.style.backgroundColor = signed(this.change(index))));
     this.point(null);
+    if (token !== null && !knowledge && !this.asked) {
+      this.asked = true;
+      this.ask(["learn", null]);
+    }
   }
 
   keep(token) {
-    if (this.knowing) this.move(this.place.with(3, this.place[3] === token ? PATH : token));
+    if (this.onEdges) this.move(this.place.with(3, this.place[3] === token ? PATH : token));
   }
 
-  // Fill each node by how much of it one token holds. The last block keeps no set of its own.
+  // What a head has written: the variable that was chosen by name, or else its first.
+  variable(layer, head, name = null) {
+    const own = this.variables.filter((variable) => variable.layer === layer);
+    return own.find((variable) => variable.name === name) ?? own.find((variable) => variable.head === head);
+  }
+
+  // Its value for each node. If it has one row, then every token of the path holds that.
+  values({ values, unit }, token) {
+    const { nodes, listed } = this.scene.graph;
+    const first = ((token === PATH ? listed + this.place[2] : token) * nodes.length) % values.length;
+    return Array.from(values.subarray(first, first + nodes.length), (level) => level * unit);
+  }
+
+  darkest(variable, token) {
+    const values = this.values(variable, token);
+    const found = range(values.length).filter((node) => values[node] >= 0.4 * variable.full);
+    return found.sort((a, b) => values[b] - values[a]);
+  }
+
+  // The nodes that are painted, by where they lie in the graph, so that the words match the picture.
+  inWords(nodes, token) {
+    const { graph, steps } = this.scene;
+    const step = steps[this.place[2]];
+    const ends = this.edges[token]?.ends;
+    const [before, after] = ends ? [1, 0].map((from) => distances(this.edges, [ends[1 - from]], from)) : [];
+    const relation = (node) => {
+      if (ends?.includes(node)) return ["on this edge"];
+      if (ends && before.get(node) <= (after.get(node) ?? Infinity)) return ["before this edge", before.get(node)];
+      if (ends) return after.has(node) ? ["after this edge", after.get(node)] : ["neither before nor after it"];
+      if (this.toGoal.get(node) === 0) return ["the goal"];
+      if (node === step.node) return ["its own node"];
+      if (!this.toGoal.has(node)) return [step.children.includes(node) ? "a child with no way to the goal" : "no way to the goal"];
+      return ["back from the goal", this.toGoal.get(node)];
+    };
+    const kinds = new Map();
+    for (const node of nodes) {
+      const [kind, far] = relation(node);
+      kinds.set(kind, [...(kinds.get(kind) ?? []), { far, name: graph.nodes[node].brief }]);
+    }
+    const children = step.children.length > 1 && step.children.every((child) => nodes.includes(child));
+    if (!ends && children && nodes.length === step.children.length) return `the children of node ${this.here}`;
+    return [...kinds].map(([kind, members]) => {
+      const [near, far] = [Math.min, Math.max].map((end) => end(...members.map((member) => member.far)));
+      const span = far ? `${near < far ? `${near} to ` : ""}${plural(far, "edge")} ` : "";
+      const names = members.length > 4 ? plural(members.length, "node") : members.sort((a, b) => a.far - b.far).map(({ name }) => name).join(", ");
+      return `${names} (${span}${kind})`;
+    }).join("; ");
+  }
+
   paintKnowledge(token) {
-    const { graph, steps, held, layers } = this.scene;
-    const loop = Math.min(this.place[0], layers - 2);
-    const row = token === PATH ? graph.listed + this.place[2] : token;
-    const first = (loop * (graph.listed + steps.length) + row) * graph.nodes.length;
+    const { graph, knowledge } = this.scene;
+    const [layer, head, , , name] = this.place;
+    const variable = this.knowing && this.variable(layer, head, name);
+    this.held = variable && this.values(variable, token);
     this.marks.nodes.forEach((mark, node) => {
-      mark.held = this.held[first + node];
-      mark.element.style.setProperty("--strength", percent(Math.min(1, mark.held / held.full)));
+      const colour = this.held ? ink(this.held[node] / variable.full) : "none";
+      if (colour !== mark.colour) mark.paint.style.fill = mark.colour = colour;
     });
-    const here = graph.nodes[steps[this.place[2]].node].name;
-    const what = token === PATH ? `node ${here} holds because of the goal` : `edge ${graph.edges[token].name} holds`;
-    this.caption.textContent = `What ${what}, after ${loop ? `loop ${loop}` : "the first block"}.`;
+    const names = this.knowing ? this.variables.filter((v) => v.layer === layer).map((v) => v.name) : [];
+    if (String(names) !== this.chooser.dataset.names) this.chooser.replaceChildren(...names.map((n) => html("option", {}, n)));
+    this.chooser.dataset.names = names;
+    this.chooser.value = variable?.name;
+    this.origin.textContent = variable ? ` ${variable.origin}` : "";
+    this.showProgram(layer, variable?.name);
+
+    const off = this.isOff(layer, head) ? " It is switched off." : "";
+    const who = token === PATH ? `node ${this.here} on the path` : `edge ${graph.edges[token]?.name}`;
+    this.caption.textContent = this.knowing
+      ? `What the token of ${who} knows, after layer ${layer}.`
+      : `What layer ${layer}, head ${head} reads at node ${this.here}.${off}`;
+    if (variable) {
+      const full = variable.full.toPrecision(2);
+      const share = knowledge.explained[layer];
+      const trust = share !== undefined && `Variables explain ${percent(Math.max(0, share))} of how this layer tells nodes apart.`;
+      const darkest = [html("b", {}, "It holds most: "), `${this.inWords(this.darkest(variable, token), token) || "no node"}.`];
+      const key = scale("Fill is a node's number in this variable", `−${full}`, full, [ink(-1), ink(0), ink(1)]);
+      this.words.replaceChildren(...[key, darkest, trust].map((line) => html("div", {}, line)));
+    } else if (this.knowing) {
+      this.words.textContent = `Head ${head} of layer ${layer} writes no variable, so no node is filled.`;
+    } else {
+      const waiting = "Finding this model's channels. That is done once, in seconds for a small model and minutes for GPT-2.";
+      const reading = "A purple glow is attention: the wider, the more. An edge gets the sum over its tokens.";
+      this.words.textContent = token === null ? reading : (knowledge?.fault ?? waiting);
+    }
   }
 
+  // The rows do not depend on the chosen layer, so Play never writes them again.
+  writeRows(token) {
+    const { graph, fewHeads } = this.scene;
+    const state = String([this.knowing, token, this.place[2], this.onEdges || this.place[4]]);
+    if (state === this.written) return;
+    this.written = state;
+    const what = this.knowing ? "The nodes that each head writes" : "The edge or node that each head reads most";
+    this.heading.textContent = `${what}${fewHeads ? "" : ", by strength"}. Click one.`;
+    for (const cell of this.marks.cells) {
+      const { share, brief, text, group } = this.knowing ? this.writes(cell, token) : this.reads(cell);
+      const isOff = this.isOff(cell.layer, cell.head);
+      cell.groups[0] = group;
+      shade(cell.element, isOff ? 0 : share);
+      cell.button.textContent = !fewHeads ? "" : isOff ? "off" : brief;
+      const off = isOff ? " It is switched off." : "";
+      cell.button.setAttribute("aria-label", `Layer ${cell.layer}, head ${cell.head} ${text}.${off}`);
+    }
+    this.marks.leads.forEach((element, layer) => {
+      const { child, share, isRight } = this.lead(layer);
+      const mark = isRight ? "✓" : "✗";
+      element.textContent = child === undefined ? "none" : `${graph.nodes[child].brief} ${mark} ${percent(share)}`;
+      element.style.setProperty("--share", child === undefined ? "0%" : percent(share));
+      element.classList.toggle("pc-astray", !isRight);
+    });
+  }
+
+  reads({ layer, head }) {
+    const shares = this.byGroup(this.read(layer, head)).slice(0, -1);
+    const group = shares.reduce((best, share, index) => (share > shares[best] ? index : best), 0);
+    const [share, { name, brief }] = [shares[group], this.scene.groups[group]];
+    if (share < 0.01) return { share: 0, brief: "", text: "gives no edge or node 1%" };
+    return { share, brief, group, text: `gives ${percent(share)} to ${name}` };
+  }
+
+  writes({ layer, head }, token) {
+    const variable = this.variable(layer, head, this.onEdges ? null : this.place[4]);
+    if (!variable) return { share: 0, brief: "", text: "writes no variable" };
+    const nodes = this.darkest(variable, token).map((node) => this.scene.graph.nodes[node].brief);
+    const listed = nodes.length > 4 ? plural(nodes.length, "node") : nodes.join(", ");
+    const most = Math.min(1, Math.max(0, ...this.values(variable, token)) / variable.full);
+    const isNamed = this.scene.heads === 1 && !variable.name.startsWith("head");
+    const brief = isNamed ? `${variable.name}: ${listed || "none"}` : listed;
+    return { share: most * (this.scene.fewHeads ? 0.25 : 1), brief, text: `writes ${variable.name}: ${listed || "no node"}` };
+  }
+
+  // A child leads if it is five points ahead of every other.
+  lead(layer) {
+    const { children, right } = this.scene.steps[this.place[2]];
+    const shares = this.leads[this.place[2]].subarray(layer * children.length);
+    const ranked = range(children.length).sort((a, b) => shares[b] - shares[a]);
+    const [first = 0, second = 0] = ranked.map((index) => shares[index]);
+    const child = first - second >= 0.05 ? children[ranked[0]] : undefined;
+    const listed = ranked.slice(0, 4).map((index) => `${this.scene.graph.nodes[children[index]].brief} (${percent(shares[index])})`);
+    const when = layer < this.scene.layers - 1 ? `If it skipped from layer ${layer} to its last layer` : "In the end";
+    const sentence = `${when}, the model would step from ${this.here} to: ${listed.join(", ") || "no child"}.`;
+    return { child, share: first, isRight: right.includes(child), sentence };
+  }
+
+  showProgram(layer, name) {
+    if (this.listed === `${layer} ${name}`) return;
+    this.listed = `${layer} ${name}`;
+    const source = this.scene.program?.[layer];
+    const caption = (text) => html("div", { class: "pc-caption" }, text);
+    if (!this.scene.program) return this.program.replaceChildren(caption("No program is stored for these weights."));
+    if (!source) return this.program.replaceChildren(caption(`The program has no lines for layer ${layer}.`));
+    const sets = (line) => line.trimStart().startsWith(`${name} =`);
+    const lines = source.trimEnd().split("\n").map((line) => html(sets(line) ? "mark" : "span", {}, `${line}\n`));
+    const listing = html("pre", { tabindex: 0 }, lines);
+    this.program.replaceChildren(caption(`The lines of the model's program that layer ${layer} runs:`), listing);
+    if (listing.querySelector("mark")) reveal(listing, listing.querySelector("mark"));
+  }
+
+  // A traced search attends alike from every node of the path, so it has one row for them all.
   read(layer, head) {
-    const { heads, steps, tokens } = this.scene;
-    const first = ((layer * heads + head) * steps.length + this.place[2]) * tokens.length;
-    return this.attention.subarray(first, first + tokens.length);
+    const { layers, heads, tokenGroups: { length } } = this.scene;
+    const rows = this.attention.length / (layers * heads * length);
+    const first = ((layer * heads + head) * rows + (this.place[2] % rows)) * length;
+    return this.attention.subarray(first, first + length);
   }
 
   change(token) {
@@ -546,6 +739,17 @@ export class Picture {
     this.ask(["toggle", [layer, head]]);
   }
 
+  aims() {
+    return this.scene.graph.nodes.filter((node) => node.role === "aim");
+  }
+
+  // At one node; or, keeping the other goals, add it or take it away.
+  aim(key, keepOthers) {
+    const keys = this.aims().map((node) => node.key);
+    const others = keepOthers ? keys.filter((other) => other !== key) : [];
+    this.ask(["aim", keys.includes(key) ? others : [...others, key]]);
+  }
+
   // Pointing at something, with the mouse or the keyboard, lights up its counterparts.
 
   pointable(element, groups, describe) {
@@ -557,20 +761,28 @@ export class Picture {
 
   point(groups, text = "") {
     const { edges, nodes, tokens } = this.marks;
-    if (this.knowing) {
-      const token = groups?.find((group) => group >= 0 && group < this.scene.graph.listed) ?? this.place[3];
-      this.paintKnowledge(token);
-      if (token !== PATH) groups = [token];
-    }
+    const edge = this.onEdges ? groups?.find((group) => group < this.scene.graph.listed) : undefined;
+    const token = edge ?? this.place[3];
+    this.paintKnowledge(token);
+    this.writeRows(token);
+    if (this.knowing && token !== PATH) groups = [token];
     for (const mark of [...edges, ...nodes, ...tokens]) {
-      mark.element.classList.toggle("pc-lit", mark.groups.some((group) => groups?.includes(group)));
+      const isLit = mark.groups.some((group) => groups?.includes(group));
+      if (isLit !== mark.isLit) mark.element.classList.toggle("pc-lit", (mark.isLit = isLit));
     }
     const ranked = range(this.shares.length).sort((a, b) => this.shares[b] - this.shares[a]);
     const most = ranked
-      .filter((group, rank) => !rank || (rank < 4 && this.shares[group] >= 0.05))
+      .slice(0, 4)
+      .filter((group, rank) => !rank || this.shares[group] >= 0.05)
       .map((group) => `${this.scene.groups[group].name} (${percent(this.shares[group])})`);
-    this.readout.textContent = text || `Most read: ${most.join(", ")}.`;
+    this.readout.textContent = text || (this.knowing ? this.lead(this.place[0]).sentence : `Most read: ${most.join(", ")}.`);
   }
+}
+
+// Scroll a box just enough to show a part of it. `scrollIntoView` would move the page too.
+function reveal(box, part) {
+  const [outer, inner] = [box, part].map((element) => element.getBoundingClientRect());
+  box.scrollTop += Math.min(0, inner.top - outer.top - 18) + Math.max(0, inner.bottom - outer.bottom + 4);
 }
 
 const ruler = document.createElement("canvas").getContext("2d");
@@ -588,9 +800,9 @@ function keepKeys({ target }) {
 function render({ model, el }) {
   const picture = new Picture(el, {
     ask: (request) => model.send(request),
-    moved: (place) => {
+    moved: (place, isSettled) => {
       model.set("place", place);
-      model.save_changes();
+      if (isSettled) model.save_changes();
     },
   });
   const show = () => picture.show(model.get("scene"), model.get("place"));

@@ -8,20 +8,26 @@ from typing import Any
 
 import torch
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 
 from helpers import files
 from helpers.drawing import charts, graphs, labels, tokens
 from helpers.drawing.canvas import ORANGE, Figure
 from helpers.drawing.labels import FONTS, plain, shown_names
+from helpers.drawing.layout import is_maze
 from helpers.drawing.tokens import Slot
 from helpers.explorer import one_problem
-from helpers.explorer.one_problem import Comparison, Part, Walk
+from helpers.explorer.one_problem import Comparison, Part, Variable, Walk, study
 from helpers.inputs.arguments import choose
+from helpers.inputs.posed import Posed
 from helpers.models.planner import Planner
 from helpers.tasks.problems import Node, Path, Problem
 
 BRIEF = 13  # the most characters of a node's label in a cell of the grid of heads
 FEW_HEADS = 6  # with more, a cell has no room for text
+MOST_NODES, MOST_CELLS = 500, 2500  # that are laid out, and played, without a long wait
+LONG = 20  # steps of a path, beyond which its middle is not spelt out
 PATH = -1  # as a view's `token`: the one at its position on the path
 
 
@@ -40,8 +46,33 @@ def _spell(problem: Problem, path: Iterable[Node]) -> list[str]:
     return [names.get(node, str(node)) for node in path]
 
 
+def _chain(parts: list[str]) -> str:
+    if len(parts) > LONG:
+        parts = [*parts[:4], f"({len(parts) - 7} more)", *parts[-3:]]
+    return " → ".join(parts)
+
+
 def _verdict(problem: Problem, path: Path) -> str:
     return "right" if problem.is_shortest(path) else "wrong"
+
+
+def fits(planner: Planner, problem: Problem) -> bool:
+    """Whether `planner.model` can take it."""
+    encoder = planner.encoder
+    return len(problem.children) <= encoder.nodes and len(problem.edges) <= encoder.edges
+
+
+def read(planner: Planner, posed: Posed) -> Problem:
+    """A model that can trace its own search takes graphs that are too large for `planner.model`."""
+    if hasattr(planner, "trace") and isinstance(posed, Problem) and not fits(planner, posed):
+        most = MOST_CELLS if is_maze(posed) else MOST_NODES
+        if len(posed.children) > most or len(posed.edges) > 4 * most:
+            raise ValueError(
+                f"The explorer draws up to {MOST_NODES:,} nodes, or a maze of {MOST_CELLS:,} "
+                "cells, with four edges for each. Give a smaller graph, or use `planner.trace`."
+            )
+        return posed
+    return planner.check(posed)
 
 
 @dataclass(frozen=True)
@@ -61,11 +92,43 @@ class View:
     off: tuple[Part, ...] = ()
     other: Problem | None = None  # the corrupted problem to compare with
     token: int | None = None  # whose knowledge is shown: an edge, by its place in the list, or PATH
+    variable: str | None = None  # of those of this layer; by default, the head's first
+    aim: tuple[Node, ...] = ()  # goals that are written into the model, in place of the prompt's
+
+    @cached_property
+    def trace(self) -> Any:
+        """A model's own account of its search, if it gives one and no part of it is changed."""
+        if not hasattr(self.planner, "trace"):
+            return None
+        if not (self.off or self.planner.is_edited and fits(self.planner, self.problem)):
+            return self.planner.trace(self.problem, self.aim or None)
+        return None
 
     @cached_property
     def walk(self) -> Walk:
         """Kept for this view alone, so that the next one sees any change to the model."""
-        return one_problem.walk(self.planner, self.problem, self.off)
+        if self.trace and (self.aim or not fits(self.planner, self.problem)):
+            return one_problem.traced(self.trace, self.problem)
+        return one_problem.walk(self.planner, self.problem, self.off, self.aim)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `variables` is quick, with no channels still to be found."""
+        return bool(self.trace) or study("is_found")(self.planner, self.problem)
+
+    @cached_property
+    def variables(self) -> list[Variable]:
+        if self.trace:
+            return one_problem.from_trace(self.trace, self.problem)
+        return one_problem.from_channels(self.planner, self.walk, self.off)
+
+    @cached_property
+    def judged(self) -> Problem:
+        """The problem that the answer is to solve: with an aim, the nearest of those goals."""
+        if not self.aim:
+            return self.problem
+        aimed = [Problem(self.problem.edges, self.problem.start, goal) for goal in self.aim]
+        return min(aimed, key=lambda p: (len(p.path), p.goal != self.walk.path[-1]))
 
     @cached_property
     def compared(self) -> Comparison:
@@ -73,27 +136,36 @@ class View:
             raise ValueError("There is nothing to compare with. Give the view an `other` problem.")
         return one_problem.compare(self.planner, self.problem, self.other)
 
-    def at(self, layer: int, head: int, position: int, token: int | None = None) -> "View":
+    def at(
+        self,
+        layer: int,
+        head: int,
+        position: int,
+        token: int | None = None,
+        variable: str | None = None,
+    ) -> "View":
         """Another place in the same run of the model."""
         moved = replace(self)
-        vars(moved).update(vars(self), layer=layer, head=head, position=position, token=token)
+        vars(moved).update(vars(self), layer=layer, head=head, position=position)
+        vars(moved).update(token=token, variable=variable)
         return moved
 
     @property
     def step(self) -> int:
         """The position, or the last that the model's path has."""
-        return min(self.position, len(self.walk.steps) - 1)
+        return min(self.position, len(self.walk.walked) - 1)
 
     # In words.
 
     def summary(self) -> str:
         """The model's path, with the probability that it gave each step, and the true path."""
-        start, *said = [*_spell(self.problem, self.walk.path), "stop"]
-        chosen = zip(said, self.walk.chances, strict=False)
-        steps = " ".join(f"→ {name} ({chance:.0%})" for name, chance in chosen)
-        verdict = _verdict(self.problem, self.walk.path)
-        true = " → ".join(_spell(self.problem, self.problem.path))
-        return f"Model's path ({verdict}): {start} {steps}\nTrue path: {true}"
+        said = [*_spell(self.problem, self.walk.path), "stop"]
+        if chances := self.walk.chances:
+            said[1:] = [f"{name} ({p:.0%})" for name, p in zip(said[1:], chances, strict=False)]
+        verdict = _verdict(self.judged, self.walk.path)
+        verdict += " for the new goal" if self.aim else ""
+        true = _chain(_spell(self.problem, self.judged.path))
+        return f"Model's path ({verdict}): {_chain(said)}\nTrue path: {true}"
 
     def other_summary(self) -> str:
         """How the other problem differs, and the model's path there."""
@@ -112,7 +184,7 @@ class View:
         """Of the walk's groups of tokens."""
         names = shown_names(self.problem.children, longest)
         edges = [f"{names[a]}>{names[b]}" for a, b in self.problem.edges]
-        walked = [f"path: {names[node]}" for node in self.walk.batch.paths[0]]
+        walked = [f"path: {names[node]}" for node in self.walk.walked]
         return [*edges, f"goal: {names[self.problem.goal]}", *walked, "the other tokens"]
 
     def compared_slots(self) -> list[Slot]:
@@ -129,25 +201,22 @@ class View:
             self._paint_knowledge(ax, self.token)
 
     def _paint_knowledge(self, ax: Axes, token: int) -> None:
-        """How much of each node the token holds. The last block keeps no set of its own."""
-        if self.walk.held is None:
-            raise ValueError("Only a looped model, such as 'graphs', has sets. Leave out `token`.")
-        problem, loop = self.problem, min(self.layer, self.planner.config.layers - 2)
-        choose("token", token, range(PATH, len(problem.edges)))
-        row = len(problem.edges) + self.step if token == PATH else token
-        held = dict(
-            zip(
-                problem.children,
-                (self.walk.held[loop, row] / graphs.FULLY_HELD).tolist(),
-                strict=True,
-            )
-        )
-        if token == PATH:
-            what = f"node {_spell(problem, self.walk.path)[self.step]} holds because of the goal"
-        else:
-            what = f"edge {self.group_names()[row]} holds"
-        when = f"loop {loop}" if loop else "the first block"
-        graphs.graph(ax, problem, f"what {what}, after {when}", path=self.walk.path, held=held)
+        choose("token", token, range(PATH, 0 if self.trace else len(self.problem.edges)))
+        named = {each.name: each for each in self.variables if each.layer == self.layer}
+        name = self.variable or next((n for n in named if named[n].head == self.head), None)
+        if name is None:
+            what = f"layer {self.layer}, head {self.head} writes no variable"
+            return graphs.graph(ax, self.judged, what, path=self.walk.path)
+        choose("variable", name, list(named))
+        values, full = named[name].values, named[name].full
+        row = len(self.problem.edges) + self.step if token == PATH else token
+        held = dict(zip(self.problem.children, values[row % len(values)].tolist(), strict=True))
+        here = _spell(self.problem, self.walk.walked)[self.step]
+        who = f"node {here}" if token == PATH else f"edge {self.group_names()[token]}"
+        what = f"what {who} holds in {name}, after layer {self.layer}"
+        scale = ScalarMappable(Normalize(-full, full), graphs.HELD)
+        graphs.graph(ax, self.judged, what, path=self.walk.path, held=held, scale=scale)
+        ax.figure.colorbar(scale, ax=ax, label=f"each node's value in {name}", shrink=0.7)
 
     def _paint_attention(self, ax: Axes) -> None:
         """Edges get it with their separators, and query tokens on their nodes."""
@@ -158,14 +227,22 @@ class View:
             rings[node] += share
         here = _spell(self.problem, self.walk.path)[self.step]
         name = f"what layer {self.layer}, head {self.head} reads at node {here}"
-        graphs.graph(ax, self.problem, name, path=self.walk.path, heat=heat, rings=rings)
+        graphs.graph(ax, self.judged, name, path=self.walk.path, heat=heat, rings=rings)
 
     def figure(self) -> Figure:
         """The graph, every head's main target, and this head's attention along the whole path."""
         parts = [f"layer {n} {'MLP' if head is None else f'head {head}'}" for n, head in self.off]
         off = f"Switched off: {', '.join(parts)}." if parts else "Nothing is switched off."
+        if self.aim:
+            off += f" Re-aimed at {' and '.join(_spell(self.problem, self.aim))}."
+        if self.walk.batch is None or is_maze(self.problem):  # the graph needs all the room
+            across, down = graphs.inches(self.problem)
+            fig = self._sheet(f"{off}\n{self.summary()}", max(6, across + 1), max(4, down))
+            self.paint(fig.subplots())
+            graphs.graph_key(fig)
+            return fig
         columns = tokens.slots(self.walk.batch)
-        rows = _spell(self.problem, self.walk.batch.paths[0])
+        rows = _spell(self.problem, self.walk.walked)
         cell = max(labels.width(name, 8) + 8 for name in self.group_names(BRIEF)[:-1]) / 72
         heads = self.planner.config.heads
         beside = 1.2 + heads * (cell if heads <= FEW_HEADS else 0.3)
@@ -183,10 +260,10 @@ class View:
         return fig
 
     def _overview(self, ax: Axes) -> None:
-        shares = self.walk.shares[:, :, self.step, :-1].amax(-1)
+        shares, groups = self.walk.shares[:, :, self.step, :-1].max(-1)
         heads, names = shares.shape[1], [*self.group_names(BRIEF)[:-1], ""]  # -1 picks the blank
         charts.heatmap(ax, shares, range(heads), None, "what each head reads most", numbers=False)
-        for layer, row in enumerate(self.walk.most_read[:, :, self.step].tolist()):
+        for layer, row in enumerate(torch.where(shares >= 0.01, groups, -1).tolist()):
             for head, group in enumerate(row):
                 text = "OFF" if (layer, head) in self.off else names[group] * (heads <= FEW_HEADS)
                 charts.write_in_cell(ax, layer, head, text, float(shares[layer, head]))
@@ -225,9 +302,14 @@ class View:
         widths = [max(5.5, across), max(5.5, beside)]
         heights = [max(3.2, down, 0.17 * self.planner.config.layers), 0.3 + 0.18 * rows]
         width = max(1.05 * sum(widths) + room, length + 2)
-        lines = f"Model: {model_name(self.planner)}. {note}".splitlines()
-        wrapped = [part for line in lines for part in textwrap.wrap(line, int(12 * width))]
-        fig = Figure((width, sum(heights) + 1.9 + room + 0.16 * len(wrapped)), layout="constrained")
-        fig.suptitle(plain("\n".join(wrapped), None), x=0.01, ha="left", size=9, family=FONTS)
+        fig = self._sheet(note, width, sum(heights) + 0.9 + room)
         mosaic: Any = [["graph", "beside"], ["below", "below"]]
         return fig, fig.subplot_mosaic(mosaic, width_ratios=widths, height_ratios=heights)
+
+    def _sheet(self, note: str, width: float, height: float) -> Figure:
+        """With the model's name and a note above that height, and room for a key below."""
+        lines = f"Model: {model_name(self.planner)}. {note}".splitlines()
+        wrapped = [part for line in lines for part in textwrap.wrap(line, int(12 * width))]
+        fig = Figure((width, height + 1 + 0.16 * len(wrapped)), layout="constrained")
+        fig.suptitle(plain("\n".join(wrapped), None), x=0.01, ha="left", size=9, family=FONTS)
+        return fig

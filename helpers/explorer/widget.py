@@ -1,6 +1,7 @@
 """The explorer: controls over a live picture. It uses what ipywidgets 7.7 and 8 have in common."""
 
 import html
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -9,14 +10,17 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+import anywidget
 import ipywidgets as w
+import traitlets
 
 from helpers import files
 from helpers.drawing.canvas import RED
 from helpers.drawing.labels import shorten
-from helpers.explorer.one_problem import can_compare, has_sets, moves
+from helpers.explorer.one_problem import can_compare, moves
 from helpers.explorer.picture import LivePicture
-from helpers.explorer.views import PATH, View
+from helpers.explorer.samples import families, sample
+from helpers.explorer.views import PATH, View, fits, read
 from helpers.inputs import prompts
 from helpers.inputs.arguments import checked
 from helpers.inputs.posed import Posed
@@ -24,16 +28,18 @@ from helpers.inputs.prompts import node_names, quoted
 from helpers.interop.loading import load
 from helpers.models.planner import Planner
 from helpers.tasks.changes import other_goals, with_goal
-from helpers.tasks.problems import Node, Problem
+from helpers.tasks.problems import Edge, Node, Problem
 from helpers.tasks.sampling import ORDERS, arrange
 
 AS_GIVEN, OWN_MODEL = "as given", "this model"
 NOTHING = ""  # the value of a list in which nothing is chosen; no label is blank
 NO_COMPARISON = {"other goal": NOTHING, "rewire": NOTHING, "to leave": NOTHING}
 HINT = (
-    "<b>Try:</b> raise the layer and watch the purple move; click a node to make it the goal, or "
-    "untick a head to switch it off. Point at anything to learn more."
+    "<b>Try:</b> press Play and watch the purple move; click a node to change the goal, or to "
+    "re-aim the search; untick a head to switch it off. Point at anything to learn more."
 )
+MODELS = tuple(f"shipped {name}" for name in (*files.SHIPPED, "handbuilt"))
+SIZES = ("Nodes", "Steps")  # of a sampled graph, and of its path
 LISTS = {  # each list's name in `controls`, its words on screen, and its width in pixels
     "model": ("Model", 180),
     "family": ("Kind of graph", 175),
@@ -57,16 +63,33 @@ def explore(planner: Planner, problem: Posed | None = None) -> "Explorer":
     return Explorer(planner, problem)
 
 
-def _controls() -> dict[str, Any]:
-    def look(words: str, width: str) -> dict[str, Any]:
-        style = {"description_width": "initial"}
-        return {"description": words, "style": style, "layout": {"width": width}}
+class PromptBox(anywidget.AnyWidget):
+    """Unlike ipywidgets' own box, it never writes over text that the user has yet to enter."""
 
-    controls = {name: w.Dropdown(**look(words, f"{px}px")) for name, (words, px) in LISTS.items()}
-    words = "Prompt (edges|goal:start, then Enter)"
-    prompt = w.Text(continuous_update=False, **look(words, "auto"))
-    prompt.layout.flex = "1 1 400px"
-    return controls | {"prompt": prompt}
+    value: Any = traitlets.Unicode().tag(sync=True)
+    _esm = """
+    function render({ model, el }) {
+      el.className = "pc-prompt";
+      el.innerHTML = "<label>Prompt (edges|goal:start, then Enter)<input type=text></label>";
+      const input = el.querySelector("input");
+      let settled = (input.value = model.get("value"));
+      model.on("change:value", () => {
+        if (input.value === settled) input.value = model.get("value");
+        settled = model.get("value");
+      });
+      input.onkeydown = ({ key, isComposing }) => {
+        if (key !== "Enter" || isComposing) return;
+        model.set("value", (settled = input.value));
+        model.save_changes();
+      };
+    }
+    export default { render };
+    """
+
+
+def _look(words: str, width: int) -> dict[str, Any]:
+    style = {"description_width": "initial"}
+    return {"description": words, "style": style, "layout": {"width": f"{width}px"}}
 
 
 class Explorer(w.VBox):
@@ -74,12 +97,16 @@ class Explorer(w.VBox):
 
     def __init__(self, planner: Planner, problem: Posed | None) -> None:
         self.planners = {OWN_MODEL: planner}  # a shipped model joins when it is first chosen
-        self.controls, self.picture, self.message = _controls(), LivePicture(), w.HTML()
+        self.controls: dict[str, Any] = {name: w.Dropdown(**_look(*LISTS[name])) for name in LISTS}
+        self.controls["prompt"] = PromptBox()
+        self.sizes = {name: w.Text(placeholder="any", **_look(name, 95)) for name in SIZES}
+        self.picture, self.message = LivePicture(), w.HTML()
         self._seeds = count(1)
         self._chosen: dict[str, Any] = {"model": OWN_MODEL, "order": AS_GIVEN}
         self._typed: list[str] = []  # every prompt that the user gave, so that none is lost
         self._fault = ""  # why the last of them is not drawn; while so, it stays in its box
         self._busy = False
+        self._note = ""
         self._hint = w.HTML(HINT)
         # Of one height whatever it holds, so that a message never moves the picture.
         notices = w.VBox([self.message, self._hint], layout={"height": "36px", "overflow": "auto"})
@@ -87,7 +114,7 @@ class Explorer(w.VBox):
         self.add_class("pc-explorer")  # by which picture.js and picture.css know its controls
 
         # Outside any callback, so that a fault here fails a headless run.
-        self._pose(planner, planner.check(problem) if problem else self._sample(planner))
+        self._pose(planner, read(planner, problem) if problem else self._sample(planner))
         if problem:
             self._typed.append(prompts.write(self._given))
         self._sync()
@@ -105,17 +132,18 @@ class Explorer(w.VBox):
 
     def _rows(self) -> list[w.HBox]:
         button = partial(w.Button, layout={"width": "auto"})
-        sample, save = button(description="Sample a graph"), button(description="Save figure")
-        sample.on_click(lambda _: self._set("family", self.controls["family"].value))
+        again, save = button(description="Sample a graph"), button(description="Save figure")
+        again.on_click(lambda _: self._set("family", self.controls["family"].value))
         save.on_click(lambda _: self._try(self._save))
         lists = [self.controls[name] for name in LISTS]
-        rows = [[*lists[:3], sample, save], [self.controls["prompt"], lists[3]], lists[4:]]
+        first = [*lists[:2], *self.sizes.values(), again, lists[2], save]
+        rows = [first, [self.controls["prompt"], lists[3]], lists[4:]]
         return [w.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
 
     # What the user does.
 
     def _set(self, name: str, value: Any) -> None:
-        """A control has a new value, or the picture asks for a `start`, a `goal` or a `toggle`."""
+        """A control has a new value, or the picture asks for something."""
         self._try(partial(self._change, name, value))
 
     def _try(self, action: Callable[[], str | None]) -> None:
@@ -131,9 +159,10 @@ class Explorer(w.VBox):
         finally:
             self._sync()
             self._busy = self.picture.busy = False
-        errors = [text for text in dict.fromkeys([self._fault, error_text]) if text]
+        self._note = note
+        errors = [_in_the_list(text) for text in dict.fromkeys([self._fault, error_text]) if text]
         lines = [f'<span style="color:{RED}">{html.escape(text)}</span>' for text in errors]
-        self._say(" ".join([html.escape(note), *lines[::-1]]).strip())
+        self._say(" ".join([html.escape(_in_the_list(note)), *lines[::-1]]).strip())
 
     def _say(self, markup: str) -> None:
         self.message.value, self._hint.value = markup, "" if markup else HINT
@@ -146,13 +175,22 @@ class Explorer(w.VBox):
             return self._compare(name, value)
         if name == "model":
             return self._change_model(value)
-        if name == "toggle":
+        if name == "learn":  # the picture asks once it is on screen, so that it never waits
+            self.picture.show(view, wait=True)
+            return self._note
+        if name == "aim":
+            aim = tuple(self._nodes()[key] for key in value)
+            for goal in aim:
+                Problem(given.edges, given.start, goal)  # it refuses one that cannot be reached
+            self.picture.show(replace(view, aim=aim, other=None, position=0))
+            self._chosen |= NO_COMPARISON
+        elif name == "toggle":
             off = [part for part in view.off if part != tuple(value)]
             self.picture.show(replace(view, off=(*off, *{tuple(value)} - {*view.off})))
         elif name in ("prompt", "earlier"):
             self._read(value, view.planner)
         elif name == "family":
-            self._pose(view.planner, self._sample(view.planner, value))
+            self._pose(view.planner, self._sample(view.planner, value, *map(self._size, SIZES)))
             self._chosen[name] = value
         elif name == "order":
             self._pose(view.planner, given, value)
@@ -168,7 +206,7 @@ class Explorer(w.VBox):
             return
         self._typed = [*(earlier for earlier in self._typed if earlier != text), text]
         try:
-            self._pose(planner, planner.check(_parse(text, planner, self._given)), AS_GIVEN)
+            self._pose(planner, read(planner, _parse(text, planner, self._given)), AS_GIVEN)
         except ValueError as error:
             self._fault = str(error)
 
@@ -193,12 +231,19 @@ class Explorer(w.VBox):
         """With another goal, or with one edge moved: choosing either clears the other."""
         other = {"other goal": self._goals, "to leave": self._moves()}.get(name, {}).get(value)
         if other != self.view.other:
-            self.picture.show(replace(self.view, other=other))
+            self.picture.show(replace(self.view, other=other, aim=()))
         self._chosen |= {name: value} if name == "to leave" else NO_COMPARISON | {name: value}
         return "Now choose the node that it is to leave." if value and name == "rewire" else None
 
-    def _sample(self, planner: Planner, family: str | None = None) -> Problem:
-        return planner.sample(family or _families(planner)[0], 1, seed=next(self._seeds))[0]
+    def _size(self, name: str) -> int | None:
+        text = self.sizes[name].value.strip()
+        if text and not re.fullmatch(r"0*[1-9][0-9]{0,5}", text):
+            raise ValueError(f"{name} is {text!r}. Give a whole number from 1, or leave it empty.")
+        return int(text) if text else None
+
+    def _sample(self, planner: Planner, family: str | None = None, *sizes: int | None) -> Problem:
+        family = family or families(planner)[0]
+        return read(planner, sample(planner, family, next(self._seeds), *sizes))
 
     def _pose(self, planner: Planner, given: Problem, order: str | None = None) -> None:
         """Show a problem, with its edges in `order`: by default, the one last chosen."""
@@ -206,22 +251,12 @@ class Explorer(w.VBox):
         if order != AS_GIVEN:
             edges = arrange(Random(0), given.edges, order, given.start)
             problem = Problem(edges, given.start, given.goal)
-        view = View(planner, problem, token=PATH if has_sets(planner) else None)
+        view = View(planner, problem, token=PATH)
         if self.picture.scene and planner is (old := self.view).planner:
             token = None if old.token is None else PATH  # the edges may be others
-            view = replace(view, layer=old.layer, head=old.head, off=old.off, token=token)
-
-        # What it can be compared with, each by the text that a list shows for it.
-        names, flipping = node_names(problem.children), set(other_goals(problem))
-        goals = {name: with_goal(problem, node) for node, name in names.items() if node in flipping}
-        goals = {
-            name: other for name, other in goals.items() if can_compare(planner, problem, other)
-        }
-        movable = {
-            f"{quoted(names[a])}>{quoted(names[b])}": (a, b)
-            for a, b in problem.edges
-            if any(moves(planner, problem, (a, b)))
-        }
+            off = old.off if fits(planner, problem) else ()
+            view = View(planner, problem, old.layer, old.head, 0, off, None, token, old.variable)
+        goals, movable = _comparisons(planner, problem) if fits(planner, problem) else ({}, {})
         self.picture.show(view)
         self._given, self._goals, self._movable = given, goals, movable
         self._chosen |= NO_COMPARISON | {"order": order}
@@ -250,11 +285,11 @@ class Explorer(w.VBox):
 
     def _sync(self) -> None:
         """Make the controls say what is drawn. A faulty prompt is kept, to be corrected."""
-        problem, families = self.view.problem, _families(self.view.planner)
+        problem, kinds = self.view.problem, families(self.view.planner)
         names = node_names(problem.children)
         options = {
-            "model": (OWN_MODEL, *(f"shipped {name}" for name in files.SHIPPED)),
-            "family": tuple(families),
+            "model": (OWN_MODEL, *MODELS),
+            "family": kinds,
             "order": (AS_GIVEN, *ORDERS),
             "earlier": _or_nothing(self._typed[::-1], "(choose)"),
             "start": tuple(names.values()),
@@ -269,15 +304,29 @@ class Explorer(w.VBox):
             self.controls[name].disabled = len(offered) == 1
 
         values = self._chosen | {"start": names[problem.start], "goal": names[problem.goal]}
-        values["family"] = values["family"] if values.get("family") in families else families[0]
+        values["family"] = values["family"] if values.get("family") in kinds else kinds[0]
         values["prompt"] = self._typed[-1] if self._fault else prompts.write(problem)
         for name, value in (values | {"earlier": NOTHING}).items():
             self.controls[name].value = value
 
 
-def _families(planner: Planner) -> tuple[str, ...]:
-    """A looped model's search is best seen where it has far to go."""
-    return ("chains", "maze") * has_sets(planner) + planner.task.families
+def _comparisons(planner: Planner, problem: Problem) -> tuple[dict[str, Problem], dict[str, Edge]]:
+    """The other goals, and the edges that can move, each by the text that a list shows for it."""
+    names, flipping = node_names(problem.children), set(other_goals(problem))
+    others = {name: with_goal(problem, node) for node, name in names.items() if node in flipping}
+    goals = {name: other for name, other in others.items() if can_compare(planner, problem, other)}
+    movable = {
+        f"{quoted(names[a])}>{quoted(names[b])}": (a, b)
+        for a, b in problem.edges
+        if any(moves(planner, problem, (a, b)))
+    }
+    return goals, movable
+
+
+def _in_the_list(message: str) -> str:
+    """Advice to load a model would lose the graph, which the list of models keeps."""
+    call = r"""`?helpers\.load\(["']([\w-]+)["']\)`?"""
+    return re.sub(call, r"“shipped \1” in the Model list", message)
 
 
 def _parse(text: str, planner: Planner, shown: Problem) -> Problem:
@@ -300,7 +349,7 @@ def _misfit(planner: Planner, problem: Problem) -> str | None:
     if planner.encoder.reads_words and not has_words:
         return "This model reads words, and that graph's labels are numbers."
     try:
-        planner.check(problem)
+        read(planner, problem)
     except ValueError as error:
         return str(error)
     return None
