@@ -19,8 +19,8 @@ from playwright.sync_api import expect, sync_playwright
 import helpers
 from helpers import files
 from helpers.analysis.interventions import activations
-from helpers.drawing.graphs import FULLY_HELD
 from helpers.explorer.picture import SCRIPT, STYLE, scene, standalone
+from helpers.explorer.samples import sample
 from helpers.explorer.views import PATH, View
 
 pytestmark = pytest.mark.browser
@@ -32,6 +32,7 @@ EXPLORE = """import helpers, ipywidgets
 print("ipywidgets", ipywidgets.__version__)
 helpers.explore(helpers.load("trees"), helpers.files.example("tree"))"""
 TRAIN = 'helpers.train("trees", "smoke", steps=24, layers=2, width=16)'
+BUSY = "import time; time.sleep(4)"
 MARKUP = "</script><img src=x onerror=alert(1)>"
 
 
@@ -48,13 +49,16 @@ def browser():
 def page(browser):
     with browser.new_page(viewport=SCREEN) as page:
         page.set_default_timeout(60_000)
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error.stack))
         yield page
+        assert [stack for stack in errors if "Picture." in stack] == []
 
 
 @contextmanager
 def jupyterlab(folder, theme, packages=None):
     """A server of the test's own, and the address of a notebook in it."""
-    cells = [nbformat.v4.new_code_cell(code) for code in (EXPLORE, TRAIN)]
+    cells = [nbformat.v4.new_code_cell(code) for code in (EXPLORE, BUSY, TRAIN)]
     notebook = nbformat.v4.new_notebook(cells=cells)
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, folder / "try.ipynb")
@@ -129,11 +133,14 @@ def test_labels_stay_text_in_a_plain_page(page, trees):
 def show(page, view):
     """The picture as the explorer has it, with its tick boxes, but with no Python behind it."""
     if not page.locator(".pc-picture").count():
-        start = "window.picture = new Picture(document.body, { ask() {} });"
+        start = """window.told = [];
+        window.picture = new Picture(document.body, {
+          ask() {}, moved: (place, isSettled) => isSettled && told.push(place) });"""
         page.set_content(f"<!doctype html><style>{STYLE}</style><body>")
         page.add_script_tag(content=SCRIPT + start, type="module")
         page.wait_for_function("window.picture")
-    page.evaluate("given => picture.show(...given)", [scene(view), [0, 0, 0, view.token]])
+    drawn = json.dumps([scene(view, wait=view.token is not None), [0, 0, 0, view.token]])
+    page.evaluate("given => picture.show(...JSON.parse(given))", drawn)
 
 
 def relabelled(problem, name):
@@ -219,37 +226,51 @@ def test_a_large_graph_is_legible_and_zooms(page, model, family, name):
     assert page.evaluate("document.documentElement.scrollWidth") == 1000
 
 
-@pytest.mark.parametrize("family, options", [("chains", {"lengths": [20]}), ("maze", {})])
-def test_a_search_plays_from_the_goal_and_an_edge_shows_what_it_knows(page, family, options):
-    planner = helpers.load("graphs", loops=6, nodes=41 if family == "chains" else 128)
-    (problem,) = planner.sample(family, 1, **options)
-    view = View(planner, problem, token=PATH)
-    held, query = view.walk.held, len(problem.edges)
-    show(page, view)
-    caption = page.locator(".pc-graph .pc-caption")
+FILLS = """all => all.map((node) => [
+  node.ariaLabel.slice(5), getComputedStyle(node.querySelector(".pc-fill")).fill])"""
 
-    def expect_painted(loop, token):
-        expect(caption).to_contain_text(re.compile(f"What .* holds.*, after loop {loop}"))
-        read = "all => all.map((n) => [n.textContent, n.style.getPropertyValue('--strength')])"
-        painted = dict(page.locator(".pc-node").evaluate_all(read))
-        strengths = [int(painted[str(node)].rstrip("%")) / 100 for node in problem.children]
-        expected = (held[loop, token] / FULLY_HELD).clamp(max=1).tolist()
-        assert strengths == pytest.approx(expected, abs=0.02)
 
-    expect(page.get_by_text("how much of a node the token holds")).to_be_visible()
-    page.get_by_role("button", name="Play").click()
-    expect(page.get_by_role("slider", name="Layer")).to_have_value("7")
-    expect_painted(6, query)
-    page.get_by_role("slider", name="Layer").fill("4")
-    page.screenshot(path=SHOTS / f"page-knows-{family}.png", full_page=True)
+def filled(page, least=0.4):
+    """The nodes that the page paints purple."""
+    fills = dict(page.locator(".pc-node").evaluate_all(FILLS))
+    purple = re.compile(r"rgba?\(150, 112, 232,? ?([\d.]*)")
+    found = {node: purple.match(fill) for node, fill in fills.items()}
+    return {node for node, match in found.items() if match and float(match[1] or 1) >= least}
 
-    edge = int(held[4, :query].sum(-1).argmax())
-    page.locator(".pc-link").nth(edge).dispatch_event("mouseenter")
-    expect_painted(4, edge)
-    page.locator(".pc-link").nth(edge).dispatch_event("mouseleave")
-    expect_painted(4, query)
+
+def test_a_token_is_painted_with_its_variable_key_leader_and_program(page, trees):
+    problem = trees.check(files.example("tree"))
+    show(page, View(trees, problem, token=PATH))
+    words, caption = page.locator(".pc-words"), page.locator(".pc-graph .pc-caption")
+    page.get_by_label("Layer 1, head 0").first.click()
+    assert filled(page) == {"0"}
+    expect(words).to_contain_text("0 (1 edge back from the goal)")
+    name = page.get_by_label("Variable", exact=True).input_value()
+    expect(page.locator(".pc-program mark")).to_contain_text(f"{name} =")
+    expect(page.locator(".pc-lead").first).to_have_text("none")
+    expect(page.locator(".pc-lead").last).to_have_text("5 ✓ 100%")
+    page.screenshot(path=SHOTS / "page-knows.png", full_page=True)
+
+    # An edge that is kept stays chosen, whatever is clicked in the grid.
+    page.locator('[data-edge="10>2"]').dispatch_event("click")
+    assert filled(page) == {"14"}
+    expect(words).to_contain_text("14 (1 edge before this edge)")
+    page.get_by_label("Layer 0, head 0").first.click()
+    expect(caption).to_have_text("What the token of edge 10>2 knows, after layer 0.")
+    assert filled(page) == {"10"}
     page.get_by_label("Paint").select_option(label="attention")
-    expect(caption).to_contain_text("What layer 4, head 0 reads")
+    expect(caption).to_contain_text("What layer 0, head 0 reads")
+    assert filled(page) == set()
+
+
+def test_with_many_layers_the_key_and_the_answer_stay_by_the_graph(page):
+    planner = helpers.load("pruned", loops=30, nodes=13, edges=12)
+    show(page, View(planner, sample(planner, "chains", 0, steps=6)))
+    page.get_by_role("slider", name="Layer").press("End")
+    expect(page.locator('[aria-pressed="true"]')).to_be_in_viewport(ratio=1)
+    pane, key = (page.locator(part).bounding_box() for part in (".pc-pane", ".pc-key"))
+    assert key["y"] - pane["y"] - pane["height"] < 50
+    expect(page.locator(".pc-program")).to_have_text("No program is stored for these weights.")
 
 
 def drive(page, folder, version):
@@ -271,7 +292,19 @@ def drive(page, folder, version):
     explorer = cell.locator(".pc-explorer")
     expect(picture).to_be_visible()
     explorer.evaluate("element => element.scrollIntoView()")
-    picture.get_by_label("Layer 2, head 0").click()
+    expect(caption).to_contain_text("What the token of node 8 on the path knows")
+    picture.get_by_label("A click", exact=True).select_option(label="re-aims the search")
+    picture.get_by_label("node 15").click()
+    expect(summary).to_contain_text(re.compile("right for the new goal.*→ 15 .*Re-aimed at: 15"))
+    expect(prompt).to_have_value(files.example("tree"))
+    assert filled(page) == {"15"}
+    shoot("0-re-aimed")
+    summary.get_by_role("button", name="15 ×").click()
+    expect(summary).not_to_contain_text("Re-aimed")
+    picture.get_by_label("A click", exact=True).select_option(label="changes the goal")
+    picture.get_by_label("Paint").select_option(label="attention")
+
+    picture.get_by_label("Layer 2, head 0").first.click()
     expect(caption).to_have_text("What layer 2, head 0 reads at node 8.")
     page.keyboard.press("ArrowUp")
     expect(caption).to_contain_text("layer 1")
@@ -285,9 +318,21 @@ def drive(page, folder, version):
     picture.get_by_label("node 4", exact=True).press("Enter")
     expect(prompt).to_have_value(files.example("tree"))
 
+    # What is typed while the kernel is busy outlasts the answer to an earlier click.
+    run_cell(page, 1)
+    picture.get_by_label("node 15").click()
+    prompt.fill("a>b,")
+    expect(summary).to_contain_text("→ 15")
+    expect(prompt).to_have_value("a>b,")
+    enter("")
+    expect(prompt).to_have_value(re.compile(r"\|15:8$"))
+    enter(files.example("tree"))
+    expect(summary).to_contain_text("→ 4")
+    explorer.evaluate("element => element.scrollIntoView()")
+
     cell.get_by_label("another goal").press("ArrowDown")
     expect(picture.locator(".pc-map")).to_be_in_viewport(ratio=0.99)
-    expect(explorer).to_be_in_viewport(ratio=0.99)
+    expect(picture.locator(".pc-pane")).to_be_in_viewport(ratio=0.99)
     shoot("2-compared")
     cell.get_by_label("another goal").select_option(label="(none)")
     expect(picture.locator(".pc-map")).to_have_count(0)
@@ -309,6 +354,7 @@ def drive(page, folder, version):
     expect(prompt).to_have_value("a>b, b>c, c>a | c:a")
     cell.get_by_label("Model", exact=True).select_option(label="shipped scc")
     expect(summary).to_contain_text("Model: scc. Model's path (right): a → b")
+    expect(caption).to_contain_text("knows")
     cell.get_by_role("button", name="Sample a graph").click()
     expect(picture.locator(".pc-link:not(.pc-wrong)")).to_have_count(24)
     shoot("4-scc")
@@ -324,7 +370,7 @@ def drive(page, folder, version):
 
     enter(f'Rio de Janeiro>東京,東京>"{MARKUP}"|"{MARKUP}":Rio de Janeiro')
     expect(summary).to_contain_text(MARKUP)
-    expect(caption).to_contain_text("head 3")
+    expect(picture.get_by_role("slider", name="Head")).to_have_value("3")
     cell.get_by_role("button", name="Save figure").click()
     expect(cell.get_by_text("explorer-1.png")).to_be_visible()
     assert (folder / "results" / "figures" / "explorer-1.pdf").exists()
@@ -338,7 +384,7 @@ def test_the_explorer_and_the_training_curves(page, tmp_path):
         page.get_by_text("| Idle").wait_for()
         drive(page, tmp_path, "8")
 
-        training = run_cell(page, 1)
+        training = run_cell(page, 2)
         training.get_by_text("Planner(").wait_for()
         expect(training.locator(".progress-bar")).to_be_visible()
         expect(training.locator(".jp-RenderedImage img")).to_have_count(1)  # redrawn in place
@@ -353,4 +399,4 @@ def test_the_explorer_on_ipywidgets_7_in_the_dark(page, tmp_path):
         drive(page, tmp_path, "7.7")
         node = page.get_by_label("node 東京")
         expect(node.locator("text")).to_have_css("fill", "rgb(255, 255, 255)")
-        expect(node.locator("rect")).to_have_css("fill", "rgb(17, 17, 17)")
+        expect(node.locator("rect").first).to_have_css("fill", "rgb(17, 17, 17)")

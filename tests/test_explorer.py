@@ -320,19 +320,18 @@ def handbuilt():
 
 
 def test_channels_wait_for_the_first_picture_and_are_found_again_only_after_an_edit():
-    planner = helpers.load("handbuilt")
+    planner = Planner(Transformer.random(Config("trees", 3, 1, 16, 7, 6), 0))
     explorer = helpers.explore(planner, two_chains(3))
     assert explorer.picture.scene["knowledge"] is None
     click(explorer, "learn", None)
-    assert painted(explorer.picture.scene, "head 2.0", 6) == {"1"}
+    assert {v.layer for v in explorer.view.variables if v.head == 0} == {0, 1, 2}
     assert helpers.explore(planner).picture.scene["knowledge"]
 
     planner.weights()["blocks.2.attn.o.weight"].zero_()
     click(explorer, "goal", "6")
     assert explorer.picture.scene["knowledge"] is None
     click(explorer, "learn", None)
-    names = [variable["name"] for variable in explorer.picture.scene["knowledge"]["variables"]]
-    assert "head 1.0" in names and "head 2.0" not in names
+    assert {v.layer for v in explorer.view.variables if v.head == 0} == {0, 1}
 
 
 def test_each_token_is_painted_with_what_the_wiring_gives_it(handbuilt):
@@ -346,12 +345,12 @@ def test_each_token_is_painted_with_what_the_wiring_gives_it(handbuilt):
     assert not painted(scene(View(handbuilt, problem, off=((2, 0),))), "head 2.0", 8)
 
 
-def test_the_tree_model_is_painted_under_its_programs_names_beside_each_layers_lines(trees):
-    picture, source = scene(View(trees, two_chains()), wait=True), stored.load("trees").source
-    (first,) = [v for v in picture["knowledge"]["variables"] if (v["layer"], v["head"]) == (1, 0)]
-    assert painted(picture, first["name"], 12) == {"5"}
-    assert [f"{first['name']} = " in lines for lines in picture["program"]] == [0, 1, 0, 0, 0, 0]
-    assert all(line in source for lines in picture["program"] for line in lines.splitlines())
+def test_each_layer_has_its_lines_of_the_program_of_these_very_weights(trees):
+    layers, program = scene(View(trees, two_chains()))["program"], stored.load("trees")
+    for name, (layer, head) in zip(program.variables, program.machine.written_by(), strict=True):
+        if head is not None:
+            assert [n for n, lines in enumerate(layers) if f"\n{name} = " in lines] == [layer]
+    assert all(line in program.source for lines in layers for line in lines.splitlines())
     assert scene(View(trees.untrained(), two_chains()))["program"] is None
 
 

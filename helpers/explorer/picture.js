@@ -103,10 +103,12 @@ export class Picture {
   }
 
   show(scene, place) {
-    const focused = this.root.contains(document.activeElement) && document.activeElement.dataset.key;
+    const hasFocus = this.root.contains(document.activeElement);
+    const focused = hasFocus && document.activeElement.dataset.key;
     const sameGraph = String(this.scene?.graph.frame) === String(scene.graph.frame);
     const scrolled = [this.pane, this.grid].map((part) => [part?.scrollLeft, part?.scrollTop]);
     if (!sameGraph) this.zoom = 1;
+    if (hasFocus) document.activeElement.blur(); // while the scene that it belongs to is still there
     this.scene = scene;
     this.attention = unpack(scene.attention);
     this.leads = scene.steps.map((step) => unpack(step.leads));

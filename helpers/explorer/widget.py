@@ -267,7 +267,10 @@ class Explorer(w.VBox):
         folder = Path("results")
         names = (f"explorer-{number}" for number in count(1))
         name = next(n for n in names if not (folder / "figures" / f"{n}.png").exists())
-        self.view.figure().save(folder, name)
+        known = self.picture.scene["knowledge"]
+        is_painted = known and "fault" not in known  # or else the screen shows attention
+        view = self.view if is_painted else self.view.at(*self.picture.place[:3])
+        view.figure().save(folder, name)
         if self.view.other:
             self.view.comparison().save(folder, f"{name}-comparison")
         return f"Saved {(folder / 'figures' / name).resolve()}.png and .pdf"
