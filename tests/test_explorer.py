@@ -33,7 +33,7 @@ def explorer(trees, tmp_path, monkeypatch):
 
 
 def save(explorer):
-    explorer.children[0].children[-1].click()
+    explorer.children[1].children[-1].click()
 
 
 def click(explorer, *request):

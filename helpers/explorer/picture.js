@@ -131,8 +131,8 @@ export class Picture {
       this.key(),
       this.readout,
       scene.comparison ? this.comparison() : "",
-      scene.tokens.length ? this.tokens() : "",
       (this.program = html("div", { class: "pc-program" })),
+      scene.tokens.length ? this.tokens() : "",
     );
     this.draw(place);
     if (sameGraph) [this.pane, this.grid].forEach((part, index) => part.scrollTo(...scrolled[index]));

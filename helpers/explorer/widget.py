@@ -136,8 +136,8 @@ class Explorer(w.VBox):
         again.on_click(lambda _: self._set("family", self.controls["family"].value))
         save.on_click(lambda _: self._try(self._save))
         lists = [self.controls[name] for name in LISTS]
-        first = [*lists[:2], *self.sizes.values(), again, lists[2], save]
-        rows = [first, [self.controls["prompt"], lists[3]], lists[4:]]
+        first = [*lists[:2], *self.sizes.values(), again, lists[2]]
+        rows = [first, [self.controls["prompt"], lists[3], save], lists[4:]]
         return [w.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
 
     # What the user does.
