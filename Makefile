@@ -47,10 +47,10 @@ test: $(READY) ## unit tests, and the report's notebooks on the smoke preset
 test-language: $(READY) ## check the shipped adapter on GPT-2, which it downloads
 	$(BIN)/pytest -m language tests/test_gpt2.py tests/test_released_recipes.py
 
-test-browser: $(READY) ## drive the explorer in Chromium; screenshots go to results/browser/
+test-browser: $(READY) ## drive the explorer and the report in Chromium; screenshots go to results/browser/
 	test -d $(VENV)/ipywidgets-7 || $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/ipywidgets-7 \
 		ipywidgets==7.7.1 jupyterlab_widgets==1.1.11 ipython_genutils==0.2.0
-	$(BIN)/pytest -m browser tests/test_browser.py
+	$(BIN)/pytest -m browser tests/test_browser.py tests/test_report.py
 
 lint: $(READY) ## ruff, mypy, the direction of imports, and the core's budget
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
-"""`figures`, `reproduce` and the report, on stub notebooks."""
+"""`figures` and `reproduce`, on stub notebooks."""
 
-import re
 import signal
 import tempfile
 
@@ -8,9 +7,8 @@ import nbformat
 import pytest
 from stubs import Checkout, all_end, command, finish, hanging_kernel
 
-from helpers import drawing, files
-from helpers.running import notebooks, report, reproduction
-from helpers.running.findings import described, finding
+from helpers import files
+from helpers.running import notebooks, reproduction
 
 FIGURES = """\
 # %% tags=["figures"]
@@ -52,10 +50,10 @@ def test_figures_runs_only_the_tagged_cells_in_an_awkward_place(checkout, monkey
 
 def test_notebooks_that_share_a_kernel_share_no_variables(checkout):
     cells = "# %%\nprint(os.getpid(), 'left' in globals(), len(In))\nleft = 1"
-    for name in ("claims", "depth"):
+    for name in ("claims", "circuits"):
         checkout.notebook(name, cells)
-    notebooks.execute_all({"claims": {}, "depth": {}}, checkout.root, workers=1)
-    first, second = (nbformat.read(f"{name}.ipynb", 4).cells[-1] for name in ("claims", "depth"))
+    notebooks.execute_all({"claims": {}, "circuits": {}}, checkout.root, workers=1)
+    first, second = (nbformat.read(f"{name}.ipynb", 4).cells[-1] for name in ("claims", "circuits"))
     assert first.outputs == second.outputs and "False" in first.outputs[0].text
     assert first.execution_count == second.execution_count
 
@@ -72,7 +70,7 @@ def test_a_used_folder_never_looks_whole_until_it_is(checkout):
     with pytest.raises(notebooks.NotebookError, match="claims.ipynb failed in cell"):
         reproduction.reproduce(out)
     assert (out / "claims.json").read_text() == "2" and not (out / "paper.html").exists()
-    assert (out / "UNFINISHED.txt").exists()
+    assert (out / "UNFINISHED.txt").exists() and not list(out.glob("*.html"))
     assert (out / "last-whole-run" / "claims.json").read_text() == "1"
     assert "claims of run 1" in (out / "last-whole-run" / "paper.html").read_text()
 
@@ -99,35 +97,3 @@ def test_a_busy_folder_is_refused_and_a_kill_leaves_no_writer(checkout, victim):
     assert victim == "command" or "error: patching.ipynb lost its kernel" in done.stderr
     with files.alone_in(out):
         assert (out / "UNFINISHED.txt").exists()
-
-
-def test_a_section_begins_with_its_answer_and_headlines_open_the_page(checkout):
-    new, tagged = nbformat.v4, {"metadata": {"tags": ["report"]}}
-    answer, notes = finding("Yes, <b>it</b> does.", headline=True)._repr_markdown_()
-    picture = described(drawing.figure()[0], "Figure 2. Axes.", True)._repr_mimebundle_()
-    outputs = [
-        new.new_output("display_data", picture[0], metadata=picture[1]),
-        new.new_output(
-            "display_data", {"text/markdown": answer}, metadata={"text/markdown": notes}
-        ),
-    ]
-    cells = [
-        new.new_markdown_cell("# Does it plan?\n\nMethod."),
-        new.new_markdown_cell("## Part\n[a](../docs/a.md) [b](language.ipynb)", **tagged),
-        new.new_code_cell("hidden_code", outputs=outputs, **tagged),
-    ]
-    for folder, name in ((".", "claims"), ("notebooks", "language")):
-        nbformat.write(new.new_notebook(cells=cells), f"{folder}/{name}.ipynb")
-    report.write(checkout.root, ["claims"], ["language"])
-
-    opening, ours, stored = (checkout.root / "paper.html").read_text().split("<section ")
-    assert opening.count("Yes, &lt;b&gt;it") == opening.count("<figure") == 2
-    order = ["<h2>Does it plan?", "Yes, ", "<h3>Part", '<figure id="figure-2"', "Figure 2. Axes."]
-    assert re.search(".*".join(map(re.escape, order)), ours, re.S)
-    assert re.findall('href="(.*?)"', ours) == [
-        "stored/language.ipynb",
-        "claims.ipynb",
-        "#contents",
-    ]
-    assert "Method." not in ours and "hidden_code" not in ours
-    assert "Stored results" in stored and "Stored results" not in ours

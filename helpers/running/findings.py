@@ -54,7 +54,7 @@ def listing(source: str, caption: str) -> Markdown:
 def described(figure: Figure, caption: str, headline: bool = False) -> Image:
     """A figure, with plain text that says what is drawn: its caption, and its text alternative.
 
-    With `headline`, it is also in the report's opening.
+    With `headline`, it is the picture in the report's opening.
 
     >>> from helpers import drawing
     >>> described(drawing.figure()[0], "Empty axes.").alt

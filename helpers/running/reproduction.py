@@ -18,6 +18,7 @@ LEFT_OUT = ("from-scratch", "train-graphs", *notebooks.ONLINE)
 IN_TURN = tuple(
     name for name in dict.fromkeys(WITH_FIGURES + SLOWEST + notebooks.EVERY) if name not in LEFT_OUT
 )
+STORED = ("language",)  # the report shows its shipped outputs
 EARLIER, NOTICE = "last-whole-run", "UNFINISHED.txt"
 UNFINISHED = f"""\
 `planning-circuits reproduce` is running in this folder, or it stopped part-way. Until it finishes,
@@ -56,7 +57,8 @@ def _marked_unfinished(out: Path) -> Iterator[None]:
         shutil.rmtree(out / EARLIER, ignore_errors=True)
         (out / EARLIER).mkdir()
         executed = [f"{name}.ipynb" for name in IN_TURN]
-        for name in ("paper.html", "claims.json", "circuit.json", *executed):
+        pages = [f"{name}.html" for name in ("paper", *IN_TURN, *STORED)]
+        for name in ("claims.json", "circuit.json", *executed, *pages):
             if (out / name).exists():
                 (out / name).replace(out / EARLIER / name)
     yield
@@ -93,7 +95,7 @@ def reproduce(out: files.Location, preset: str | None = None) -> None:
             notebooks.execute_all(dict.fromkeys(IN_TURN, {}), out)
         else:
             _on_new_models(out, preset)
-        report.write(out, [name for name in notebooks.EVERY if name in IN_TURN], ["language"])
+        report.write(out, [name for name in notebooks.EVERY if name in IN_TURN], STORED)
     print(f"Wrote {out / 'paper.html'}, {out / 'claims.json'} and {out / 'figures'}")
 
 
