@@ -79,10 +79,10 @@ tree_batch = tree_model.encode(tree_example)
 fig = drawing.attention_grid(layer_patterns(tree_model, tree_batch), tree_batch)
 described(
     fig.save(out, "figure-3"),
-    "Figure 3. Every layer of the tree model on the running example (a reconstruction), whose "
-    "path is 8>5>6>1>3>0>4. A row is a token that reads, and a column a token that is read. The "
-    "bottom rows are the path, so a vertical line there means that every step reads the same "
-    "token. The paper's lines are on the goal 4, then on 0>4, then on 3>0.",
+    "Figure 3. The tree model's attention in each layer, on Figure 1's tree, whose path is "
+    "8>5>6>1>3>0>4. A row is a token that reads, and a column a token that is read. The bottom "
+    "rows are the path, so a vertical line there means that every step reads the same token. The "
+    "paper's lines are on the goal 4, then on 0>4, then on 3>0.",
 )
 
 # %% [markdown]
@@ -132,10 +132,9 @@ def strongest_attention(attention):
 strongest = {name: strongest_attention(attention) for name, attention in populations.items()}
 described(
     drawing.heatmaps(strongest, "attention from the start"),
-    f"Mean attention from the start node, on {n:,} deep trees (left) and as many strongly "
-    "connected graphs (right). A backward search is a diagonal. A head has a total of 1 to give, "
-    "but a row can add up to more: each cell shows whichever of the layer's heads gives most, and "
-    "an edge out of the start is also some number of edges back, so it counts in two columns.",
+    f"Mean attention from the start node, on {n:,} deep trees (left) and as many graphs with "
+    "cycles (right). A backward search is a diagonal. A row can add up to more than 1: each cell "
+    "shows the layer's best head for it, and an edge can count in two columns.",
 )
 
 # %% [markdown]
@@ -235,8 +234,7 @@ finding(
     f"In its first layers, the tree model looks at {listed(targets)}, in that order. They get "
     f"{listed(trees_give)} of the start node's attention. The cycle model's best heads give "
     f"{listed(cycles_give)} to the goal and the edges back from it. The shipped models were "
-    "selected for this attention. (The claims' tests average over the path's later steps too, so "
-    "their values differ a little.)"
+    "selected for this attention."
 )
 
 # %% [markdown]

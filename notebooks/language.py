@@ -23,13 +23,14 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # > Proof: cat, **hen, fox, done**
 #
 # The rules come in any order. To choose its first step, the model must already know which chain of
-# rules leads to the goal. The **lookahead** is the number of rules in a chain. The same
-# adapter answers the much longer questions of the benchmark ProsQA, to which we turn last.
+# rules leads to the goal. The **lookahead** is the number of rules in a chain. The *second seed* is
+# another, shorter run of tuning.
 
 # %% [markdown]
 # [train-language](train-language.ipynb) does the tuning. Every chain below is in nouns that were
 # never trained on, though other problems in those nouns decided when the chains should grow longer.
-# The *second seed* is a shorter run, on chains alone.
+# The last stages of tuning were chosen on the problems of the first figure.
+# The second seed was tuned on chains alone.
 # `make language` runs this notebook, which downloads GPT-2 (550 MB).
 
 # %% tags=["parameters"]
@@ -222,7 +223,7 @@ def summary(trace):
 
 pd.DataFrame({name: summary(trace) for name, trace in traces.items()}).map(str)
 
-# %% tags=["report"]
+# %%
 passed, control = (traces[name].effect_on_other_edges() for name in ("tuned", "before tuning"))
 verdict = "shows" if passed.low > control.high else "does not show"
 Markdown(
@@ -349,6 +350,9 @@ for name, pairs in goal_pairs.items():
         "other heads": right_without(models[name], pairs, as_many_others(len(pairs))),
     }
 
+# %% [markdown] tags=["report"]
+# To *ablate* a head is to switch it off. Does the search need heads that GPT-2 already had?
+
 # %% tags=["report"]
 print("Induction heads find an earlier copy of a word, and GPT-2 had them before tuning.")
 print(f"Of {len(goal_pairs['tuned'])} first steps, those that are right (a guess gets 50%):")
@@ -391,12 +395,14 @@ if second:
     print(f"The two seeds share {len(shared)} of their {len(strongest['tuned'])} strongest heads.")
 pd.concat(strongest).round(2)
 
-# %% [markdown]
+# %% [markdown] tags=["report"]
 # ## Does it search on ProsQA, or take the shortcut?
 #
 # A question of ProsQA (Hao et al., 2024) has some 36 rules, with many forks, and offers two nouns.
-# The model reads the text, and writes a proof and then its answer. An adapter that was tuned on
-# chains alone cannot do that, and skips this part.
+# The model reads the text, and writes a proof and then its answer.
+
+# %% [markdown]
+# An adapter that was tuned on chains alone cannot do that, and skips this part.
 
 # %%
 answers_questions = "added" in tuned.info["config"]
@@ -405,10 +411,9 @@ if answers_questions:
     print(shown.text, tuned.ask(shown.text), f"The right answer: {shown.answer}", sep="\n\n")
 
 # %% [markdown] tags=["report"]
-# **Questions of ProsQA's kind.** A question is *proved* if the reply has no `fault`: each step is a
-# stated rule, the proof stops at the right candidate, and the answer names it. The control walks
-# from the person along rules picked at random, and stops at a candidate. ProsQA has two
-# regularities that a model could lean on, so we also ask questions without them.
+# A question is *proved* if each step is a stated rule, the proof stops at the right noun, and the
+# answer names it. The control walks along rules picked at random. ProsQA has two regularities that
+# a model could lean on, so we also ask questions without them.
 #
 # - Its wrong noun is nearly always close to another person. In our **twins**, only the direction of
 #   the rules tells the candidates apart.
@@ -438,6 +443,9 @@ if answers_questions:
     }
     scored = {name: scoring.score(tuned, questions) for name, questions in sets.items()}
     proved = {name: estimate(rows["proved"]) for name, rows in scored.items()}
+
+# %% [markdown] tags=["report"]
+# The table gives each set of questions, with its size, and how often the model gets them right.
 
 # %% tags=["report"]
 if answers_questions:
@@ -474,7 +482,7 @@ else:
 # it write, and it uses the rounded arithmetic of tuning, so the score differs a little. The shipped
 # adapter's last run went on from an adapter that already answered such questions.
 
-# %% tags=["report"]
+# %%
 if log := [entry for entry in tuned.info["log"] if "tokens" in entry]:
     asked = WATCHED_QUESTIONS * log[0]["n"]
     curve = {
@@ -493,7 +501,8 @@ if log := [entry for entry in tuned.info["log"] if "tokens" in entry]:
 # We draw questions whose proof has four steps, and only one right first step. As on the chains, a
 # rule of the proof swaps subjects with another rule, so that another first step becomes right. We
 # keep the questions in which all but the person's own rule can be crossed so, whether or not the
-# model gets them right.
+# model gets them right. They are far harder than ProsQA's own, where several first steps are often
+# right.
 #
 # First, does the step depend on each rule of the proof? We take the **logit difference** between
 # the two first steps. A model that ignores a rule cannot be right both before and after its
@@ -520,7 +529,7 @@ if answers_questions:
 # In which layers does it read them? In one layer at a time, we keep the question's tokens from
 # reading some rules, and measure the share of the logit difference that is lost.
 
-# %% tags=["report"]
+# %%
 if answers_questions:
     lost = knockouts(tuned, [pairs[0] for pairs in drawn])
     fig, ax = drawing.figure(size=(9, 3.2))
@@ -542,7 +551,8 @@ if answers_questions:
 # pass to each other, they pass before it is read. The graphs model gets the same graphs as edge
 # lists, with the right noun as its goal. The tree model takes only trees, and gets two arms.
 # GPT-2 before tuning has no tokens for these nouns, so the lower row lacks that control, and cannot
-# show that passing information is a part of the search.
+# show that passing information is a part of the search. The stored outputs are of an earlier design
+# of the graphs model, which the [changelog](../CHANGELOG.md) describes.
 
 # %%
 most_rules = max(len(question.rules) for question, _ in crossed)
@@ -555,7 +565,7 @@ compared = {
 if answers_questions:
     compared["GPT-2"] = tracing.trace_pairs(tuned, question_pairs, count)
 
-# %% tags=["report"]
+# %%
 places = {tracing.QUERY: "patching the question", tracing.OTHER_EDGES: "patching the other rules"}
 fig, axes = drawing.figure(2, len(compared), (3.7 * len(compared), 5), sharey=True, sharex="col")
 for column, (name, trace) in zip(axes.T, compared.items(), strict=True):

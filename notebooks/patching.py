@@ -47,7 +47,7 @@ cycle_model = helpers.load(scc)
 example = files.example("tree")
 print(example)
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # Take two problems whose paths part at a fork, and call them **clean** and **corrupted**. The
 # **residual stream** is the vector that each token carries from layer to layer. To **patch** it, we
 # run the corrupted problem, and overwrite that vector at one layer and token with the clean run's.
@@ -67,8 +67,8 @@ other_goal = files.example("tree, other goal")
 goal_patch = helpers.patch(tree_model, example, other_goal, min_gap=min_gap)
 described(
     goal_patch.figure().save(out, "figure-2"),
-    "Figure 2. The goal is changed from 4 to 11 in the running example (a reconstruction), so the "
-    "fork is node 0. The map gives the effect of patching each token (across) as it enters each "
+    "Figure 2. The goal of Figure 1's tree is changed from 4 to 11, so the two paths part at the "
+    "fork 0. The map gives the effect of patching each token (across) as it enters each "
     "layer (down). The paper found the effect on the goal at layer 0, and on the fork after.",
 )
 
@@ -91,12 +91,12 @@ def logit_difference(logits):
 
 with torch.no_grad():
     clean_logits, clean_cache = model.run_with_cache(pair.clean.tokens)
-    clean, corrupted = (
-        logit_difference(clean_logits),
-        logit_difference(model(pair.corrupted.tokens)),
-    )
+    clean = logit_difference(clean_logits)
+    corrupted = logit_difference(model(pair.corrupted.tokens))
+print(f"The clean step leads by {clean:.1f} logits, and in the corrupted run by {corrupted:.1f}.")
 
 
+# %%
 def patched_effect(layer, position):
     def copy_one_token(stream, hook):
         stream[:, position] = clean_cache[hook.name][:, position]
@@ -175,6 +175,58 @@ described(
 )
 
 # %% [markdown]
+# ## Many changed edges
+#
+# `change_edge` gives one edge of the path a new source. It picks that edge at random, so at layer 0
+# the effect is shared among the edges' roles.
+
+# %%
+rewired_trees = population(tree_model, change_edge, "deep", n)
+edge_effects = {"the tree model": role_effects(tree_model, rewired_trees)}
+rewired_cycles = population(cycle_model, change_edge, "scc", max(8, n // 4))  # these are slower
+edge_effects["the cycle model"] = role_effects(cycle_model, rewired_cycles)
+fig, widest = draw_effects(edge_effects)
+described(
+    fig,
+    f"Figure 4's change of one edge, on {n:,} pairs of trees and {len(rewired_cycles):,} with "
+    "cycles. The edge is anywhere on the path, so the effect begins spread over the edges. Where "
+    "an edge's column fades, the model has read that edge. "
+    f"No 95% interval is wider than {widest:.2f}.",
+)
+
+# %% [markdown]
+# ## Explore
+#
+# In the explorer, compare the problem with another goal, or with one edge moved. A map like Figure
+# 2 or 4 then appears in the picture. Switch off a head or an MLP to see whether the path changes.
+
+# %%
+helpers.explore(tree_model, example)
+
+# %% [markdown]
+# ## The answer
+
+
+# %% tags=["report"]
+def main_role(layer):
+    """The role whose patch has the largest effect in the tree model, and that effect."""
+    effects = goal_effects["the tree model"].iloc[layer].map(lambda effect: effect.value)
+    return f"**the {effects.idxmax()}**", f"{effects.max():.2f}"
+
+
+last = tree_model.config.layers - 1
+places, sizes = zip(*map(main_role, (0, min(1, last), last)), strict=True)
+finding(
+    f"What decides the tree model's step is held mainly at {places[0]} before layer 0, at "
+    f"{places[1]} one layer later, and at {places[2]} before the last layer. Patching those "
+    f"tokens from a run with another goal has an effect of {listed(sizes)} in turn."
+)
+
+# %% [markdown]
+# Next, [claims](claims.ipynb) puts these tools to work on each of the paper's claims. You can go
+# there now: the rest of this page shows two more tools, for experiments of your own.
+
+# %% [markdown]
 # ## Which heads?
 #
 # The cycle model has several heads a layer, and that map cannot tell them apart.
@@ -235,56 +287,3 @@ drawing.curves(
     ylabel="effect",
 )
 fig
-
-# %% [markdown]
-# ## Many changed edges
-#
-# `change_edge` gives one edge of the path a new source. It picks that edge at random, so at layer 0
-# the effect is shared among the edges' roles.
-
-# %% tags=["report"]
-rewired_trees = population(tree_model, change_edge, "deep", n)
-edge_effects = {"the tree model": role_effects(tree_model, rewired_trees)}
-rewired_cycles = population(cycle_model, change_edge, "scc", max(8, n // 4))  # these are slower
-edge_effects["the cycle model"] = role_effects(cycle_model, rewired_cycles)
-fig, widest = draw_effects(edge_effects)
-described(
-    fig,
-    f"Figure 4's change of one edge, on {n:,} pairs of trees and {len(rewired_cycles):,} with "
-    "cycles. The edge is anywhere on the path, so the effect begins spread over the edges. Where "
-    "an edge's column fades, the model has read that edge. "
-    f"No 95% interval is wider than {widest:.2f}.",
-)
-
-# %% [markdown]
-# ## Explore
-#
-# In the explorer, compare the problem with another goal, or with one edge moved. A map like Figure
-# 2 or 4 then appears in the picture. Switch off a head or an MLP to see whether the path changes.
-
-# %%
-helpers.explore(tree_model, example)
-
-# %% [markdown]
-# ## The answer
-
-
-# %% tags=["report"]
-def main_role(layer):
-    """The role whose patch has the largest effect in the tree model, and that effect."""
-    effects = goal_effects["the tree model"].iloc[layer].map(lambda effect: effect.value)
-    return f"**the {effects.idxmax()}**", f"{effects.max():.2f}"
-
-
-last = tree_model.config.layers - 1
-places, sizes = zip(*map(main_role, (0, min(1, last), last)), strict=True)
-finding(
-    f"What decides the tree model's step is held mainly at {places[0]} before layer 0, at "
-    f"{places[1]} one layer later, and at {places[2]} before the last layer. (The fork is the "
-    "token of the node where it must choose.) To show this, we copy what those tokens hold from a "
-    f"run with another goal. That moves the choice by {listed(sizes)} in turn, where 0 is not at "
-    "all, and 1 is all the way to the other run's."
-)
-
-# %% [markdown]
-# Next, [claims](claims.ipynb) puts these tools to work on each of the paper's claims.

@@ -19,7 +19,8 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # ProsQA (Hao et al., 2024) is a benchmark for search in language models. A question gives some 36
 # rules, such as "Tom is a terpus" and "Every terpus is a brimpus", and asks "Is Tom a lempus or
 # scrompus?" It is meant to need a chain of three to six rules from the person. We try **shortcuts**
-# that do not need that chain, and build questions on which they fail.
+# that do not need that chain, on ProsQA's kind of question (**plain**) and on our **twin**
+# questions, in which the two nouns on offer look alike if the rules' direction is ignored.
 
 # %% tags=["parameters"]
 prosqa = None  # the path of a ProsQA file; None skips it
@@ -268,6 +269,10 @@ described(
 )
 
 # %% [markdown]
+# None of this shows that a published model takes a shortcut, only that a high score cannot tell.
+# Twins may have shortcuts that use both the rules' direction and who is asked about. And their
+# person reaches fewer nouns, so a model that does search may find them easier.
+#
 # ## The answer
 
 # %% tags=["report"]
@@ -283,3 +288,6 @@ finding(
     f"the candidates apart. There it gets {scores['twins'][CLASSIFIER]:.1%}, and {at_chance} of "
     f"the {len(tried)} shortcuts that we tried score 50% within their intervals."
 )
+
+# %% [markdown]
+# Next, [train-language](train-language.ipynb) teaches GPT-2 to answer such questions.

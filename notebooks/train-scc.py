@@ -56,7 +56,7 @@ from helpers.analysis import evaluation
 from helpers.running.findings import describe, described, finding
 from helpers.running.train import default_path
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # In a **strongly connected** graph, the family `scc`, every node can reach every other. Any step
 # leads to the goal in the end, so the cycle model has to compare routes. Each graph begins as a
 # cycle, gains up to six detours through new nodes, and is filled up with random edges.
@@ -64,6 +64,12 @@ from helpers.running.train import default_path
 # %%
 examples = helpers.sample("scc", 2, seed=seed or 0)
 drawing.graph_row(examples, [f"path length {len(problem.path) - 1}" for problem in examples])
+
+# %% [markdown]
+# Try one. From 0, the goal 3 can be reached through 1 and 2, or more quickly through 4.
+
+# %%
+helpers.load("scc").solve("0>1,1>2,2>3,0>4,4>3,3>0|3:0")
 
 # %% [markdown]
 # ## Training
@@ -116,17 +122,17 @@ drawing.learning_curves(log) if log else None
 #
 # The model writes a path by taking its likeliest token each time. The path is right if it is any
 # shortest one and the model stops by itself. The controls are three rules that never look at the
-# goal, never revisit a node, and are told when to stop.
+# goal, never revisit a node, and are told when to stop. The counts are stored, as the tree
+# model's are.
 
-# %% tags=["report"]
+# %%
 counts = evaluation.stored_evaluation(planner, evaluation_size)
 by_length = evaluation.accuracy(counts, by=("set", "order", "length"))
 described(
     drawing.accuracy_figure(by_length, ["scc", "scc, even lengths"]),
     "How often the cycle model writes a whole shortest path, by its length, beside three rules "
     "that ignore the goal. Long paths are rare, so the set with even lengths has equally many of "
-    "each. To remake these stored counts, delete checkpoints/*.evaluation.json and run make "
-    "reproduce.",
+    "each.",
 )
 
 # %% [markdown]
@@ -164,10 +170,9 @@ shuffled = accuracy.loc["scc", "shuffled"]
 finding(
     "The **cycle model** is a transformer trained on graphs with cycles. It writes a whole "
     f"shortest path on **{shuffled['model']:.4g}%** of {shuffled['n']:,.0f} shuffled graphs of "
-    f"{planner.config.nodes} nodes, in a stored evaluation. Their labellings were held out of "
-    "training, but not their shapes. Rules that ignore the goal get at most "
-    f"{shuffled[list(evaluation.RULES)].max():.1f}%.",
-    headline=True,
+    f"{planner.config.nodes} nodes, in a stored evaluation. Training never drew them under "
+    "these node names, but may have under others. Rules that ignore the goal get at most "
+    f"{shuffled[list(evaluation.RULES)].max():.1f}%."
 )
 
 # %% [markdown]

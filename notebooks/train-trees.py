@@ -15,8 +15,9 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% [markdown]
 # # Can a small transformer find the path through a tree?
 #
-# Start here. This notebook sets out the task, loads or trains the tree model, and measures how
-# often it is right. The [glossary](../docs/glossary.md) defines the terms that the notebooks use.
+# [from-scratch](from-scratch.ipynb) trained a tiny model. Here is one of the paper's size: we give
+# it a problem, see how it was trained, and count how often it is right. Nothing in the next cell
+# needs changing. The [glossary](../docs/glossary.md) defines the terms that the notebooks use.
 
 # %% tags=["parameters"]
 preset = "shipped"  # load the shipped model; or train one: smoke, quick, full, original
@@ -50,6 +51,7 @@ parameters.check(globals(), "trees")
 
 # %% tags=["figures"]
 import pandas as pd
+from IPython.display import Markdown
 
 import helpers
 from helpers import drawing, files
@@ -60,7 +62,7 @@ from helpers.running.findings import describe, described, finding
 from helpers.running.train import default_path
 from helpers.stats import proportion
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # ## The task
 #
 # A transformer reads the edges of a graph, a goal and a start, and writes the shortest path:
@@ -71,8 +73,14 @@ from helpers.stats import proportion
 #
 # A **fork** is a node with several children, as 0 is here. The right step at a fork depends on a
 # goal that may be many edges away, and the model has one forward pass to find it. That is the
-# planning that we study. The **tree model** learns it on trees, with one attention head a layer.
-# The **cycle model** learns it on graphs with cycles, with four.
+# planning that we study. Ask the shipped model, and then change the goal to 2.
+
+# %%
+helpers.load("trees").solve("0>3,3>5,0>2|5:0")
+
+# %% [markdown]
+# That is the **tree model**, which has one attention head a layer. The **cycle model** learns on
+# graphs with cycles, and has four.
 
 # %% tags=["report", "figures"]
 examples = [helpers.sample("scc", 1, lengths=[5])[0], parse(files.example("tree"))]
@@ -84,7 +92,7 @@ described(
     "which holds every edge that the paper's text names.",
 )
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # A **family** is a way of drawing random graphs. The tree model learns from three:
 #
 # - `uniform` trees are drawn evenly from all trees. Most are bushy, with short paths.
@@ -144,7 +152,7 @@ print(describe(planner))
 log = planner.info.get("log")
 drawing.learning_curves(log) if log else None
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # ## Accuracy
 #
 # The model writes a path by taking its likeliest token each time, and must stop by itself. Training
@@ -156,12 +164,13 @@ drawing.learning_curves(log) if log else None
 # The counts are made once and stored beside the model. To remake them, delete
 # `checkpoints/*.evaluation.json` and run `make reproduce`.
 
-# %% tags=["report"]
+# %%
 counts = evaluation.stored_evaluation(planner, evaluation_size)
 accuracy = evaluation.accuracy(counts)
 shuffled = accuracy.xs("shuffled", level="order").loc[FAMILIES]
 best_rule = shuffled[list(evaluation.RULES)].max(axis=1)
 
+# %% tags=["report"]
 fig, ax = drawing.figure(size=(7, 2.6))
 bars = {"the tree model": shuffled["model"], "the best rule that ignores the goal": best_rule}
 styles = (-0.2, BLUE, "%.4g%%"), (0.2, GREY, "%.1f%%")
@@ -176,10 +185,9 @@ described(
     fig,
     "How often the tree model writes the whole path, with the edges shuffled. Uniform trees are "
     "bushy, deep ones have long paths, and twin ones have a decoy branch as long as the path.",
-    headline=True,
 )
 
-# %% tags=["report"]
+# %%
 by_length = evaluation.accuracy(counts, by=("set", "order", "length"))
 described(
     drawing.accuracy_figure(by_length, FAMILIES),
@@ -202,24 +210,31 @@ accuracy.astype(object).fillna("")
 # %%
 evaluation.recheck(planner, counts, sample_size)
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # ## Shapes that were never trained on
 #
-# A test tree above may be a training tree with its nodes renamed. So we trained another tree model,
-# which never saw some *shapes* of tree, under any labels. The table gives its whole paths right,
-# with shuffled edges and 95% intervals. It is stored, and this command remakes it:
-#
-#     python scripts/hold_out_shapes.py
+# A test tree may be a training tree with its nodes renamed. So we trained another tree model, which
+# never saw some *shapes* of tree, under any names. Its counts are stored, and
+# `python scripts/hold_out_shapes.py` remakes them.
+
+# %%
+record = files.read_record(files.ROOT / "data" / "shapes.json")
+shapes = pd.DataFrame(record["counts"])
+shapes["share"] = [f"{proportion(row.right, row.n):.1%}" for row in shapes.itertuples()]
+shapes.set_index(["family", "held_out"])
 
 # %% tags=["report"]
-record = files.read_record(files.ROOT / "data" / "shapes.json")
-cells = {"held-out shapes": {}, "shapes open to training": {}}
-for row in record["counts"]:
-    side = "held-out shapes" if row["held_out"] else "shapes open to training"
-    share = proportion(row["right"], row["n"])
-    cells[side][row["family"]] = f"{share:.1%} of {share.n:,} trees, in {row['shapes']:,} shapes"
-print(f"One `{record['preset']}` run, with one shape in {record['one_shape_in']} held out:")
-pd.DataFrame(cells)
+unseen = shapes.query("held_out")
+Markdown(
+    f"Has it only learnt the trees' shapes? Another, `{record['preset']}` model never saw one "
+    f"shape in {record['one_shape_in']}. In a stored run, it gets at least "
+    f"**{(unseen['right'] / unseen['n']).min():.1%}** of paths right on those shapes "
+    f"({unseen['n'].min():,} trees of each kind)."
+)
+
+# %% [markdown]
+# The intervals count trees, of which many share a shape, and a part of a held-out tree may have a
+# shape that was trained on. The cycle model has had no such test.
 
 # %% [markdown]
 # ## Failures
@@ -242,9 +257,8 @@ finding(
     f"The **tree model** is a transformer of {planner.config.layers} layers. Given a tree's edges "
     f"in a random order, it writes the whole path to the goal **{shuffled['model'].min():.4g}%** "
     f"of the time. That is on the hardest of three kinds of {planner.config.nodes}-node tree, in a "
-    f"stored evaluation on {shuffled['n'].min():,} trees of each, whose labellings were held out "
-    f"of training. Rules that ignore the goal get at most {best_rule.max():.1f}%.",
-    headline=True,
+    f"stored evaluation on {shuffled['n'].min():,} trees of each, which training never drew under "
+    f"these node names. Rules that ignore the goal get at most {best_rule.max():.1f}%."
 )
 
 # %% [markdown]

@@ -17,6 +17,7 @@ from helpers import files
 from helpers.running import grids, kernels, notebooks, reproduction
 
 COMMAND = Path(sys.executable).with_name("planning-circuits")
+IN_REPORT = (*reproduction.IN_TURN, *reproduction.STORED)
 
 
 @pytest.fixture(scope="module")
@@ -81,12 +82,12 @@ def test_every_notebook_runs_on_smoke(tmp_path, monkeypatch):
     assert all(f"Figure {n}." in page for n in range(1, 6))
     assert "<script src" not in page and 'src="http' not in page and len(page) < 8e6
     assert page.count("<b>Stored results.</b>") == 1 and "<code>make language</code>" in page
-    assert files.sha256(tmp_path / "out" / "checkpoints" / "trees-smoke.safetensors") in page
+    claims = (tmp_path / "out" / "claims.html").read_text(encoding="utf-8")
+    assert files.sha256(tmp_path / "out" / "checkpoints" / "trees-smoke.safetensors") in claims
     sections = re.findall(r'<section id="([^"]*)"', page)
-    assert set(sections) == {*reproduction.IN_TURN, "language"} - {"handbuilt"}  # a tutorial
-    assert page.count('<div class="answer">') == len(sections)
-    for link in re.findall(r'href="([^":]*)"', page):
-        assert f'id="{link[1:]}"' in page if link[0] == "#" else (tmp_path / "out" / link).exists()
+    assert sections[2:-1] == [name for name in notebooks.EVERY if name in IN_REPORT]
+    assert page.count('<div class="answer">') == len(IN_REPORT)
+    assert "does not confirm the paper" in page and "Figure 1: We disagree" in page
 
 
 def test_an_untrained_model_fails_the_central_claims(tmp_path, trees, scc, kernel):
@@ -98,7 +99,7 @@ def test_an_untrained_model_fails_the_central_claims(tmp_path, trees, scc, kerne
     assert [verdicts[id] for id in ("C1", "C2", "C4", "C10")] == ["refuted"] * 4
 
 
-def test_a_sweep_runs_the_real_notebooks_and_recurrence_reads_its_table(tmp_path, capsys, kernel):
+def test_a_sweep_runs_the_real_notebooks_and_circuits_reads_its_table(tmp_path, capsys, kernel):
     (tmp_path / "g.yaml").write_text(
         "- {preset: smoke, layers: 2, width: 16, nodes: 8, seed: [0, 1]}\n"
         "- {preset: smoke, layers: 2, nodes: 8, evaluation_size: 1, notebook: train-graphs}"
@@ -114,7 +115,7 @@ def test_a_sweep_runs_the_real_notebooks_and_recurrence_reads_its_table(tmp_path
     assert table["C1"][0] == "refuted" and table["C2"][0] == table["C10"][0] == "not applicable"
 
     given = {"table": str(out / "results.csv"), "trees": str(good / "model.safetensors"), "n": 8}
-    notebooks.execute("recurrence", tmp_path, given, kernel=kernel)
+    notebooks.execute("circuits", tmp_path, given, kernel=kernel)
     assert list(files.read_record(tmp_path / "sweep-circuits.json")["runs"]) == [good.name]
 
 

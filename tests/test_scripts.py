@@ -39,23 +39,23 @@ def last_outputs(name):
 
 
 def test_only_those_named_are_rebuilt_and_an_edit_made_meanwhile_is_kept(checkout):
-    checkout.notebook("handbuilt", "# %%\nprint(6 * 7)")
-    notebooks.pair("handbuilt")[1].unlink()  # as for a new notebook
-    edit = "pathlib.Path('notebooks/recurrence.py').open('a').write('# a new thought')"
-    checkout.notebook("recurrence", f"# %%\n{edit}\n")
+    checkout.notebook("circuits", "# %%\nprint(6 * 7)")
+    notebooks.pair("circuits")[1].unlink()  # as for a new notebook
+    edit = "pathlib.Path('notebooks/shortcuts.py').open('a').write('# a new thought')"
+    checkout.notebook("shortcuts", f"# %%\n{edit}\n")
     untouched = notebooks.pair("claims")[1].read_bytes()
-    with pytest.raises(ValueError, match='make notebooks NAMES="recurrence"'):
-        rebuild_notebooks.rebuild("handbuilt", "recurrence")
-    assert last_outputs("handbuilt")[0].text == "42\n" and not last_outputs("recurrence")
-    assert sources(notebooks.pair("handbuilt")[0]) == sources(notebooks.pair("handbuilt")[1])
-    assert notebooks.pair("recurrence")[0].read_text().endswith("# a new thought")
+    with pytest.raises(ValueError, match='make notebooks NAMES="shortcuts"'):
+        rebuild_notebooks.rebuild("circuits", "shortcuts")
+    assert last_outputs("circuits")[0].text == "42\n" and not last_outputs("shortcuts")
+    assert sources(notebooks.pair("circuits")[0]) == sources(notebooks.pair("circuits")[1])
+    assert notebooks.pair("shortcuts")[0].read_text().endswith("# a new thought")
     assert notebooks.pair("claims")[1].read_bytes() == untouched
 
-    with notebooks.pair("handbuilt")[0].open("a") as script:
+    with notebooks.pair("circuits")[0].open("a") as script:
         script.write("\n# %%\n1 / 0")
     with pytest.raises(notebooks.NotebookError, match="ZeroDivisionError"):
-        rebuild_notebooks.rebuild("handbuilt")
-    assert last_outputs("handbuilt")[0].text == "42\n"  # a failure keeps the old outputs
+        rebuild_notebooks.rebuild("circuits")
+    assert last_outputs("circuits")[0].text == "42\n"  # a failure keeps the old outputs
 
 
 def test_an_edit_to_an_ipynb_is_kept_and_reaches_its_script(copy):

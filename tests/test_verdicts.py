@@ -3,14 +3,13 @@
 import json
 from functools import partial
 
-import jupytext
 import pytest
 import torch
-from claim_tests import among_edges, known_answers, routes, stopping, verdicts
+from claim_tests import among_edges, known_answers, routes, search, stopping, summary, verdicts
+from claim_tests.catalogue import BY_FIGURE, CLAIMS
 from claim_tests.known_answers import known_model
 from claim_tests.verdicts import Check
 
-from helpers import files
 from helpers.analysis.interventions import intervene
 from helpers.analysis.pairs import population
 from helpers.models.planner import Planner
@@ -18,16 +17,6 @@ from helpers.models.transformer import Config, Transformer
 from helpers.stats import UNDEFINED, Estimate
 from helpers.studies.handbuilt.variants import VARIANTS, handbuilt
 from helpers.tasks.changes import change_edge, change_goal
-
-
-@pytest.fixture(scope="module")
-def notebook():
-    """What the notebook's cells tagged `search` define."""
-    names = {}
-    for cell in jupytext.read(files.ROOT / "notebooks" / "claims.py").cells:
-        if "search" in cell.metadata.get("tags", ()):
-            exec(cell.source, names)
-    return names
 
 
 def check(low, high, threshold=0.8, control=0.0, **options):
@@ -100,15 +89,15 @@ def test_a_missing_or_shallow_model_gets_no_verdict(result, trees):
         assert (record["criterion"], record["checks"]) == (verdicts.NOT_AT_HAND, [])
 
 
-def test_every_calibrated_test_gives_the_known_answer(notebook):
-    table = known_answers.calibrate(notebook["CLAIMS"])
+def test_every_calibrated_test_gives_the_known_answer():
+    table = known_answers.calibrate(CLAIMS)
     assert len(table) == 30 and table.query("found != expected").to_dict("records") == []
     for _, rows in table.groupby(["claim", "decides"]):
         assert sorted(rows["found"]) == ["refuted", "refuted", "supported"]
 
 
-def test_no_test_is_counted_for_two_claims(notebook):
-    measures = [test.measure for claim in notebook["CLAIMS"] for test in claim.tests]
+def test_no_test_is_counted_for_two_claims():
+    measures = [test.measure for claim in CLAIMS for test in claim.tests]
     assert len(set(measures)) == len(measures)
 
 
@@ -119,19 +108,19 @@ def test_each_mlp_that_the_paper_names_is_found_to_end_the_path(mlp):
 
 
 @pytest.fixture(scope="module")
-def nearby(notebook):
+def nearby():
     """For each of layers 0 to 2, pairs that serve every variant."""
-    return [notebook["nearby_pairs"](known_model("plain"), 20, k) for k in range(3)]
+    return [search.nearby_pairs(known_model("plain"), 20, k) for k in range(3)]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_search_is_found_in_just_the_layers_that_a_variant_has_it(notebook, nearby, variant):
+def test_the_search_is_found_in_just_the_layers_that_a_variant_has_it(nearby, variant):
     planner = known_model(variant)
     design = planner.info["design"]
     for k, layer in enumerate([design["copy"], *design["back"][:2]]):
-        (attends,) = notebook["heads_attend"](planner, 20, [k])
-        heads, shift = notebook["search_heads"](planner, 20, k)
-        suffices = notebook["enough"](planner, nearby[k], k, k, heads, shift)
+        (attends,) = search.heads_attend(planner, 20, [k])
+        heads, shift = search.search_heads(planner, 20, k)
+        suffices = search.enough(planner, nearby[k], k, k, heads, shift)
         expected = "supported" if layer == k else "refuted"
         assert verdicts.verdict([attends]) == verdicts.verdict([suffices]) == expected, k
 
@@ -147,20 +136,43 @@ def test_backward_order_is_solved_within_the_hand_built_reach_and_not_by_chance(
     assert verdicts.verdict(solves(known_model("plain").untrained(), 8)) == "refuted"
 
 
-def test_one_edge_in_layer_3_is_not_several(notebook):
-    assert verdicts.verdict(notebook["attends_to_several"](known_model("plain"), 16)) == "refuted"
+def test_one_edge_in_layer_3_is_not_several():
+    assert verdicts.verdict(search.attends_to_several(known_model("plain"), 16)) == "refuted"
 
 
 @pytest.mark.parametrize("change", [change_goal, partial(change_edge, hops=1)])
-def test_a_hidden_change_reaches_the_fork_only_through_the_named_heads(notebook, scc, change):
+def test_a_hidden_change_reaches_the_fork_only_through_the_named_heads(scc, change):
     planner = scc.untrained()
     pairs = population(planner, change, "scc", 6)
 
     def difference(heads, shift):
-        edits = notebook["knockouts"](planner, pairs, 1, heads, shift)
+        edits = search.knockouts(planner, pairs, 1, heads, shift)
         return torch.dist(
             *(intervene(planner, run, edits) for run in (pairs.clean, pairs.corrupted))
         )
 
     for shift in 0, 3:
         assert difference([], shift) < 1e-5 and difference([2], shift) > 1e-4
+
+
+def test_each_claim_rests_on_one_figure():
+    placed = [claim.id for claims in BY_FIGURE.values() for claim in claims]
+    assert sorted(placed) == sorted(claim.id for claim in CLAIMS)
+
+
+@pytest.mark.parametrize(
+    "seen, used, expected",
+    [
+        (check(0.9, 1), check(0.9, 1), "We agree"),
+        (check(0.9, 1), check(0, 0.1), "We agree in part"),  # seeing it is not enough
+        (check(0, 0.1), check(0.7, 0.9), "We disagree"),
+        (check(0.7, 0.9), check(0.7, 0.9), "Too close to call"),
+        (None, None, "Not tested"),
+    ],
+)
+def test_agreement_with_a_figure_follows_both_verdicts(result, seen, used, expected):
+    claim = result.claim
+    checks = {claim.verdict: [seen], claim.causal: [used]} if seen else {}
+    word, reasons = summary.on_figure([verdicts.Result(claim, checks)])
+    assert word == expected and "It is. (C1)" in reasons
+    assert ("[70%, 90%]" in reasons) == (expected == "Too close to call")

@@ -1,4 +1,4 @@
-"""The weights of the hand-built model. notebooks/handbuilt.py shows them at work.
+"""The weights of the hand-built model. notebooks/circuits.py shows them at work.
 
 The residual stream is cut into named slots. A slot is a matrix of rows of the identity, so
 `SLOT @ x` reads it from the stream, and sums and multiples of slots can be read in the same way.

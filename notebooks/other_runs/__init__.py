@@ -1,0 +1,1 @@
+"""For the `circuits` notebook: other training runs, read from a sweep's table or a folder."""
