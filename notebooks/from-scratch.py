@@ -64,6 +64,14 @@ def tree(arm):
     return edges, path[-1], path
 
 
+example = tree(3)
+example
+
+# %% [markdown]
+# The model gets that as tokens. An edge is three of them: its source, its target and a comma.
+
+
+# %%
 def draw(task, arm, held_out):
     while True:
         edges, goal, path = task(arm)
@@ -79,7 +87,7 @@ def tokens_of(edges, goal, path):
 
 GOAL = 3 * (NODES - 1)  # the goal's position, after three tokens for each edge
 FORK = GOAL + 2  # the start's position, where the first step is chosen
-"".join(VOCAB[token] for token in tokens_of(*tree(3)))
+"".join(VOCAB[token] for token in tokens_of(*example))
 
 # %% [markdown]
 # ### Exercise 1: search backward by hand
@@ -136,6 +144,7 @@ def new_model():
     return model
 
 
+# %%
 @torch.no_grad()
 def muon_step(matrix, momentum, rate):
     momentum.lerp_(matrix.grad, 0.05)
@@ -275,6 +284,7 @@ for row, (edges, _, path) in enumerate(problems):
     corrupted[row, GOAL] = VOCAB.index(f"{children[children[children[path[0]]]]}")
 
 
+# %%
 def lead(logits):
     """By how much the clean step's logit beats the other step's, on average."""
     at_fork, rows = logits[:, FORK], range(len(logits))
@@ -282,8 +292,13 @@ def lead(logits):
 
 
 low, high = lead(model(corrupted)), lead(model(clean))
+print(f"The clean step leads by {high:.1f} logits, and in the corrupted run by {low:.1f}.")
+
+# %% [markdown]
+# Now we patch one token at one layer, and see how much of that gap comes back.
 
 
+# %%
 def effect(name, position):
     """0 is the corrupted run's answer, and 1 the clean run's."""
 

@@ -42,6 +42,7 @@ import pandas as pd
 import torch
 
 from helpers import drawing
+from helpers.drawing.canvas import COLOURS
 from helpers.running.findings import described, finding
 from helpers.stats import estimate
 from helpers.studies.language.prosqa import read, sample
@@ -159,6 +160,7 @@ def conductance(question, noun):
     return 1 / resistances[nodes.index(noun) - 1]
 
 
+# %%
 SHORTCUTS = {
     "not within 2 rules of another person": partial(from_other_people, within=2),
     "not within 3 rules of another person": partial(from_other_people, within=3),
@@ -218,6 +220,7 @@ def as_tensors(questions):
     return torch.tensor(inputs, dtype=torch.float32).flatten(1), torch.tensor(first_is_right)
 
 
+# %%
 def classifier_score(training, testing):
     inputs, labels = as_tensors(training)
     mean, spread = inputs.mean(0), inputs.std(0, correction=0) + 1e-6
@@ -255,7 +258,8 @@ for index, (name, by_rule) in enumerate(scores.items()):
     values, lows, highs, counts = np.array([*by_rule.values()]).T
     places = np.arange(len(tried)) + 0.2 * (index - (len(sets) - 1) / 2)
     label = f"{name} ({counts[0]:.0f})"
-    ax.errorbar(values, places, xerr=[values - lows, highs - values], fmt="os^"[index], label=label)
+    look = {"fmt": "os^"[index], "color": COLOURS[index], "label": label}
+    ax.errorbar(values, places, xerr=[values - lows, highs - values], **look)
 ax.axvline(0.5, color="grey", ls=":", label="a guess")
 ax.set_yticks(range(len(tried)), tried)
 ax.set(xlabel="answers right", ylabel="pick the candidate that is", xlim=(0, 1))
@@ -264,8 +268,8 @@ ax.xaxis.set_major_formatter("{x:.0%}")
 ax.legend(loc="upper left")
 described(
     fig,
-    "How often each shortcut is right on each set of questions, with 95% intervals. On ProsQA's "
-    "own file, the classifier is scored on the half that it was not trained on.",
+    "How often each shortcut is right on each set of questions, with 95% intervals. A candidate is "
+    "one of the two nouns. The classifier is scored on questions that it was not trained on.",
 )
 
 # %% [markdown]
@@ -279,14 +283,14 @@ described(
 first = next(iter(sets))
 two, three = (scores[first][f"not within {k} rules of another person"].value for k in (2, 3))
 at_chance = sum(score.low <= 0.5 <= score.high for score in scores["twins"].values())
-where = "ProsQA" if prosqa else "questions drawn as ProsQA's are"
+where = "its own questions" if prosqa else "questions drawn as its own are"
 finding(
-    f"On {where}, rejecting the candidate that lies within two rules of another person is right "
-    f"**{two:.1%}** of the time, though every proof has at least three. (Within three rules, which "
-    f"is itself a search of three steps, it is {three:.1%}.) A classifier that ignores the rules' "
-    f"direction gets {scores[first][CLASSIFIER]:.1%}. In our twin questions only direction tells "
-    f"the candidates apart. There it gets {scores['twins'][CLASSIFIER]:.1%}, and {at_chance} of "
-    f"the {len(tried)} shortcuts that we tried score 50% within their intervals."
+    "The benchmark ProsQA lists rules, and asks which of two nouns a person is. Its proofs take "
+    f"three rules or more. Yet on {where}, rejecting the noun that lies within two rules of "
+    f"someone else is right **{two:.1%}** of the time. (Within three, which is itself a search, "
+    f"it is {three:.1%}.) So we wrote questions in which only the rules' direction tells the nouns "
+    f"apart. There, {at_chance} of the {len(tried)} shortcuts that we tried score 50%, within "
+    "their intervals."
 )
 
 # %% [markdown]
