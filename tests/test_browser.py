@@ -270,7 +270,7 @@ def test_with_many_layers_the_key_and_the_answer_stay_by_the_graph(page):
     expect(page.locator('[aria-pressed="true"]')).to_be_in_viewport(ratio=1)
     pane, key = (page.locator(part).bounding_box() for part in (".pc-pane", ".pc-key"))
     assert key["y"] - pane["y"] - pane["height"] < 50
-    expect(page.locator(".pc-program")).to_have_text("No program is stored for these weights.")
+    expect(page.locator(".pc-program")).to_contain_text("No program is stored")
 
 
 def drive(page, folder, version):

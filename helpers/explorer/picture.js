@@ -529,13 +529,11 @@ export class Picture {
       element.classList.toggle("pc-here", index === step.token);
       element.classList.toggle("pc-later", index > step.token);
     });
-    for (const cell of this.marks.cells) {
-      const isChosen = cell.layer === layer && cell.head === head;
-      cell.button.setAttribute("aria-pressed", isChosen);
-      if (isChosen) reveal(this.grid, cell.element);
-    }
+    const chosen = this.marks.cells[layer * heads + head];
+    for (const cell of this.marks.cells) cell.button.setAttribute("aria-pressed", cell === chosen);
     this.marks.changes.forEach((element, index) => (element.style.backgroundColor = signed(this.change(index))));
     this.point(null);
+    reveal(this.grid, chosen.element);
     if (token !== null && !knowledge && !this.asked) {
       this.asked = true;
       this.ask(["learn", null]);
@@ -626,7 +624,7 @@ export class Picture {
     } else if (this.knowing) {
       this.words.textContent = `Head ${head} of layer ${layer} writes no variable, so no node is filled.`;
     } else {
-      const waiting = "Finding this model's channels. That is done once, in seconds for a small model and minutes for GPT-2.";
+      const waiting = "Finding this model's channels. That is done once, and takes from seconds to a minute.";
       const reading = "A purple glow is attention: the wider, the more. An edge gets the sum over its tokens.";
       this.words.textContent = token === null ? reading : (knowledge?.fault ?? waiting);
     }
@@ -695,7 +693,7 @@ export class Picture {
     this.listed = `${layer} ${name}`;
     const source = this.scene.program?.[layer];
     const caption = (text) => html("div", { class: "pc-caption" }, text);
-    if (!this.scene.program) return this.program.replaceChildren(caption("No program is stored for these weights."));
+    if (!this.scene.program) return this.program.replaceChildren(caption("No program is stored for these weights. For a small model, helpers.decompile fits one."));
     if (!source) return this.program.replaceChildren(caption(`The program has no lines for layer ${layer}.`));
     const sets = (line) => line.trimStart().startsWith(`${name} =`);
     const lines = source.trimEnd().split("\n").map((line) => html(sets(line) ? "mark" : "span", {}, `${line}\n`));
