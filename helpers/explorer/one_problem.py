@@ -154,17 +154,16 @@ def from_channels(planner: Planner, walk: Walk, off: Sequence[Part]) -> list[Var
     return variables
 
 
-def from_trace(trace: Any, problem: Problem) -> list[Variable]:
+def from_trace(trace: Any, problem: Problem, layers: int) -> list[Variable]:
     """The state of a model that gives its own, as every token of the path holds it."""
     column = {node: index for index, node in enumerate(trace.nodes)}
     held = trace.held[..., [column[node] for node in problem.children]]
-    variables = []
-    for layer, state in enumerate([*held, held[-1]]):  # the last layer only picks the step
-        for name, values in zip(trace.names, state, strict=True):
-            full = max(float(values.abs().max()), 1e-3 * float(held.abs().max()))
-            variables.append(
-                Variable(name, layer, 0, "kept from layer to layer", values[None], full)
-            )
+    last, variables = len(held) - 1, []
+    for layer in range(layers):
+        origin = "kept in its state" if layer <= last else f"as its search ended, at layer {last}"
+        for name, values in zip(trace.names, held[min(layer, last)], strict=True):
+            full = max(1.0, float(values.abs().max()))
+            variables.append(Variable(name, layer, 0, origin, values[None], full))
     return variables
 
 

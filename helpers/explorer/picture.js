@@ -17,8 +17,12 @@ const MARKS = {
 };
 
 const HINT = "raise the layer and watch the purple move; point at an edge or a token to learn more.";
+const GLOW = "A purple glow is attention: the wider, the more. An edge gets the sum over its tokens.";
+const WAIT = "Finding this model's channels. That is done once, and takes from seconds to a minute.";
+const NO_PROGRAM = "No program is stored for these weights. For a small model, helpers.decompile fits one.";
 const PATH = -1; // as the token whose knowledge is shown: the one at the position on the path
 const [SLOWEST, FASTEST, WHOLE] = [900, 40, 9000]; // milliseconds: for a layer, and for all
+const [BROWN, VIOLET] = ["185, 138, 74", "150, 112, 232"]; // for values below and above zero
 const LEGIBLE = 0.92; // the graph is drawn no smaller than this, until the reader zooms out
 
 const range = (count) => [...Array(count).keys()];
@@ -26,10 +30,10 @@ const clamp = (value, count) => Math.max(0, Math.min(value, count - 1));
 const percent = (share) => `${Math.round(100 * share)}%`;
 const unpack = (text) => Float32Array.from(atob(text), (byte) => (byte.charCodeAt(0) / 255) ** 2);
 const signedBytes = (text) => Int8Array.from(atob(text), (byte) => byte.charCodeAt(0));
-const plural = (count, word) => `${count} ${word}${count === 1 ? "" : "s"}`;
 const partName = (layer, head) => `layer ${layer} ${head === null ? "MLP" : `head ${head}`}`;
 const purple = (share) => `rgba(112, 66, 214, ${share.toFixed(3)})`;
-const ink = (share) => `rgba(${share < 0 ? "185, 138, 74" : "150, 112, 232"}, ${Math.min(1, Math.abs(share)).toFixed(2)})`;
+const ink = (share) => `rgba(${share < 0 ? BROWN : VIOLET}, ${Math.min(1, Math.abs(share)).toFixed(2)})`;
+const few = (names) => (names.length > 4 ? `${names.length} nodes` : names.join(", "));
 const signed = (value) => `rgba(${value < 0 ? "214, 48, 49" : "24, 110, 200"}, ${Math.abs(value)})`;
 
 function fill(element, attributes, children) {
@@ -120,7 +124,8 @@ export class Picture {
     this.stop();
     this.readout = html("div", { class: "pc-readout", role: "status" });
     this.marks = { nodes: [], edges: [], tokens: [], cells: [], leads: [], switches: [], changes: [] };
-    const style = `--width: ${LEGIBLE * scene.graph.frame[2]}px; --height: ${LEGIBLE * scene.graph.frame[3]}px`;
+    const [, , width, height] = scene.graph.frame;
+    const style = `--width: ${LEGIBLE * width}px; --height: ${LEGIBLE * height}px`;
     this.root.classList.toggle("pc-maze", scene.graph.walls.length > 0);
     // What a click can lengthen comes after what is clicked, so nothing moves under the pointer.
     this.root.replaceChildren(
@@ -210,11 +215,11 @@ export class Picture {
   // Python hears of the place only when it stops.
   play() {
     const last = this.scene.layers - 1;
-    const frame = Math.max(FASTEST, Math.min(SLOWEST, WHOLE / last));
+    const frame = Math.max(FASTEST, Math.min(SLOWEST, WHOLE / this.scene.settled));
     if (this.place[0] === last) this.visit(0);
     this.player.textContent = "Pause";
     this.timer = setInterval(() => {
-      this.visit(this.place[0] + 1);
+      this.visit(this.place[0] < this.scene.settled ? this.place[0] + 1 : last);
       if (this.place[0] === last) this.stop();
     }, frame);
   }
@@ -243,7 +248,7 @@ export class Picture {
   // A search is best watched whole, so a graph with a variable painted on it shrinks to fit its pane.
   frame() {
     const { clientWidth, clientHeight, scrollWidth, scrollHeight } = this.pane;
-    const fits = Math.floor((10 * this.zoom) * Math.min(clientWidth / scrollWidth, clientHeight / scrollHeight));
+    const fits = Math.floor(10 * this.zoom * Math.min(clientWidth / scrollWidth, clientHeight / scrollHeight));
     this.zoomTo(this.place[3] !== null && fits ? Math.max(0.3, fits / 10) : this.zoom);
   }
 
@@ -299,7 +304,8 @@ export class Picture {
     const box = { x: x - width / 2, y: y - height / 2, width, height, rx: walls.length ? 0 : corner };
     const glow = glows.appendChild(svg("rect", { class: "pc-glow", ...box }));
     const end = { class: `pc-end pc-${role}` }; // a fill may mean a value, so this says the role
-    if (role) ends.append(walls.length ? svg("circle", { ...end, cx: x, cy: y, r: 8 }) : svg("rect", { ...end, ...box }));
+    if (role)
+      ends.append(walls.length ? svg("circle", { ...end, cx: x, cy: y, r: 8 }) : svg("rect", { ...end, ...box }));
     const texts = lines.map((line, row) => {
       const at = { x, y: y + lineHeight * (row - (lines.length - 1) / 2) };
       // The box was measured in matplotlib's fonts, and the browser's may be wider.
@@ -311,7 +317,8 @@ export class Picture {
     const paint = svg("rect", { class: "pc-fill", ...box });
     const element = svg("g", { ...kind, ...names }, svg("rect", box), paint, texts);
     if (this.live) {
-      const choose = ({ shiftKey }) => (this.aiming ? this.aim(key, shiftKey) : this.ask([shiftKey ? "start" : "goal", key]));
+      const choose = ({ shiftKey }) =>
+        this.aiming ? this.aim(key, shiftKey) : this.ask([shiftKey ? "start" : "goal", key]);
       element.onclick = choose;
       element.onkeydown = (event) => {
         if (!["Enter", " "].includes(event.key)) return;
@@ -347,7 +354,10 @@ export class Picture {
       this.hasParts && html("span", { class: "pc-cell pc-mlp" }, this.switch(layer, null)),
       this.marks.leads[layer],
     ]);
-    rove(this.marks.cells.map((cell) => cell.button), heads);
+    rove(
+      this.marks.cells.map((cell) => cell.button),
+      heads,
+    );
     rove(this.marks.switches, heads + 1);
     // A cell is wide enough for any edge or node, so that no two are cut to one text.
     const widest = (names) => Math.ceil(Math.max(...names.map((name) => textWidth(name, 11))));
@@ -368,7 +378,10 @@ export class Picture {
   }
 
   cell(layer, head) {
-    const choose = () => this.move([layer, head, this.place[2], this.place[3], head === this.place[1] ? this.place[4] : null]);
+    const choose = () => {
+      const [, lastHead, position, token, name] = this.place;
+      this.move([layer, head, position, token, head === lastHead ? name : null]);
+    };
     const button = html("button", { "data-key": `cell-${layer}-${head}`, onclick: choose });
     button.addEventListener("keyup", (event) => ARROWS[event.key] && choose());
     const element = html("span", { class: "pc-cell" }, this.hasParts && this.switch(layer, head), button);
@@ -565,36 +578,41 @@ export class Picture {
 
   // The nodes that are painted, by where they lie in the graph, so that the words match the picture.
   inWords(nodes, token) {
-    const { graph, steps } = this.scene;
-    const step = steps[this.place[2]];
-    const ends = this.edges[token]?.ends;
-    const [before, after] = ends ? [1, 0].map((from) => distances(this.edges, [ends[1 - from]], from)) : [];
-    const relation = (node) => {
-      if (ends?.includes(node)) return ["on this edge"];
-      if (ends && before.get(node) <= (after.get(node) ?? Infinity)) return ["before this edge", before.get(node)];
-      if (ends) return after.has(node) ? ["after this edge", after.get(node)] : ["neither before nor after it"];
-      if (this.toGoal.get(node) === 0) return ["the goal"];
-      if (node === step.node) return ["its own node"];
-      if (!this.toGoal.has(node)) return [step.children.includes(node) ? "a child with no way to the goal" : "no way to the goal"];
-      return ["back from the goal", this.toGoal.get(node)];
-    };
-    const kinds = new Map();
+    const { children } = this.scene.steps[this.place[2]];
+    const areChildren = String(nodes.toSorted()) === String(children.toSorted());
+    if (token === PATH && children.length > 1 && areChildren) return `the children of node ${this.here}`;
+    const relation = token === PATH ? (node) => this.toPath(node) : this.toEdge(this.edges[token]);
+    const kinds = {};
     for (const node of nodes) {
       const [kind, far] = relation(node);
-      kinds.set(kind, [...(kinds.get(kind) ?? []), { far, name: graph.nodes[node].brief }]);
+      (kinds[kind] ??= []).push({ far, name: this.scene.graph.nodes[node].brief });
     }
-    const children = step.children.length > 1 && step.children.every((child) => nodes.includes(child));
-    if (!ends && children && nodes.length === step.children.length) return `the children of node ${this.here}`;
-    return [...kinds].map(([kind, members]) => {
-      const [near, far] = [Math.min, Math.max].map((end) => end(...members.map((member) => member.far)));
-      const span = far ? `${near < far ? `${near} to ` : ""}${plural(far, "edge")} ` : "";
-      const names = members.length > 4 ? plural(members.length, "node") : members.sort((a, b) => a.far - b.far).map(({ name }) => name).join(", ");
-      return `${names} (${span}${kind})`;
-    }).join("; ");
+    const phrases = Object.entries(kinds).map(([kind, members]) => {
+      members.sort((a, b) => a.far - b.far);
+      const [near, far] = [members[0].far, members.at(-1).far];
+      const span = near < far ? `${near} to ${far} edges ` : far === 1 ? "1 edge " : `${far} edges `;
+      return `${few(members.map(({ name }) => name))} (${far ? span : ""}${kind})`;
+    });
+    return phrases.join("; ") || "no node";
+  }
+
+  toPath(node) {
+    if (this.toGoal.get(node) === 0) return ["the goal"];
+    if (node === this.scene.steps[this.place[2]].node) return ["its own node"];
+    return this.toGoal.has(node) ? ["back from the goal", this.toGoal.get(node)] : ["no way to the goal"];
+  }
+
+  toEdge({ ends }) {
+    const before = distances(this.edges, [ends[0]], 1);
+    const after = distances(this.edges, [ends[1]], 0);
+    return (node) => {
+      if (ends.includes(node)) return ["on this edge"];
+      if (before.get(node) <= (after.get(node) ?? Infinity)) return ["before this edge", before.get(node)];
+      return after.has(node) ? ["after this edge", after.get(node)] : ["neither before nor after it"];
+    };
   }
 
   paintKnowledge(token) {
-    const { graph, knowledge } = this.scene;
     const [layer, head, , , name] = this.place;
     const variable = this.knowing && this.variable(layer, head, name);
     this.held = variable && this.values(variable, token);
@@ -602,32 +620,37 @@ export class Picture {
       const colour = this.held ? ink(this.held[node] / variable.full) : "none";
       if (colour !== mark.colour) mark.paint.style.fill = mark.colour = colour;
     });
-    const names = this.knowing ? this.variables.filter((v) => v.layer === layer).map((v) => v.name) : [];
-    if (String(names) !== this.chooser.dataset.names) this.chooser.replaceChildren(...names.map((n) => html("option", {}, n)));
-    this.chooser.dataset.names = names;
+    const names = this.variables.filter((each) => each.layer === layer).map((each) => each.name);
+    if (String(names) !== this.chooser.dataset.names) {
+      this.chooser.replaceChildren(...names.map((text) => html("option", {}, text)));
+      this.chooser.dataset.names = names;
+    }
     this.chooser.value = variable?.name;
     this.origin.textContent = variable ? ` ${variable.origin}` : "";
+    this.words.replaceChildren(...this.explain(variable, token).map((line) => html("div", {}, line)));
     this.showProgram(layer, variable?.name);
 
     const off = this.isOff(layer, head) ? " It is switched off." : "";
-    const who = token === PATH ? `node ${this.here} on the path` : `edge ${graph.edges[token]?.name}`;
+    const who = token === PATH ? `node ${this.here} on the path` : `edge ${this.edges[token]?.name}`;
     this.caption.textContent = this.knowing
       ? `What the token of ${who} knows, after layer ${layer}.`
       : `What layer ${layer}, head ${head} reads at node ${this.here}.${off}`;
-    if (variable) {
-      const full = variable.full.toPrecision(2);
-      const share = knowledge.explained[layer];
-      const trust = share !== undefined && `Variables explain ${percent(Math.max(0, share))} of how this layer tells nodes apart.`;
-      const darkest = [html("b", {}, "It holds most: "), `${this.inWords(this.darkest(variable, token), token) || "no node"}.`];
-      const key = scale("Fill is a node's number in this variable", `−${full}`, full, [ink(-1), ink(0), ink(1)]);
-      this.words.replaceChildren(...[key, darkest, trust].map((line) => html("div", {}, line)));
-    } else if (this.knowing) {
-      this.words.textContent = `Head ${head} of layer ${layer} writes no variable, so no node is filled.`;
-    } else {
-      const waiting = "Finding this model's channels. That is done once, and takes from seconds to a minute.";
-      const reading = "A purple glow is attention: the wider, the more. An edge gets the sum over its tokens.";
-      this.words.textContent = token === null ? reading : (knowledge?.fault ?? waiting);
-    }
+  }
+
+  // The lines of the key that stands beside the graph.
+  explain(variable, token) {
+    const { knowledge } = this.scene;
+    const [layer, head] = this.place;
+    if (token === null) return [GLOW];
+    if (!this.knowing) return [knowledge?.fault ?? WAIT];
+    if (!variable) return [`Head ${head} of layer ${layer} writes no variable, so no node is filled.`];
+    const full = variable.full.toFixed(1);
+    const share = knowledge.explained[layer];
+    return [
+      scale("Fill is a node's number in this variable", `−${full}`, full, [-1, 0, 1].map(ink)),
+      [html("b", {}, "It holds most: "), `${this.inWords(this.darkest(variable, token), token)}.`],
+      share !== undefined && `Variables explain ${percent(share)} of how this layer tells nodes apart.`,
+    ];
   }
 
   // The rows do not depend on the chosen layer, so Play never writes them again.
@@ -667,12 +690,11 @@ export class Picture {
   writes({ layer, head }, token) {
     const variable = this.variable(layer, head, this.onEdges ? null : this.place[4]);
     if (!variable) return { share: 0, brief: "", text: "writes no variable" };
-    const nodes = this.darkest(variable, token).map((node) => this.scene.graph.nodes[node].brief);
-    const listed = nodes.length > 4 ? plural(nodes.length, "node") : nodes.join(", ");
+    const listed = few(this.darkest(variable, token).map((node) => this.scene.graph.nodes[node].brief));
     const most = Math.min(1, Math.max(0, ...this.values(variable, token)) / variable.full);
-    const isNamed = this.scene.heads === 1 && !variable.name.startsWith("head");
-    const brief = isNamed ? `${variable.name}: ${listed || "none"}` : listed;
-    return { share: most * (this.scene.fewHeads ? 0.25 : 1), brief, text: `writes ${variable.name}: ${listed || "no node"}` };
+    const named = `${variable.name}: ${listed || "no node"}`;
+    const brief = this.scene.heads === 1 && !variable.name.startsWith("head") ? named : listed;
+    return { share: this.scene.fewHeads ? most / 4 : most, brief, text: `writes ${named}` };
   }
 
   // A child leads if it is five points ahead of every other.
@@ -682,9 +704,11 @@ export class Picture {
     const ranked = range(children.length).sort((a, b) => shares[b] - shares[a]);
     const [first = 0, second = 0] = ranked.map((index) => shares[index]);
     const child = first - second >= 0.05 ? children[ranked[0]] : undefined;
-    const listed = ranked.slice(0, 4).map((index) => `${this.scene.graph.nodes[children[index]].brief} (${percent(shares[index])})`);
+    const name = (index) => this.scene.graph.nodes[children[index]].brief;
+    const listed = ranked.slice(0, 4).map((index) => `${name(index)} (${percent(shares[index])})`);
     const when = layer < this.scene.layers - 1 ? `If it skipped from layer ${layer} to its last layer` : "In the end";
-    const sentence = `${when}, the model would step from ${this.here} to: ${listed.join(", ") || "no child"}.`;
+    const what = this.scene.tokens.length ? `step from ${this.here} to` : `weigh the children of ${this.here} so`;
+    const sentence = `${when}, the model would ${what}: ${listed.join(", ") || "no child"}.`;
     return { child, share: first, isRight: right.includes(child), sentence };
   }
 
@@ -693,10 +717,13 @@ export class Picture {
     this.listed = `${layer} ${name}`;
     const source = this.scene.program?.[layer];
     const caption = (text) => html("div", { class: "pc-caption" }, text);
-    if (!this.scene.program) return this.program.replaceChildren(caption("No program is stored for these weights. For a small model, helpers.decompile fits one."));
+    if (!this.scene.program) return this.program.replaceChildren(caption(NO_PROGRAM));
     if (!source) return this.program.replaceChildren(caption(`The program has no lines for layer ${layer}.`));
     const sets = (line) => line.trimStart().startsWith(`${name} =`);
-    const lines = source.trimEnd().split("\n").map((line) => html(sets(line) ? "mark" : "span", {}, `${line}\n`));
+    const lines = source
+      .trimEnd()
+      .split("\n")
+      .map((line) => html(sets(line) ? "mark" : "span", {}, `${line}\n`));
     const listing = html("pre", { tabindex: 0 }, lines);
     this.program.replaceChildren(caption(`The lines of the model's program that layer ${layer} runs:`), listing);
     if (listing.querySelector("mark")) reveal(listing, listing.querySelector("mark"));
@@ -704,7 +731,11 @@ export class Picture {
 
   // A traced search attends alike from every node of the path, so it has one row for them all.
   read(layer, head) {
-    const { layers, heads, tokenGroups: { length } } = this.scene;
+    const {
+      layers,
+      heads,
+      tokenGroups: { length },
+    } = this.scene;
     const rows = this.attention.length / (layers * heads * length);
     const first = ((layer * heads + head) * rows + (this.place[2] % rows)) * length;
     return this.attention.subarray(first, first + length);
@@ -775,7 +806,8 @@ export class Picture {
       .slice(0, 4)
       .filter((group, rank) => !rank || this.shares[group] >= 0.05)
       .map((group) => `${this.scene.groups[group].name} (${percent(this.shares[group])})`);
-    this.readout.textContent = text || (this.knowing ? this.lead(this.place[0]).sentence : `Most read: ${most.join(", ")}.`);
+    const usual = this.knowing ? this.lead(this.place[0]).sentence : `Most read: ${most.join(", ")}.`;
+    this.readout.textContent = text || usual;
   }
 }
 

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +93,7 @@ def scene(view: View, wait: bool = False) -> Scene:
         "summary": said if right else f"{said}. {truth}",
         "right": right,
         "layers": layers,
+        "settled": len(view.trace.held) - 1 if view.trace else layers - 1,  # Play skips the rest
         "heads": heads,
         "fewHeads": heads <= FEW_HEADS,
         "off": [list(part) for part in view.off],
@@ -159,7 +159,7 @@ def _knowledge(view: View, number: dict[Node, int]) -> Scene:
         levels = (variable.values[:, order] / unit).round().char()
         listed.append(variable._asdict() | {"values": _base64(levels), "unit": unit})
     explained = [] if view.trace else study("found")(view.planner, view.problem).explained.tolist()
-    shares = [round(share, 2) if math.isfinite(share) else 0 for share in explained]
+    shares = [round(share, 2) if share > 0 else 0 for share in explained]
     return {"variables": listed, "onEdges": not view.trace, "explained": shares}
 
 

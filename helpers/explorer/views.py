@@ -119,7 +119,7 @@ class View:
     @cached_property
     def variables(self) -> list[Variable]:
         if self.trace:
-            return one_problem.from_trace(self.trace, self.problem)
+            return one_problem.from_trace(self.trace, self.problem, len(self.walk.attention))
         return one_problem.from_channels(self.planner, self.walk, self.off)
 
     @cached_property
