@@ -11,6 +11,7 @@ const MARKS = {
   here: "where the model stands",
   path: "shortest path",
   edge: "other edge",
+  chosen: "chosen edge",
   removed: "edge that moves",
   changed: "where it moves to",
   wrong: "model's wrong step",
@@ -408,7 +409,7 @@ export class Picture {
 
   key() {
     const { nodes, edges } = this.scene.graph;
-    const used = new Set(["here", ...nodes.map((n) => n.role), ...edges.map((e) => e.kind)]);
+    const used = new Set(["here", "chosen", ...nodes.map((n) => n.role), ...edges.map((e) => e.kind)]);
     const marks = Object.entries(MARKS)
       .filter(([kind]) => used.has(kind))
       .map(([kind, name]) => html("span", {}, html("i", { class: `pc-swatch pc-${kind}` }), name));
@@ -440,7 +441,7 @@ export class Picture {
     return html(
       "div",
       {},
-      html("div", { class: "pc-caption" }, text, " and the ", word("path"), " so far."),
+      html("div", { class: "pc-caption" }, text, " and the ", word("path"), " so far. The boxed token reads."),
       html("div", { class: "pc-tokens" }, runs),
     );
   }
