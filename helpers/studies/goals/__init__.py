@@ -1,0 +1,1 @@
+"""Small models that may have learnt the wrong goal."""
