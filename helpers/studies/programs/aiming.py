@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from helpers.analysis.sites import Aim, Edit, Site
-from helpers.inputs.formats import GOAL
+from helpers.inputs.formats import GOAL, PARTS
 from helpers.inputs.goals import read_goals
 from helpers.interop.reference import Chunk
 from helpers.models.batches import Batch
@@ -43,9 +43,9 @@ class GoalChannel:
 
 def kinds(batch: Batch, labels: Tensor) -> Int[Tensor, "row pos"]:
     """A number for each kind of token after the goal, such as the colon or a step. Otherwise 0."""
-    names_a_node = torch.isin(batch.tokens, labels)
+    token = torch.where(torch.isin(batch.tokens, labels), -1, batch.tokens)  # all nodes are alike
     after_goal = batch.part("goal").cumsum(1).bool() & (batch.part_index > GOAL)
-    return (2 * batch.part_index + names_a_node) * after_goal
+    return (len(PARTS) * (token + 1) + batch.part_index) * after_goal
 
 
 def change(
