@@ -8,7 +8,6 @@ A MODEL is `trees`, `scc`, `graphs` or `language`, and by default all are done.
 import sys
 from collections.abc import Iterable
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -39,7 +38,8 @@ def right(answers: list[Answer]) -> Estimate:
 
 
 def new_goal(found: Channels, n: int) -> Scores:
-    planner, cases = found.subject.model, list(islice(objectives.new_goals(found), n))
+    planner = found.subject.model
+    cases = objectives.take(found, objectives.new_goals(planner), n)
     problems = [case.problem for case in cases]
     aimed = found.aim(problems, [case.goals for case in cases])
     own_token = found.directions[0]
@@ -58,7 +58,7 @@ def new_goal(found: Channels, n: int) -> Scores:
 
 
 def two_goals(found: Channels, n: int) -> Scores:
-    cases = list(islice(objectives.two_goals(found), n))
+    cases = objectives.take(found, objectives.two_goals(found.subject.model), n)
     answers = objectives.solve(found, cases)
     firsts, goes_on = [], {True: list[bool](), False: list[bool]()}
     for (problem, (near, far), _), answer in zip(cases, answers, strict=True):
@@ -78,7 +78,7 @@ def two_goals(found: Channels, n: int) -> Scores:
 
 
 def avoiding(found: Channels, n: int) -> dict[str, Scores]:
-    cases = list(islice(objectives.detours(found), n))
+    cases = objectives.take(found, objectives.detours(found.subject.model), n)
     edits = {
         "no edit": [],
         "negative goal": objectives.negative_goal(found, cases),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from random import Random
 from typing import NamedTuple
 
@@ -14,8 +14,11 @@ from torch import Tensor
 
 from helpers.analysis.sites import Edit, Site
 from helpers.interop.reference import Chunk
+from helpers.models.planner import Planner
 from helpers.studies.programs.aiming import Adding
 from helpers.studies.programs.channels import Channels, Writer
+from helpers.studies.programs.program import Program
+from helpers.tasks.changes import with_goal
 from helpers.tasks.problems import Answer, Node, Path, Problem, distances
 
 
@@ -37,28 +40,23 @@ class Case(NamedTuple):
         return walks and arrives and self.avoided not in path
 
 
-def _drawn(found: Channels, seed: str) -> Iterator[tuple[Problem, list[Node]]]:
+def _drawn(planner: Planner, seed: str) -> Iterator[tuple[Problem, list[Node]]]:
     """Problems, each with the other nodes that its start can reach, in a random order."""
-    planner, rng = found.subject.model, Random(seed)
+    rng = Random(seed)
     for problem in planner.stream(planner.task.main_family, seed=seed):
-        if planner.encoder.reads_words:  # the channels know only some nouns
-            nouns = [planner.vocab[token].strip() for token in found.labels[:, 0]]
-            noun = dict(zip(problem.children, rng.sample(nouns, len(nouns)), strict=False))
-            edges = [(noun[source], noun[target]) for source, target in problem.edges]
-            problem = Problem(edges, noun[problem.start], noun[problem.goal])
         reach = distances(problem.children, problem.start)
         others = [node for node in reach if node not in (problem.start, problem.goal)]
         yield problem, rng.sample(others, len(others))
 
 
-def new_goals(found: Channels) -> Iterator[Case]:
+def new_goals(planner: Planner) -> Iterator[Case]:
     """Any node that the start can reach, bar the stated goal."""
-    return (Case(problem, others[:1]) for problem, others in _drawn(found, "new goal") if others)
+    return (Case(problem, others[:1]) for problem, others in _drawn(planner, "new goal") if others)
 
 
-def two_goals(found: Channels) -> Iterator[Case]:
+def two_goals(planner: Planner) -> Iterator[Case]:
     """The first is the nearer. It is not on the way to the second, so the model must choose."""
-    for problem, others in _drawn(found, "two goals"):
+    for problem, others in _drawn(planner, "two goals"):
         if len(others) < 2:
             continue
         reach = distances(problem.children, problem.start)
@@ -68,13 +66,13 @@ def two_goals(found: Channels) -> Iterator[Case]:
             yield Case(problem, [near, far])
 
 
-def detours(found: Channels) -> Iterator[Case]:
+def detours(planner: Planner) -> Iterator[Case]:
     """A node to avoid, which is on every shortest path, and has a way round it.
 
     A tree has no way round, so there the node blocks the nearer of two goals.
     """
     rng = Random("detours")
-    for problem, goals, _ in two_goals(found):
+    for problem, goals, _ in two_goals(planner):
         goals = goals if nx.is_tree(problem.graph) else [problem.goal]
         path = nx.shortest_path(problem.graph, problem.start, goals[0])
         for node in rng.sample(path[1:-1], len(path[1:-1])):
@@ -82,6 +80,22 @@ def detours(found: Channels) -> Iterator[Case]:
             if len(path) - 1 < case.least_steps() < math.inf:
                 yield case
                 break
+
+
+def take(found: Channels, cases: Iterator[Case], n: int) -> list[Case]:
+    """The first few. For a model that reads words, in the nouns that its channels know."""
+    planner, rng = found.subject.model, Random("nouns")
+    nouns = [planner.vocab[token].strip() for token in found.labels[:, 0]]
+
+    def renamed(case: Case) -> Case:
+        old = case.problem
+        noun = dict(zip(old.children, rng.sample(nouns, len(nouns)), strict=False))
+        problem = Problem(
+            [(noun[a], noun[b]) for a, b in old.edges], noun[old.start], noun[old.goal]
+        )
+        return Case(problem, [noun[goal] for goal in case.goals], noun.get(case.avoided))
+
+    return [renamed(case) if planner.encoder.reads_words else case for case in islice(cases, n)]
 
 
 def solve(found: Channels, cases: Sequence[Case], more: Sequence[Edit] = ()) -> list[Answer]:
@@ -151,3 +165,14 @@ def hidden_edges(found: Channels, cases: Sequence[Case]) -> list[Edit]:
         touching[row] = batch[[row]].edges(lambda _, edge, case=case: case.avoided in edge)[0]
     where = batch.query[:, :, None] & touching[:, None, :]
     return [Edit(Site("pattern", layer, where), "zero") for layer in range(planner.config.layers)]
+
+
+def program_steps(program: Program, cases: Sequence[Case]) -> list[Node]:
+    """The first step of a model's fitted program, when its goal's token names all of the goals."""
+    planner, problems = program.planner, [case.problem for case in cases]
+    inputs = program.layout.inputs(planner.encode_prompts(problems))
+    nodes = torch.zeros_like(inputs.nodes)
+    for index in range(len(cases[0].goals)):
+        aimed = [with_goal(case.problem, case.goals[index]) for case in cases]
+        nodes = nodes.maximum(program.layout.inputs(planner.encode_prompts(aimed)).nodes)
+    return program.machine(inputs._replace(nodes=nodes)).logits[:, :-1].argmax(-1).tolist()
