@@ -34,6 +34,7 @@ def test_the_readme():
 def test_the_page_on_channels():
     page = run("docs/channels.md")
     assert page["found"].table(page["prompt"], layer=1).loc["head 1.0"].idxmax() == 2
+    assert page["path"] == [0, 4, 5, 6] and page["path"].fault is None
 
 
 def test_the_api_page():
