@@ -41,7 +41,7 @@ PUBLIC_MODULES = {  # the path that the docs give, and the module that it names
 TASKS = {  # each module has the `Task` of that name, in capitals
     "trees": "tasks.catalogue",
     "scc": "tasks.catalogue",
-    "graphs": "studies.looped.task",
+    "graphs": "studies.search.task",
     "language": "studies.language.task",
 }
 FAMILIES = {  # likewise, each has the `Family`
@@ -52,11 +52,12 @@ FAMILIES = {  # likewise, each has the `Family`
 RECIPES = {  # by task; each has `recipe_for`
     "trees": "training.presets",
     "scc": "training.presets",
-    "graphs": "studies.looped.recipe",
+    "graphs": "studies.search.recipe",
     "language": "studies.language.recipe",
 }
 KINDS = {  # by the key that a checkpoint's config has; each has `check` and `load`
-    "looped": "studies.looped.stored",
+    "search": "studies.search.planner",
+    "looped": "studies.looped.planner",
     "lora": "studies.language.loading",
 }
 PRETRAINED = {"language": "studies.language.loading"}  # by task; each has `load_pretrained`
@@ -66,7 +67,7 @@ MEMBERS = {  # those that only some planners have, and where to get such a plann
         "a language model. Use `helpers.load('language')`, or give this one a graph with `solve`",
     ),
     **dict.fromkeys(
-        ("loops", "resized", "channel_axes"),
+        ("loops", "resized", "trace"),
         "a model with a looped block. Use `helpers.load('graphs')`",
     ),
 }

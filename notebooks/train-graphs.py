@@ -13,12 +13,11 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
 # %% [markdown]
-# # Can one model learn many kinds of graph?
+# # Can a tiny model learn to search any graph?
 #
-# The **graphs model** reads prompts as the tree model does (see [train-trees](train-trees.ipynb)),
-# and takes directed or two-way graphs of up to 256 nodes. It has a first block, **one block that is
-# looped**, and a last block. The [glossary](../docs/glossary.md#the-families) defines the families
-# that it learns. It [fails on some other kinds](../docs/graphs-model.md#where-it-fails) of graph.
+# The tree model searches back from the goal, but runs out of layers. So let us loop one layer, and
+# let one token do all the thinking, as the tree model's fork nearly does. We train that on small
+# graphs, watch it cross a maze, and then read its weights.
 
 # %% tags=["parameters"]
 preset = "shipped"  # load the shipped model; or train one: smoke, quick, full, original
@@ -55,25 +54,75 @@ from random import Random
 
 import networkx as nx
 import pandas as pd
+import torch
+from IPython.display import display
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 
 import helpers
-from helpers import drawing
+from helpers import drawing, files
 from helpers.analysis import evaluation
-from helpers.running.findings import describe, finding
+from helpers.inputs.recipes import make_recipe
+from helpers.running.findings import describe, described, finding, listing
 from helpers.running.train import default_path
-from helpers.stats import estimate
+from helpers.stats import proportion
+from helpers.studies.depth.figures import accuracy_points
+from helpers.studies.search import explanation
+from helpers.studies.search.planner import SearchPlanner
+from helpers.studies.search.recipe import best_try
+
+# %% [markdown] tags=["report"]
+# The **graphs model** is *given* its shape. It reads a list of edges, each as a pair of nodes. For
+# every node it keeps three *marks* between 0 and 1, and a *tally*, their running sum. In a loop,
+# one attention head scores each edge by the marks at its ends, and a small MLP makes new marks.
+# When a loop changes no mark, it stops, and a last head picks each step by the tallies. All nodes
+# and all loops share the weights, so it is close to a graph neural network.
+#
+# It *learns* the rest, from next-token loss alone: what a mark means, which edges to read, which
+# way to search, and which step to take.
 
 # %% [markdown]
-# ## Training
+# ## Train it
 #
-# The weights are **tied** across node labels, so the model need not learn that a node's name does
-# not matter, and the same weights serve a graph of any size. It first sees only **arms**: equal
-# chains from the start, one of which ends at the goal. They grow whenever it gets most of them
-# right. It is given few loops, so that a search of one edge at a time would fail. Then other graphs
-# join in. [Training](../docs/training.md) has the recipe.
-#
-# By default the next cell loads a trained model. Set `preset = "quick"` above to train your own on
-# arms, in a few minutes. If the run is interrupted, run the cell again to resume it.
+# One try takes some ten seconds. A *lesson* asks for the next step at some nodes of 32 random
+# graphs, of at most 24 nodes. Goals begin near, and move out to 12 steps. Later lessons thin the
+# attention out, as a huge graph would. Most tries get stuck, so we repeat the one that the shipped
+# run kept. Change `attempt` to see another.
+
+# %%
+shipped = helpers.load("graphs")
+recipe = make_recipe("graphs")
+attempt = best_try(shipped.info["log"])["try"]
+first_step, length = attempt * recipe.stages[0].steps, recipe.stages[0].steps
+
+net, losses = recipe.fresh(attempt), []
+optimiser = torch.optim.AdamW(net.parameters(), betas=(0.9, 0.99), fused=True)
+for step in range(first_step, first_step + length):
+    loss = recipe.lesson(step).loss(net)
+    optimiser.zero_grad()
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+    optimiser.param_groups[0]["lr"] = recipe.rate(step)
+    optimiser.step()
+    losses.append(loss.item())
+
+numbers = sum(weight.numel() for weight in net.parameters())
+fig, ax = drawing.figure(size=(7, 2.6))
+smooth = {"": pd.Series(losses).rolling(25).mean().dropna().to_dict()}
+drawing.curves(ax, smooth, xlabel="step", ylabel="loss (mean of 25 steps)", yscale="log")
+drawing.title(ax, f"one try, of a model with {numbers} numbers")
+fig
+
+# %% [markdown]
+# Did it learn to search, or only to manage small graphs? The *exam* gives the share of right steps
+# in fresh small graphs, and in four of up to 20,000 nodes. A model that never stops scores 0.
+
+# %%
+pd.DataFrame({"random weights": recipe.exam(recipe.fresh(attempt)), "trained": recipe.exam(net)}).T
+
+# %% [markdown]
+# The whole recipe makes 16 such tries, and keeps the one with the best exam. By default the next
+# cell loads the shipped run. Set `preset = "quick"` above to make your own, in a few minutes.
 
 # %%
 if preset == "shipped":
@@ -104,137 +153,219 @@ else:
     )
 print(describe(planner))
 
-# %%
-log = planner.info.get("log")
-drawing.learning_curves(log) if log else None
-
 # %% [markdown]
-# ## How far ahead
+# ## Watch it search
 #
-# The **lookahead** is the length of the arms. The longest that we found published for a transformer
-# on edge lists is 20 (Saparov et al., arXiv:2412.04703). Ours is a more constrained model, so the
-# two are [not like for like](../docs/graphs-model.md#how-it-differs-from-other-work).
-
-# %%
-arms = {"graphs": "2 arms", "orders": "shuffled", "distances": [3, 20, 40]}
-helpers.lookahead(planner, sample_size, **arms).table
-
-# %% [markdown]
-# ## Accuracy
-#
-# The table gives the percentage of whole paths that are right, with a 95% interval from `low` to
-# `high`, beside three rules that never look at the goal. The counts are made once and stored beside
-# the checkpoint, as `NAME.evaluation.json`. Delete that file to have them remade.
-
-# %%
-counts = evaluation.stored_evaluation(planner, evaluation_size)
-accuracy = evaluation.accuracy(counts)
-accuracy.astype(object).fillna("")
-
-# %% [markdown]
-# A stored number should not be taken on trust, so this run repeats the evaluation on a sample. It
-# stops here if the two differ by more than chance can explain.
-
-# %%
-evaluation.recheck(planner, counts, sample_size)
-
-# %% [markdown]
-# ## Real graphs
-#
-# None of these was trained on, though errors on Les Misérables are why training has networks with
-# large hubs. A networkx `Graph` is taken as two-way, and `nx.Graph(g.edges)` drops its weights. The
-# maze is a random spanning tree of a grid. In the word ladder, two words are joined if they differ
-# in one letter.
+# Here is a maze of 900 cells, far larger than any graph in training. `trace` gives what the model
+# holds after each loop, and we paint each cell's tally.
 
 
 # %%
-def maze(rows, columns, seed=0):
-    grid, rng = nx.grid_2d_graph(rows, columns), Random(seed)
+def maze(side, seed):
+    """A random spanning tree of a grid."""
+    grid, rng = nx.grid_2d_graph(side, side), Random(seed)
     nx.set_edge_attributes(grid, {edge: rng.random() for edge in grid.edges}, "weight")
-    return nx.minimum_spanning_tree(grid)
+    return nx.Graph(nx.minimum_spanning_tree(grid).edges)
 
 
-def word_ladder(words):
-    def differences(one, other):
-        return sum(a != b for a, b in zip(one, other, strict=True))
+looped = planner if isinstance(planner, SearchPlanner) else shipped
+problem = helpers.Problem(maze(30, seed or 0), start=(0, 0), goal=(29, 29))
+trace = looped.trace(problem)
+loops = len(trace.held) - 1
+is_right = problem.is_shortest(trace.path)
 
-    return nx.Graph((a, b) for a in words for b in words if differences(a, b) == 1)
-
-
-WORDS = """cold cord card ward warm word worm work fork form farm harm hard herd held hold gold bold
-bolt boat coat cost most mist fist fish dish wish wash cash case care core corn born barn burn turn
-head heal teal tell tall tail sail soil coil cool wool wood"""
-real = {
-    "karate club": nx.karate_club_graph(),
-    "Les Misérables": nx.les_miserables_graph(),
-    "maze": maze(8, 16),
-    "word ladder": word_ladder(WORDS.split()),
-}
-real = {name: nx.Graph(graph.edges) for name, graph in real.items()}
-
-# %% [markdown]
-# We draw pairs of nodes at random, and networkx says whether each path is a shortest one. A model
-# that is not the looped one cannot take graphs so large, and they are left out.
-
-
-# %%
-def random_problems(graph, n):
-    rng = Random(0)
-    return [helpers.Problem(graph, *rng.sample(list(graph), 2)) for _ in range(n)]
-
-
-def is_right(graph, problem, path):
-    return list(path) in nx.all_shortest_paths(graph, problem.start, problem.goal)
-
-
-solved, rows = {}, {}
-for name, graph in real.items():
-    if len(graph) <= planner.largest.nodes and 2 * len(graph.edges) <= planner.largest.edges:
-        problems = random_problems(graph, sample_size)
-        solved[name] = list(zip(problems, planner.solve(problems), strict=True))
-        right = estimate([is_right(graph, *answer) for answer in solved[name]])
-        rows[name] = {"nodes": len(graph), "edges": len(graph.edges), "right": str(right)}
-pd.DataFrame(rows).T
-
-
-# %%
-def draw_path(ax, graph, problem, path, title):
-    """The model's path is blue if it is a shortest one, and red if not."""
-    is_maze = all(isinstance(node, tuple) for node in graph)
-    places = {node: node[::-1] for node in graph} if is_maze else nx.spring_layout(graph, seed=0)
-    path, colour = [n for n in path if n in graph], "#D55E00" if path.fault else "#0072B2"
-    nx.draw(graph, places, ax, node_size=12, node_color="0.5", edge_color="0.8")
-    nx.draw(nx.path_graph(path), places, ax, node_size=30, edge_color=colour, width=3)
-    for node, words in ({} if is_maze else {n: str(n) for n in path}).items():
-        ax.annotate(words, places[node], (4, 4), textcoords="offset points", size=9)
-    for node, mark, words in ((problem.start, "go", "start"), (problem.goal, "k*", "goal")):
-        ax.plot(*places[node], mark, ms=11, label=words)
-    ax.plot([], [], color=colour, lw=3, label="the model's path")
-    ax.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, frameon=False)
-    drawing.title(ax, title)
-
-
-# %% [markdown]
-# Each picture shows the pair that lies farthest apart, of those drawn.
-
-# %%
-fig, axes = drawing.figure(2, 2, (11, 8))
-for ax, (name, answers) in zip(axes.flat, solved.items(), strict=False):
-    problem, path = max(answers, key=lambda answer: len(answer[0].path))
-    draw_path(ax, real[name], problem, path, f"{name}: {'wrong' if path.fault else 'right'}")
-fig if solved else None
-
-# %% [markdown]
-# ## The answer
-
-# %%
-shuffled = accuracy.xs("shuffled", level="order").loc[list(planner.task.families)]
-finding(
-    f"The graphs model writes the whole path on {shuffled['model'].min():.1f}% to "
-    f"{shuffled['model'].max():.1f}% of shuffled graphs, depending on their family, in a stored "
-    f"evaluation on {shuffled['n'].min():,} of each. Of these families, it does worst on "
-    f"`{shuffled['model'].idxmin()}`. On kinds of graph that it never learnt, it can do far worse."
+# %% tags=["report"]
+tallies = trace.held[:, trace.names.index("tally")]
+scale = ScalarMappable(Normalize(tallies.min(), tallies.max()), "Purples")
+fig, axes = drawing.figure(1, 3, (11, 3.9))
+for ax, loop in zip(axes, (loops // 4, loops // 2, loops), strict=True):
+    held = dict(zip(trace.nodes, tallies[loop].tolist(), strict=True))
+    path = trace.path if loop == loops else [problem.start]
+    drawing.graph(ax, problem, f"after loop {loop}", path=path, held=held, scale=scale)
+fig.colorbar(scale, ax=axes, label="tally")
+drawing.graph_key(fig)
+described(
+    fig.save(out, "frontier"),
+    f"The graphs model's search spreads from the goal, one cell a loop. It stops by itself after "
+    f"{loops} loops, and writes {'a shortest path' if is_right else 'a wrong path'}.",
 )
 
 # %% [markdown]
-# Next, [depth](depth.ipynb) asks how far ahead it searches.
+# ## How far ahead?
+#
+# The **lookahead** is the number of edges from the deciding fork to the goal. We measure it on *two
+# arms*: equal chains, one of which ends at the goal, so that shape tells nothing. `loops=` fixes
+# how long the graphs model thinks. With four loops it has six layers, as the other models do.
+
+# %%
+models = {
+    "the tree model": helpers.load("trees"),
+    "the cycle model": helpers.load("scc"),
+    "graphs, 4 loops": helpers.load("graphs", loops=4),
+    "graphs, 12 loops": helpers.load("graphs", loops=12),
+    "graphs, until it stops": shipped,
+}
+arms = {"graphs": "2 arms", "orders": "shuffled", "distances": [*range(1, 9), 12, 13, 24, 48]}
+series = {
+    name: accuracy_points(helpers.lookahead(model, sample_size, **arms).table)
+    for name, model in models.items()
+}
+fig, ax = drawing.figure(size=(8, 3.2))
+ax.axhline(0.5, color="grey", linestyle=":", label="a guess at the fork")
+drawing.curves(ax, series, xlabel="lookahead", ylabel="whole path right", xscale="log")
+ax.set_xticks(ticks := [1, 2, 4, 8, 12, 24, 48], ticks)
+fig
+
+# %% [markdown]
+# A loop buys one edge. The tree model does more with its six layers, since its edges learn about
+# each other, but it has room for only 16 nodes.
+#
+# ## How often is it right?
+#
+# First the families of the other notebooks, as percentages of whole paths. `recheck` scores a new
+# sample, and stops the notebook if that disagrees with the counts stored beside the checkpoint.
+
+# %%
+counts = evaluation.stored_evaluation(planner, evaluation_size)
+evaluation.recheck(planner, counts, sample_size)
+
+# %% [markdown]
+# Large graphs take minutes, so their scores are read from a stored run of `python -m
+# scripts.score_graphs prosqa_valid.json maze-hard-test.txt`. It scores the shipped model, which is
+# seed 0, and four more runs of the recipe. networkx judges every path. The families that were *set
+# aside* were named before the model was designed, and first scored with its final weights.
+
+# %%
+stored = files.read_record(files.ROOT / "data" / "graphs.json")
+assert stored["sha256"] == files.sha256(shipped.path), "The stored scores are of other weights."
+sets = pd.DataFrame(stored["accuracy"]).set_index(["group", "set"])
+seeds = [f"seed {run['seed']}" for run in stored["runs"]]
+sets[seeds] = sets["right"].tolist()
+with pd.option_context("display.max_rows", None):
+    display(sets[["n", *seeds]])
+
+# %% [markdown] tags=["report"]
+# The table gives the share of whole paths that are shortest, with a 95% interval, when the shipped
+# model stops by itself. Beside it is the worst of five runs of the recipe. These are stored
+# results.
+
+# %% tags=["report"]
+groups = sets[["n", *seeds]].groupby("group", sort=False).sum()
+pd.DataFrame(
+    {
+        "problems": groups["n"],
+        "shipped": [str(proportion(row["seed 0"], row["n"])) for _, row in groups.iterrows()],
+        "worst seed": (groups[seeds].min(axis=1) / groups["n"]).round(3),
+    }
+).rename_axis("graphs")
+
+# %% [markdown]
+# Published scores on Maze-Hard are not like for like with ours. Those models read the maze as a
+# picture, and must learn that a cell touches its neighbours. Ours is handed the edges.
+#
+# ## Read the weights
+#
+# There are few enough to print. Only mark 1 is ever on after the first loop. The head scores an
+# edge by that mark at its two ends:
+
+# %%
+weights, mark = shipped.tied.requires_grad_(False), explanation.REACHED
+query, rest = weights.head()
+ends = {"unmarked": 0, "marked": 1}
+scores = [[float(s * query[mark, 0] + t * query[mark, 1]) for t in (0, 1)] for s in (0, 1)]
+print(f"Resting scores {rest:.1f}.")
+pd.DataFrame(scores, [*ends], [*ends]).rename_axis(index="source", columns="target").round(1)
+
+# %% [markdown]
+# So it reads the edges into marked nodes, and most of all those from unmarked ones: the *frontier*.
+# The MLP then turns the least attention into a full mark, and a mark keeps itself on:
+
+# %%
+mixing, bias = weights.mixing()[:, mark], weights.bias[mark]
+print(f"mark = clip({mixing[mark]:.2f} * mark + {mixing[-2]:,.0f} * attention on edges out")
+print(f"            + {mixing[-1]:,.0f} * attention on edges in {bias:+.2f}, 0, 1)")
+print(f"tally += {weights.count[mark]:.4f} * mark")
+
+# %% [markdown] tags=["report"]
+# The weights compute **breadth-first search**, backward from the goal. We wrote this program by
+# reading them.
+
+# %% tags=["report"]
+listing(explanation.SOURCE, "The graphs model's program")
+
+# %% [markdown]
+# `agrees` asks whether the program has every mark and tally of the model after every loop, stops
+# when it does, and takes its steps. Random weights are the control.
+
+# %%
+problems = shipped.sample("scc", 20) + shipped.sample("maze", 5, nodes=100)
+for name, model in {"shipped": shipped, "random": shipped.untrained()}.items():
+    small = problems if model is shipped else problems[:20]
+    print(f"{name}: {sum(explanation.agrees(model, p) for p in small)} of {len(small)}")
+explained, checked = sets["explained"].sum(), sets["checked"].sum()
+print(f"In the stored run, on all {len(sets)} sets above: {explained} of {checked}")
+
+# %% [markdown]
+# ## Predict where it breaks
+#
+# The program never fails, but the weights must, in two ways.
+#
+# - **A wide frontier** shares the attention out. Past one width, a node with a single edge in it is
+#   marked only in part. Past a second it is missed, and is found a loop late.
+# - **A long path** makes tallies so large that adding to them is lost in rounding.
+
+# %%
+fading, missed = explanation.widest_frontier(weights)
+print(f"frontier: marks fade at {fading:,.0f} edges, and are missed at {missed:,.0f}")
+for dtype in (torch.float32, torch.bfloat16):
+    print(f"path: {explanation.longest_path(weights, dtype):,.0f} steps in {dtype}")
+
+# %% [markdown]
+# The stored run tried each at 5% to either side. The frontier's graph has two routes that tie if a
+# node is found late. A tie counts as wrong; our first test let it pass by the luck of the
+# numbering. In bf16 the whole path is walked. In fp32 only its last six nodes are, after that many
+# loops.
+
+# %%
+tried = {name: pd.DataFrame(one["tried"]) for name, one in stored["predictions"].items()}
+pd.concat(tried).droplevel(1).astype(object).fillna("")
+
+# %% [markdown]
+# ## What does it need?
+#
+# `python -m scripts.ablate_graphs` trains it without each thing that it is given. A try *passes* if
+# every step of its exam is right. Ten tries show only large differences.
+
+# %%
+rows = {}
+for name, exams in files.read_record(files.ROOT / "data" / "graphs-ablations.json")[
+    "exams"
+].items():
+    finished = pd.DataFrame([exam for exam in exams if exam])
+    passes = int((finished == 1).all(axis=1).sum())
+    best = finished.loc[finished.sum(axis=1).idxmax()] if len(finished) else {}
+    rows[name] = {"tries that pass": f"{passes} of {len(exams)}", **best}
+pd.DataFrame(rows).T.fillna("")
+
+# %% [markdown]
+# The other columns are the best try's exam. Two more constraints set a ceiling by themselves:
+# without the loop, the lookahead is the number of layers, as the figure above shows; and without
+# weights shared by all nodes, a model has room for only so many, as the tree model has.
+#
+# ## The answer
+
+# %% tags=["report"]
+mazes, right = sets.loc["published", "Maze-Hard"], groups["seed 0"].sum()
+finding(
+    f"The **graphs model** has {numbers} numbers, and trained on graphs of at most "
+    f"{recipe.stages[0].nodes} nodes. Stopping by itself, it finds a shortest path in "
+    f"{right:,} of {groups['n'].sum():,} problems, of up to 10,000 nodes or 500 steps. A short "
+    f"program for breadth-first search matches its state after every loop in {explained} of "
+    f"{checked} problems. It is given much more structure than the paper's models are.",
+    headline=f"**A looped model of {numbers} numbers learns breadth-first search.** Trained on "
+    f"graphs of {recipe.stages[0].nodes} nodes, it finds a shortest path through "
+    f"{mazes['seed 0']:,} of {mazes['n']:,} large mazes.",
+)
+
+# %% [markdown]
+# Next, [shortcuts](shortcuts.ipynb) asks whether a logic benchmark needs any such search.

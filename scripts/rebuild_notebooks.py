@@ -19,7 +19,6 @@ from helpers.running import notebooks, reproduction
 # Files that the checkout keeps a copy of: the notebook that writes each, where, and the copy.
 KEPT = (
     ("attention-viz", "figures/backtracking.gif", "docs/backtracking.gif"),
-    ("depth", "figures/lookahead.png", "docs/lookahead.png"),
     ("program", "figures/program.png", "docs/program.png"),
     ("language", "language.json", "data/language.json"),
 )

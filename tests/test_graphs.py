@@ -9,7 +9,6 @@ from scipy.stats import chisquare
 
 import helpers
 from helpers.analysis import evaluation
-from helpers.studies.depth.graphs import crowded
 from helpers.tasks import families, forks, sampling
 
 
@@ -133,13 +132,3 @@ def test_a_maze_is_a_two_way_tree_with_any_gaps(nodes, edges):
         assert len(problem.edges) == 2 * len(passages.edges) == (edges or 2 * (nodes - 1))
         assert len(passages) == nodes and nx.is_connected(passages) and nx.is_bipartite(passages)
         assert max(degree for _, degree in passages.degree) <= 4
-
-
-@pytest.mark.parametrize(("length", "extras"), [(1, 3), (8, 0), (20, 87), (40, 47)])
-def test_many_nodes_lead_to_a_crowded_goal_and_none_from_farther_than_the_start(length, extras):
-    edges, start, goal = crowded(Random(0), length, extras)
-    graph = nx.DiGraph(edges)
-    away = nx.shortest_path_length(graph, target=goal)
-    assert len(graph) == 1 + 2 * length + extras and len(away) == 1 + length + extras
-    assert away[start] == max(away.values()) == length
-    assert sorted(child in away for child in graph[start]) == [False, True]

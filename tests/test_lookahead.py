@@ -5,10 +5,8 @@ import pandas as pd
 import pytest
 
 import helpers
-from helpers import files
 from helpers.stats import estimate
 from helpers.studies.depth import lookahead
-from helpers.studies.looped.reach import LADDER, reach_by_loops
 from helpers.tasks.problems import distances, parents_of
 from helpers.tasks.sampling import is_held_out
 
@@ -108,22 +106,6 @@ def test_a_sweeps_reach_tells_a_trained_model_from_an_untrained_one(trees):
 def test_the_graphs_model_sees_further_than_sixteen_nodes_allow(graphs, kind, distance):
     result = helpers.lookahead(graphs, 30, graphs=kind, distances=distance)
     assert result.table["accuracy"].min() >= 0.9
-
-
-def test_the_stored_lookahead_is_the_shipped_models_and_the_docs_quote_it(graphs):
-    stored = files.read_record(files.ROOT / "data" / "graphs.json")
-    assert stored["sha256"] == files.sha256(graphs.path)
-    farthest = 100 * max(stored["lookahead"], key=lambda row: row["distance"])["accuracy"]
-    for page in ("README.md", "docs/graphs-model.md"):
-        assert f"{farthest:g}" in (files.ROOT / page).read_text(encoding="utf-8")
-
-
-def test_reach_by_loops_ends_between_a_pass_and_a_failure():
-    table = reach_by_loops(helpers.load("graphs", loops=2), 20)
-    for _, rows in table.groupby("loops"):
-        passed = rows["accuracy"] >= 0.9
-        longest = LADDER.index(rows["distance"][passed].max())
-        assert rows["distance"][~passed].min() == LADDER[longest + 1]
 
 
 @pytest.mark.parametrize(("name", "length"), [("trees", 7), ("scc", 2), ("graphs", 20)])

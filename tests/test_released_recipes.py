@@ -8,7 +8,7 @@ from helpers.storage import checkpoints, runs
 from helpers.storage.sealed import digest
 from helpers.studies.depth.recipe import LATER_STORED
 from helpers.studies.language import pretrained
-from helpers.studies.looped import recipe as looped
+from helpers.studies.language import recipe as language
 
 DIGESTS = {
     ("trees", "smoke"): "0269f898f023",
@@ -19,10 +19,6 @@ DIGESTS = {
     ("scc", "quick"): "a4715a772145",
     ("scc", "full"): "de0a7fcd708a",
     ("scc", "original"): "f9cf1a2d89b4",
-    ("graphs", "smoke"): "616544e2d8a6",
-    ("graphs", "quick"): "95b522094d2a",
-    ("graphs", "full"): "cca55c092fec",
-    ("graphs", "original"): "d037d88d0355",
 }
 IN_WORDS = {"smoke": "475f037f9201", "quick": "3e9a49971320", "full": "9b402916da3d"}
 
@@ -37,8 +33,7 @@ def batches_digest(recipe, encoder, *reach):
             tensors = {
                 n: getattr(group, n) for n in ("tokens", "position_ids", "answers", "weights")
             }
-            how = getattr(group, "loops", None), getattr(group, "sharpness", 1)
-            about = [round(recipe.rate(step), 12), *how]
+            about = [round(recipe.rate(step), 12), None, 1]
             digests.append(digest(tensors | {"visible": group.visible()}, about))
     return digest({}, digests)[:12]
 
@@ -46,8 +41,7 @@ def batches_digest(recipe, encoder, *reach):
 @pytest.mark.parametrize("task, preset", DIGESTS)
 def test_a_preset_draws_the_released_batches(task, preset):
     recipe = make_recipe(task, preset)
-    reach = [{"arms": 12, "rivals": 6, "corridors": 9}] if task == "graphs" else []
-    assert batches_digest(recipe, recipe.config.encoder, *reach) == DIGESTS[task, preset]
+    assert batches_digest(recipe, recipe.config.encoder) == DIGESTS[task, preset]
 
 
 @pytest.mark.language
@@ -62,17 +56,16 @@ def test_tuning_draws_the_released_batches():
     "name, task",
     [("trees", "trees"), ("scc", "scc"), ("graphs", "graphs"), ("language-chains", "language")],
 )
-def test_a_released_file_is_a_whole_run_of_the_full_preset(name, task):
+def test_a_released_file_is_a_whole_run_of_its_preset(name, task):
     info, recipe = (
         checkpoints.read_stored(files.checkpoint_path(name)).info,
-        make_recipe(task, "full"),
+        make_recipe(task, "quick" if task == "graphs" else "full"),
     )
     assert runs.differences(info, recipe) == [] and info["step"] == recipe.steps
 
 
 def test_what_released_files_left_out_is_as_it_was():
     recipes = [
-        make_recipe("graphs", "full"),
         *(make_recipe("language", p) for p in ("full", "prosqa")),
     ]
     left_out = [[r.stored()[name] for name in ("final_stages", *LATER_STORED)] for r in recipes]
@@ -80,8 +73,7 @@ def test_what_released_files_left_out_is_as_it_was():
 
 
 def test_a_run_whose_last_stage_has_changed_is_another_run(monkeypatch):
-    begun = {"recipe": make_recipe("graphs", "full").stored()}
-    changed = (*looped.FINAL_STAGES[:-1], looped.LoopedStage({"dag": 0.5}, all_loops=("dag",)))
-    monkeypatch.setattr(looped, "FINAL_STAGES", changed)
-    (difference,) = runs.differences(begun, make_recipe("graphs", "full"))
+    begun = {"recipe": make_recipe("language", "full").stored()}
+    monkeypatch.setattr(language, "LAST_CHAINS", language.FinalStage({"deep": 0.5}))
+    (difference,) = runs.differences(begun, make_recipe("language", "full"))
     assert difference.startswith("final_stages")

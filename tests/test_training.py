@@ -45,7 +45,7 @@ SMALL = {"width": 16, "device": "cpu"}
 @pytest.fixture
 def light(monkeypatch):
     """Small groups and few watched problems, for tests in which nothing need be learnt."""
-    monkeypatch.setattr("helpers.studies.looped.recipe.GROUP_TOKENS", 96)
+    monkeypatch.setattr("helpers.studies.depth.recipe.GROUP_TOKENS", 96)
     for kind in (GraphRecipe, CurriculumRecipe):
         monkeypatch.setattr(kind, "MOST_WATCHED", 4)
 
@@ -369,9 +369,9 @@ def test_any_setting_trains_a_step_or_is_refused_by_name(tmp_path, light, seed):
 
 @torch.no_grad()
 def test_the_curriculums_targets_are_shortest_steps_on_graphs_that_are_not_held_out():
-    recipe = make_recipe("graphs", "full", nodes=41)
+    recipe = make_recipe("graphs", "full", layers=2)
     planner = Planner(Transformer.random(replace(recipe.config, layers=2, heads=2, width=16), 0))
-    reach = {"arms": 20, "rivals": 12, "corridors": 20}
+    reach = {"arms": 20}
     groups = [group for step in (0, 2000, 2001) for group in pack(recipe, step, reach)]
     for group in groups:
         packed = plain_net(planner)(group.tokens, group.position_ids, group.visible())
@@ -414,10 +414,10 @@ def test_a_widened_model_is_the_old_one_on_the_old_graphs(scc):
         widened(plain_net(wide), wide.vocab, scc.config)
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, light, tied):
+@pytest.mark.parametrize("fresh", [True, False])
+def test_a_run_under_the_curriculum_resumes_exactly(tmp_path, monkeypatch, light, fresh):
     settings = {"layers": 3, "nodes": 12, "heads": 2, "width": 40, "device": "cpu"}
-    if not tied:
+    if not fresh:
         start = helpers.train("scc", "smoke", checkpoint=tmp_path / "start", steps=1, **settings)
         settings |= {"init": start.path, "nodes": 20}
     monkeypatch.setattr("helpers.studies.depth.curriculum.PASS_MARK", 0)
@@ -552,11 +552,6 @@ def test_an_edited_looped_model_trains_on_as_an_ordinary_one(tmp_path, light):
     settings = {"init": tmp_path / "edited", "nodes": 6, "edges": 7, "steps": 1, "device": "cpu"}
     further = helpers.train("graphs", "smoke", checkpoint=tmp_path / "m", **settings)
     assert further.config == edited.config and further.info["step"] == 1
-
-
-def test_the_trained_looped_model_goes_on_at_the_rate_that_the_docs_advise():
-    assert make_recipe("graphs", init="graphs").learning_rate == 1e-3
-    assert make_recipe("graphs").learning_rate == 5e-3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there are batches drawn ahead")

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Set
 from itertools import islice
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import networkx as nx
 from networkx.classes.reportviews import (
@@ -17,14 +17,17 @@ from networkx.classes.reportviews import (
     OutEdgeView,
 )
 
+if TYPE_CHECKING:
+    from helpers.tasks.problems import Problem
+
 Node = Any  # any hashable label
 Edge = tuple[Node, Node]
 
-# The most that any model takes; a huge input is refused without being read.
-MAX_NODES, MAX_EDGES = 256, 1200
+MAX_NODES, MAX_EDGES = 20_000, 200_000  # of any problem; a huge one is refused without being read
+MODEL_NODES, MODEL_EDGES = 256, 1200  # of one that is written out as tokens
 LARGER = (
-    "Use a smaller graph, or train a larger model with the `nodes` and `edges` parameters, "
-    f"which go up to {MAX_NODES} and {MAX_EDGES}."
+    f"Use a smaller graph, or `helpers.load('graphs')`, which solves up to {MAX_NODES:,} nodes. "
+    "Or train a larger model, with the `nodes` and `edges` parameters."
 )
 UNDIRECTED = EdgeView, EdgeDataView, MultiEdgeView, MultiEdgeDataView  # such a graph's `edges`
 
@@ -40,13 +43,29 @@ QUANTITY = re.compile(r"(?i)(usd|eur|gbp|chf|about|approx\.?|ca\.?)?[-+~<>$€£
 DATE_OR_ORDINAL = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d|\d+(st|nd|rd|th)\b")
 
 
+class Limit(NamedTuple):
+    """The largest graph that a model takes."""
+
+    nodes: int
+    edges: int
+    remedy: str
+
+    def check(self, problem: "Problem") -> None:
+        for name, count in (("nodes", len(problem.children)), ("edges", len(problem.edges))):
+            if count > (limit := getattr(self, name)):
+                raise ValueError(
+                    f"Too many {name}: the graph has {count} and this model's limit is {limit}, "
+                    f"passed at {name[:-1]} {limit + 1} of the list. {self.remedy}"
+                )
+
+
 def read_edges(graph: nx.Graph | Iterable[Edge], start: Node) -> tuple[Edge, ...]:
     listed: Iterable[Edge] = graph.edges() if isinstance(graph, nx.Graph) else graph
     try:
         if isinstance(listed, UNDIRECTED):
             listed = (edge for a, b in listed for edge in ((a, b), (b, a)))
         edges = tuple(map(_read_edge, islice(listed, MAX_EDGES + 1)))
-        distinct = set(edges)
+        first_listed = dict(zip(edges[::-1], range(len(edges))[::-1], strict=True))
     except (TypeError, ValueError):
         raise ValueError(
             "The graph must be a networkx graph or a list of unweighted (source, target) pairs. "
@@ -57,7 +76,7 @@ def read_edges(graph: nx.Graph | Iterable[Edge], start: Node) -> tuple[Edge, ...
         raise ValueError("The graph has no edges. Add at least one.")
     if len(edges) > MAX_EDGES:
         raise ValueError(
-            f"The graph has too many edges: no model takes over {MAX_EDGES}, with a two-way edge "
+            f"The graph has too many edges: no model takes over {MAX_EDGES:,}, with a two-way edge "
             "counting as two. Give a part of it, as in `networkx.ego_graph(graph, start, radius)`."
         )
     _check_unweighted(graph, edges, start)
@@ -67,7 +86,7 @@ def read_edges(graph: nx.Graph | Iterable[Edge], start: Node) -> tuple[Edge, ...
                 f"Edge {index + 1}, {a!r}>{b!r}, has a missing label: None, NaN, #N/A and blank "
                 "text cannot name a node. Give the node a name, or remove the edge."
             )
-        if a == b or (len(distinct) < len(edges) and (a, b) in edges[:index]):
+        if a == b or first_listed[a, b] < index:
             fault = "is a self-loop, a cycle of one node" if a == b else "is listed twice"
             raise ValueError(f"Edge {index + 1}, {a!r}>{b!r}, {fault}. Remove it.")
     return edges

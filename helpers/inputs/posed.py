@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from helpers.inputs.arguments import choose
 from helpers.inputs.formats import EDGE_LIST
 from helpers.inputs.generators import Source, check_shortest_paths, find_family
+from helpers.inputs.graphs import Limit
 from helpers.inputs.limits import require_memory
 from helpers.inputs.prompts import parse
 from helpers.inputs.samples import MAX_PROBLEMS, check_count, read_lengths
@@ -37,7 +38,7 @@ def sized(planner: "Planner", family: Source, choices: dict[str, Any]) -> dict[s
         fits = (
             nodes <= planner.encoder.nodes and family.edge_range(nodes)[0] <= planner.encoder.edges
         )
-        limit = planner.encoder if fits else planner.largest
+        limit = planner.encoder.limit if fits else planner.largest
         if nodes > limit.nodes:
             raise ValueError(f"nodes is {nodes}, and this model's limit is {limit.nodes}.")
         usual = min(family.edge_count(nodes, None), limit.edges)
@@ -46,26 +47,30 @@ def sized(planner: "Planner", family: Source, choices: dict[str, Any]) -> dict[s
     return choices
 
 
-def read_problem(planner: "Planner", posed: Posed) -> Problem:
-    """Read a prompt, in this model's format or the paper's, and refuse what it cannot take."""
+def read_problem(planner: "Planner", posed: Posed, limit: Limit | None = None) -> Problem:
+    """Read a prompt, and refuse what is past `limit`, or by default what cannot be encoded."""
     if not isinstance(posed, str | Problem):
         raise ValueError(
             f"Expected a prompt or a Problem, got {type(posed).__name__}. "
             "Wrap a graph as helpers.Problem(graph, start, goal)."
         )
     try:
-        problem = posed if isinstance(posed, Problem) else _read(planner, posed)
+        problem = (
+            posed
+            if isinstance(posed, Problem)
+            else _read(planner, posed, limit or planner.encoder.limit)
+        )
     except ValueError as error:
         raise ValueError(f"{error}{planner.prompt_advice}") from None
     check_shortest_paths(problem)
-    planner.encoder.check(problem)
+    (limit or planner.encoder).check(problem)
     if fault := planner.task.fault(problem):
         raise ValueError(fault)
     return problem
 
 
-def _read(planner: "Planner", prompt: str) -> Problem:
-    format, limit = planner.format, planner.encoder.nodes
+def _read(planner: "Planner", prompt: str, limit: Limit) -> Problem:
+    format = planner.format
     if not (problem := format.read_prompt(prompt)):
         try:
             problem = parse(prompt)
@@ -75,16 +80,18 @@ def _read(planner: "Planner", prompt: str) -> Problem:
             raise ValueError(f"{error} {format.advice()}") from None
     numbered = all(isinstance(node, int) for node in problem.children)
     for index, edge in enumerate(problem.edges if numbered else ()):
-        if max(edge) >= limit >= len(problem.children):
+        if max(edge) >= limit.nodes >= len(problem.children):
             raise ValueError(
                 f"Edge {index + 1} names the unknown node {max(edge)}: this model's limit is "
-                f"{limit} nodes, numbered from 0. Renumber them, or pass a Problem, "
-                f"which takes any labels. {planner.encoder.remedy}"
+                f"{limit.nodes} nodes, numbered from 0. Renumber them, or pass a Problem, "
+                f"which takes any labels. {limit.remedy}"
             )
     return problem
 
 
-def read_problems(planner: "Planner", posed: Posed | Iterable[Posed]) -> list[Problem]:
+def read_problems(
+    planner: "Planner", posed: Posed | Iterable[Posed], limit: Limit | None = None
+) -> list[Problem]:
     """Each of several. Too many are refused before any is read."""
     posed = [posed] if isinstance(posed, str | Problem) else posed
     given = posed if isinstance(posed, Sized) else [*islice(posed, MAX_PROBLEMS + 1)]
@@ -92,7 +99,7 @@ def read_problems(planner: "Planner", posed: Posed | Iterable[Posed]) -> list[Pr
     found = []
     for index, one in enumerate(given):
         try:
-            found.append(read_problem(planner, one))
+            found.append(read_problem(planner, one, limit))
         except ValueError as error:
             raise ValueError(f"Problem {index}: {error}") from None
     return found

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from helpers.inputs.graphs import MAX_EDGES
 from helpers.tasks.problems import Node, Problem
 
-MAX_CHARACTERS = 100 * MAX_EDGES
+MAX_CHARACTERS = 25 * MAX_EDGES
 
 # Sets of characters. The marks include the full-width ones of East Asian keyboards.
 _BLANK = r"\s\ufeff\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069"  # spaces, seen or unseen
@@ -49,7 +49,7 @@ def parse(text: str, known: Iterable[Node] = ()) -> Problem:
     if len(text) > MAX_CHARACTERS:
         raise ValueError(
             f"The prompt has too many characters: the limit is {MAX_CHARACTERS:,}, and no model "
-            f"takes over {MAX_EDGES} edges. Give a smaller graph, or shorter labels."
+            f"takes over {MAX_EDGES:,} edges. Give a smaller graph, or shorter labels."
         )
     listed, query = _split(text)
     nodes = {name: node for node, name in node_names(known).items()}

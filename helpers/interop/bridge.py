@@ -55,7 +55,7 @@ def settings(config: Config) -> TransformerBridgeConfig:
         n_heads=config.heads,
         n_ctx=config.positions,
         d_vocab=config.d_vocab,
-        act_fn="gelu_new" if config.gelu == "tanh" else "gelu",
+        act_fn=config.activation,
         attn_only=config.attn_only,
         normalization_type="LN" if config.norm else None,
         device="cpu",
@@ -67,7 +67,9 @@ def resized(config: Config, model: TransformerBridge) -> Config:
     cfg = model.cfg
     sized = replace(config, layers=cfg.n_layers, heads=cfg.n_heads, width=cfg.d_model)
     sized = replace(sized, attn_only=cfg.attn_only, norm=cfg.normalization_type is not None)
-    sized = replace(sized, gelu="tanh" if cfg.act_fn == "gelu_new" else None)
+    sized = replace(
+        sized, gelu="tanh" if cfg.act_fn == "gelu_new" else None, relu=cfg.act_fn == "relu"
+    )
     return sized.with_sizes(cfg.d_vocab, cfg.n_ctx, cfg.d_head, cfg.d_mlp or 4 * cfg.d_model)
 
 

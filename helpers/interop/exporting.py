@@ -28,7 +28,7 @@ def write_gpt2(net: Transformer, encoder: Encoder, folder: Path) -> None:
         n_layer=config.layers,
         n_head=config.heads,
         n_inner=config.d_mlp,
-        activation_function="gelu_new" if config.gelu == "tanh" else "gelu",
+        activation_function=config.activation,
         tie_word_embeddings=False,
         bos_token_id=None,
         eos_token_id=encoder.ending[-1],

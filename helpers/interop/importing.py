@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from helpers.inputs.formats import EDGE_LIST, Format
-from helpers.inputs.graphs import MAX_NODES
+from helpers.inputs.graphs import MODEL_NODES
 from helpers.inputs.vocabularies import usual_vocab
 from helpers.interop import gpt2, logit_check, trial
 from helpers.interop.reference import Reference
@@ -86,7 +86,7 @@ def unwrapped(saved: Mapping[str, object]) -> Weights:
 def _encoder(tokens: int, context: int, claimed: Claimed) -> NumberEncoder:
     """For the largest graphs that a model with so many tokens and positions takes."""
     format = claimed.format or EDGE_LIST
-    usual = (usual_vocab(format, nodes) for nodes in range(1, MAX_NODES + 1))
+    usual = (usual_vocab(format, nodes) for nodes in range(1, MODEL_NODES + 1))
     vocab = claimed.vocab or next((vocab for vocab in usual if len(vocab) >= tokens), None)
     if vocab is None:
         raise ValueError(f"The model has {tokens:,} tokens. List them as `vocab`. {AS_WORDS}")

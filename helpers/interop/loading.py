@@ -149,7 +149,7 @@ def _as_stated(planner: Planner, stated: Mapping[str, object]) -> Planner:
     recorded = vars(planner.config) | {"vocab": planner.vocab}
     recorded["format"] = getattr(planner, "format", None)
     recorded["loops"] = getattr(planner, "loops", None)
-    recorded["activation"] = "gelu_new" if planner.config.gelu == "tanh" else "gelu"
+    recorded["activation"] = planner.config.activation
     if planner.is_foreign:
         recorded["activation"] = planner.model.cfg.act_fn
     if stated.get("loops") is not None and recorded["loops"] is None:

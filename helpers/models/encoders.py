@@ -19,7 +19,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from helpers.inputs.formats import EDGE_LIST, GOAL, SLOT, STEP, Format, blank, nodes_in_order
-from helpers.inputs.graphs import LARGER
+from helpers.inputs.graphs import LARGER, Limit
 from helpers.inputs.vocabularies import node_shapes, usual_vocab
 from helpers.tasks.problems import Edge, Node, Path, Problem
 
@@ -50,6 +50,10 @@ class Encoder(ABC):
     lead: str  # the start of a step, if that is written before the model chooses its node
     reads_words = False  # it writes a node's own label, and not a number for it
     remedy = LARGER  # for a graph that is too large
+
+    @property
+    def limit(self) -> Limit:
+        return Limit(self.nodes, self.edges, self.remedy)
 
     @abstractmethod
     def formatted(self, format: Format) -> "Encoder":
@@ -195,12 +199,7 @@ class NumberEncoder(Encoder):
         return sum(part < GOAL for part in self._outline(edges, 0, False)[2])
 
     def check(self, problem: Problem) -> None:
-        for name, count in (("nodes", len(problem.children)), ("edges", len(problem.edges))):
-            if count > (limit := getattr(self, name)):
-                raise ValueError(
-                    f"Too many {name}: the graph has {count} and this model's limit is {limit}, "
-                    f"passed at {name[:-1]} {limit + 1} of the list. {self.remedy}"
-                )
+        self.limit.check(problem)
 
     def numbering(self, problem: Problem) -> dict[Node, int]:
         """Each node's number. Other labels are numbered whatever the edge order, so pairs agree."""

@@ -13,6 +13,7 @@ from helpers.inputs import posed as reading
 from helpers.inputs.arguments import Count, Flag, MaybeWhole, checked
 from helpers.inputs.formats import Format
 from helpers.inputs.generators import Source
+from helpers.inputs.graphs import Limit
 from helpers.inputs.limits import require_memory
 from helpers.inputs.posed import SMALLER, Posed
 from helpers.inputs.samples import Lengths, Seed, check_count
@@ -63,14 +64,9 @@ class Planner(Model):
         return self.encoder.format
 
     @property
-    def largest(self) -> Encoder:
-        """Its `nodes` and `edges` are the most that `solve` takes."""
-        return self.encoder
-
-    @property
-    def trained_distances(self) -> list[int] | None:
-        """From fork to goal, if those trained on are not simply those that its size allows."""
-        return None
+    def largest(self) -> Limit:
+        """The most `nodes` and `edges` that `solve` takes."""
+        return self.encoder.limit
 
     def untrained(self, seed: int = 0) -> "Planner":
         """Our architecture at this model's sizes, with random weights: a control."""

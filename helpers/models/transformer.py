@@ -48,6 +48,7 @@ class Config:
     mlp_width: int | None = field(default=None, repr=False)
     tokens: int | None = field(default=None, repr=False)
     gelu: str | None = field(default=None, repr=False)  # "tanh" for GPT-2's approximation
+    relu: bool = field(default=False, repr=False)  # in place of GELU
 
     def stored(self) -> dict[str, Any]:
         """As a checkpoint holds it, without the fields that have their usual value."""
@@ -74,6 +75,11 @@ class Config:
     @property
     def d_mlp(self) -> int:
         return self.mlp_width or 4 * self.width
+
+    @property
+    def activation(self) -> str:
+        """By TransformerLens's name."""
+        return "relu" if self.relu else "gelu_new" if self.gelu == "tanh" else "gelu"
 
     @property
     def positions(self) -> int:
@@ -120,10 +126,11 @@ class MLP(nn.ModuleDict):
     def __init__(self, config: Config) -> None:
         up = nn.Linear(config.width, config.d_mlp)
         super().__init__({"in": up, "out": nn.Linear(config.d_mlp, config.width)})
-        self.gelu = config.gelu or "none"
+        self.relu, self.gelu = config.relu, config.gelu or "none"
 
     def forward(self, x: Resid, tap: Tap) -> Resid:
-        neurons = F.gelu(self["in"](x), approximate=self.gelu)
+        x = self["in"](x)
+        neurons = F.relu(x) if self.relu else F.gelu(x, approximate=self.gelu)
         return self["out"](tap(NEURONS, neurons))
 
 

@@ -25,7 +25,6 @@ EVERY = (
     "program",
     "circuits",
     "train-graphs",
-    "depth",
     "shortcuts",
     "train-language",
     "language",

@@ -13,7 +13,7 @@ from helpers.running import notebooks, report
 
 WITH_FIGURES = ("patching", "attention-viz", "train-trees")  # they have cells tagged `figures`
 SLOWEST = ("program", "claims", "circuits")
-LEFT_OUT = ("from-scratch", "train-graphs", *notebooks.ONLINE)
+LEFT_OUT = ("from-scratch", *notebooks.ONLINE)
 # The paper's figures come first. The slowest follow, so that no core is idle for long at the end.
 IN_TURN = tuple(
     name for name in dict.fromkeys(WITH_FIGURES + SLOWEST + notebooks.EVERY) if name not in LEFT_OUT

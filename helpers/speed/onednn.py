@@ -31,7 +31,8 @@ class QuickMLP(MLP):
             return down.bias.expand_as(x)  # its neurons write nothing
         if not _pays(x):
             return super().forward(x, tap)
-        neurons = torch.ops.mkldnn._linear_pointwise(x, up.weight, up.bias, "gelu", [], self.gelu)
+        kind, how = ("relu", "") if self.relu else ("gelu", self.gelu)
+        neurons = torch.ops.mkldnn._linear_pointwise(x, up.weight, up.bias, kind, [], how)
         return down(tap(NEURONS, neurons))
 
 

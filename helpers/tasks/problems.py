@@ -136,7 +136,7 @@ class Answer(list[Node]):
         if self[:1] != [problem.start]:
             return f"it does not begin at the start, {problem.start!r}"
         named = [node for node in self if node is not None]  # `None` stands for a missing ending
-        invented = [(a, b) for a, b in pairwise(named) if (a, b) not in problem.edges]
+        invented = [(a, b) for a, b in pairwise(named) if b not in problem.children.get(a, ())]
         endless = self[-1] is None and len(named) > len(problem.children)
         ending = ", and it never stops" if endless else ""
         for a, b in pairwise(named):

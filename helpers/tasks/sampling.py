@@ -26,7 +26,7 @@ class NoSuchProblem(ValueError):
 
 def is_held_out(edges: Iterable[Edge]) -> bool:
     """One labelled graph in eight is never trained on, whatever its edge order and query."""
-    return zlib.crc32(bytes(chain.from_iterable(sorted(edges)))) % 8 == 0
+    return zlib.crc32(bytes(node % 256 for node in chain.from_iterable(sorted(edges)))) % 8 == 0
 
 
 def relabel(rng: Random, shapes: Sequence[Shape], labels: int, held_out: bool) -> list[Shape]:

@@ -50,9 +50,9 @@ class Learner(ABC):
     def _for_muon(self, name: str) -> bool:
         """Whether Muon trains this weight. AdamW trains the rest."""
 
-    @abstractmethod
     def logits(self, group: Packed) -> SlotLogits:
-        """For a group that is on the device."""
+        """For a group that is on the device. A learner with a `backprop` of its own needs none."""
+        raise NotImplementedError
 
     @abstractmethod
     def save(self, path: Path, notes: Info, optimiser: Mapping[str, Tensor] | None) -> None: ...

@@ -11,7 +11,7 @@ from helpers.analysis.pairs import change_edge, change_goal
 from helpers.speed.acceleration import bf16_helps
 from scripts.benchmark.finder_speed import finder
 from scripts.benchmark.patching_speed import head_map, many_pairs, patching_map, query_edit
-from scripts.benchmark.solving_speed import solving
+from scripts.benchmark.solving_speed import against_networkx, against_transformer_lens
 from scripts.benchmark.timing import Figures
 from scripts.benchmark.training_speed import accuracy_against_time, training
 from scripts.benchmark.tuning_speed import quick_products, tuning
@@ -44,7 +44,9 @@ def report(out: Path, minutes: float, scaling: bool) -> None:
 
     for n in (1000, 10_000) if scaling else ():  # first, since peak memory never falls
         show(f"a population of {n} pairs", many_pairs(n))
-    show("solving graphs of 128 nodes", solving())
+    show("solving, against the unrolled model", against_transformer_lens())
+    for name, figures in against_networkx():
+        show(f"solving {name}", figures)
     for change in ("other goal", "one edge changed"):
         show(f"a patching map, {change}", patching_map(change))
     for name in ("trees", "scc"):
@@ -55,7 +57,6 @@ def report(out: Path, minutes: float, scaling: bool) -> None:
     bf16 = bf16_helps(torch.device("cpu"))
     for task in ("trees", "scc"):
         show(f"training, {task}", training(task, bf16))
-    show("training, graphs", training("graphs", bf16=False))
     try:
         show("tuning GPT-2", tuning(bf16))
         if bf16:

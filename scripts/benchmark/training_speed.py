@@ -16,11 +16,6 @@ from helpers.inputs.recipes import make_recipe
 from helpers.models.planner import Planner
 from helpers.models.transformer import Transformer
 from helpers.running.train import train
-from helpers.studies.depth.curriculum import longest
-from helpers.studies.depth.recipe import CurriculumRecipe
-from helpers.studies.looped.expansion import expanded_config
-from helpers.studies.looped.recipe import LoopedRecipe
-from helpers.tasks.catalogue import find_task
 from helpers.tasks.problems import Problem
 from helpers.training.batches import GraphRecipe
 from helpers.training.optimisers import make_optimisers
@@ -42,38 +37,22 @@ def _decisions(groups: list[Packed]) -> int:
     return sum(int((group.weights.sum(-1) > 0.99).sum()) for group in groups)
 
 
-def _batch(recipe: GraphRecipe, step: int) -> list[Packed]:
-    """At full size: under a curriculum, as if every exam had been passed."""
-    config = recipe.config
-    if isinstance(recipe, CurriculumRecipe):
-        return recipe.batch(config.encoder, step, longest(config.nodes, config.edges))
-    return recipe.batch(config.encoder, step)
-
-
 def _plain_step(recipe: GraphRecipe) -> tuple[Callable[[], None], int, int]:
     """The authors' loop: TransformerLens, fp32, AdamW, and 64 sequences of one whole query each.
 
     The graphs are those of our own batches. With it come its queries and its fork decisions.
     """
-    config = recipe.config
-    if isinstance(recipe, LoopedRecipe):
-        config = expanded_config(
-            recipe.design, config.task, recipe.config.nodes, recipe.config.edges
-        )
-    planner = Planner(Transformer.random(config, 0))
+    planner = Planner(Transformer.random(recipe.config, 0))
     model, vocab = planner.model.train(), planner.vocab
     problems: list[Problem] = []
-    batches = (_batch(recipe, step) for step in count(recipe.steps))
+    batches = (recipe.batch(recipe.config.encoder, step) for step in count(recipe.steps))
     groups = chain.from_iterable(batches)
     while len(problems) < 64:
         group = next(groups)
         for tokens, segments in zip(group.tokens, group.segments, strict=True):
             listed = (segments == EDGES) | (segments == 1)
             problems.append(planner.check("".join(vocab[token] for token in tokens[listed])))
-    # The looped model is so large, once expanded, that 64 sequences would not fit in memory.
-    batch = planner.encode(
-        Random(0).sample(problems, 8 if isinstance(recipe, LoopedRecipe) else 64)
-    )
+    batch = planner.encode(Random(0).sample(problems, 64))
     optimiser = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.99), weight_decay=0.01)
 
     def step() -> None:
@@ -89,12 +68,12 @@ def _plain_step(recipe: GraphRecipe) -> tuple[Callable[[], None], int, int]:
 
 def training(task: str, bf16: bool) -> Figures:
     """Full-size steps of `quick`, sampling and optimiser included."""
-    recipe = make_recipe(task, "quick", nodes=find_task(task).nodes)
+    recipe = make_recipe(task, "quick")
     learner = recipe.learner(None, torch.device("cpu"), bf16)
     optimisers = make_optimisers(learner.matrices, learner.rest, recipe.weight_decay, bf16)
 
     def batches() -> list[list[Packed]]:
-        return [_batch(recipe, recipe.steps + n) for n in range(STEPS)]
+        return [recipe.batch(recipe.config.encoder, recipe.steps + n) for n in range(STEPS)]
 
     def steps() -> None:
         for groups in batches():

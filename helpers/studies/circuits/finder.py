@@ -14,7 +14,7 @@ from torch import Tensor
 
 from helpers.analysis.pairs import MaybeSize, Pairs, change_goal, population
 from helpers.inputs.arguments import Number, checked, choose
-from helpers.inputs.graphs import MAX_NODES
+from helpers.inputs.graphs import MODEL_NODES
 from helpers.models.planner import Planner
 from helpers.stats import Estimate, estimate
 from helpers.studies.circuits.gates import Connections, Gated, Scores
@@ -166,7 +166,7 @@ def effect_alone(planner: Planner, pairs: Pairs, messages: pd.DataFrame) -> Esti
     pairs = _with_effect(_scored(planner, pairs))
     # The circuit may come from deeper problems than these.
     named = re.findall(r"edge (\d{1,3}) back", str([*messages["query"], *messages["key"]]))
-    depth = min(MAX_NODES, max(map(int, named), default=0))
+    depth = min(MODEL_NODES, max(map(int, named), default=0))
     gated = Gated(planner, pairs, find_shifts(planner, pairs.clean), depth)
     return gated.effect(as_gates(messages, gated))
 

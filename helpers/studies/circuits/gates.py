@@ -27,6 +27,8 @@ FEWEST_STEPS, MOST_STEPS = 4, 2048  # of the integral, for each pair
 # The standard error allowed in the scores' total, which is about 1. The stricter limit holds only
 # for the first so many gradients, which are cheap.
 TOLERANCE, STRICT, CHEAP = 0.03, 0.01, 1000
+MISSED, FAIR_TRY = 0.1, 32  # if gradients miss this share after so many steps, more will not help
+NOTHING = 1e-3  # of the effect
 Gates = Float[Tensor, "*batch layer head query_role key_role"]  # for all pairs, or for each
 Connections = Bool[Tensor, "layer head query_role key_role"]
 Scores = Float[Tensor, "layer head query_role key_role"]
@@ -108,6 +110,7 @@ class Gated:
         Each pair is run at evenly spaced heights, from an offset of its own. Attention switches
         suddenly, and a few heights can miss the switch. So unless `steps` is given, their number
         doubles until each pair's scores add up closely enough to what its gates really change.
+        A model that switches like a step function hides that from gradients: it gets `losses`.
         """
         offsets = (0.5 + GOLDEN * torch.arange(len(self.pairs))) % 1
         gap, count = self.pairs.gap, steps or FEWEST_STEPS
@@ -116,17 +119,33 @@ class Gated:
         span = gap if steps else gap - self.recovered(torch.zeros(self.shape))
         while not steps:
             error = (totals - span).norm() / gap.abs().sum()
-            if error <= (STRICT if heights.numel() < CHEAP else TOLERANCE):
+            is_complete = (totals - span).sum().abs() <= MISSED * gap.abs().sum()
+            if is_complete and error <= (STRICT if heights.numel() < CHEAP else TOLERANCE):
                 break
-            if len(heights) >= MOST_STEPS:
-                raise ValueError(
-                    f"The scores do not settle in {MOST_STEPS} steps. Give more pairs."
-                )
+            if len(heights) >= (MOST_STEPS if is_complete else FAIR_TRY):
+                return self.losses()
             between = (heights + 0.5 / len(heights)) % 1
             more_scores, more_totals = self._gradients(between)
             scores, totals = (scores + more_scores) / 2, (totals + more_totals) / 2
             heights = torch.cat([heights, between])
         return scores / gap.abs().sum()
+
+    def losses(self) -> Scores:
+        """The effect lost when each connection alone is shut.
+
+        A layer is shut whole, then each head and each query in it, so that most are passed over.
+        """
+        scores, candidates, gap = torch.zeros(self.shape), self.candidates(), self.pairs.gap
+        groups: list[tuple[int, ...]] = [(layer,) for layer in range(self.shape[0])]
+        while groups:
+            group, gates = groups.pop(), torch.ones(self.shape)
+            gates[group] = 0
+            lost = (gap - self.recovered(gates)) * gap.sign() / gap.abs().sum()
+            if len(group) == len(self.shape):
+                scores[group] = lost.sum()
+            elif lost.abs().sum() > NOTHING:
+                groups += [(*group, n) for n, part in enumerate(candidates[group]) if part.any()]
+        return scores
 
     @torch.enable_grad()
     def _gradients(self, heights: Float[Tensor, "step batch"]) -> tuple[Scores, Tensor]:

@@ -1,26 +1,9 @@
 """One-way graphs that are larger or denser than the paper's."""
 
-from itertools import pairwise
 from random import Random
 
 from helpers.tasks.families import Family
-from helpers.tasks.forks import star
 from helpers.tasks.problems import Shape, children_of, distances
-
-
-def crowded(rng: Random, length: int, extras: int) -> Shape:
-    """Two arms, with `extras` more nodes in chains that run into the last quarter of the goal's.
-
-    So very many nodes lead to the goal, though none is farther from it than the start is.
-    """
-    edges, start, goal = star(rng, 2, length)
-    first, end = 1 + 2 * length, 1 + 2 * length + extras
-    while first < end:
-        before_goal = rng.randint(0, length // 4)
-        chain = range(first, min(end, first + rng.randint(1, length - before_goal)))
-        edges += pairwise([*chain, goal - before_goal])
-        first = chain.stop
-    return edges, start, goal
 
 
 def dag(rng: Random, nodes: int, edges: int) -> Shape:

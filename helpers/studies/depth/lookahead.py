@@ -147,7 +147,8 @@ def lookahead(
     wanted = {read("distances", k, Whole) for k in _several(distances) if k is not None}
     fitting = {cell[:2]: cell for cell in cells(config.nodes, config.edges)}
     if distances is not None:  # some models take larger graphs than those of their usual size
-        larger = cells(largest.nodes, largest.edges)
+        room = 2 * max(ARMS) * max(wanted, default=0) + 3  # for the longest arms, with extras
+        larger = cells(min(room, largest.nodes), min(room, largest.edges))
         fitting = {cell[:2]: cell for cell in larger} | fitting
     check_count(n, config.edges)
 
@@ -164,6 +165,5 @@ def lookahead(
 
 def reach(planner: Planner, n: int = 100) -> int:
     """The longest lookahead up to which two shuffled arms are 90% right, on `n` graphs a length."""
-    lengths = planner.trained_distances
-    result = lookahead(planner, n, graphs="2 arms", orders="shuffled", distances=lengths)
+    result = lookahead(planner, n, graphs="2 arms", orders="shuffled")
     return int(result.reach().iloc[0, 0])

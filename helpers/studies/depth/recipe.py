@@ -9,21 +9,38 @@ from typing import ClassVar
 
 import numpy as np
 
+from helpers.inputs.recipes import model_config, with_settings
+from helpers.inputs.settings import Settings
 from helpers.models.encoders import Encoder
 from helpers.speed.packing import Line, stack
 from helpers.storage.checkpoints import Info
 from helpers.studies.depth import curriculum
 from helpers.studies.depth.curriculum import Reach
+from helpers.studies.depth.queries import hard_forks
+from helpers.tasks.catalogue import Task
 from helpers.tasks.families import FAMILIES
 from helpers.tasks.problems import Problem
 from helpers.tasks.sampling import sample
 from helpers.training import monitor
-from helpers.training.batches import QUERY, GraphRecipe, pick
+from helpers.training.batches import QUERY, GraphRecipe, Mix, pick
 from helpers.training.learner import Learner
-from helpers.training.presets import Schedule
+from helpers.training.presets import ORIGINAL, SMOKE, Schedule
 from helpers.training.recipe import Entry, Stage
 from helpers.training.rows import Packed
 
+SCHEDULES: dict[str, Schedule] = {
+    "smoke": SMOKE,
+    "quick": ([(700, 4, 0.8), (100, 4, 0.6)], 0.125),
+    "full": ([(700, 4, 0.8), (5000, 8, 0.6)], 0.6),
+    "original": ORIGINAL,
+}
+MIX = Mix(
+    families={"two arms": 0.4, "stars": 0.1, "scc": 0.25, "dag": 0.15, "deep": 0.05, "twin": 0.05},
+    orders={"shuffled": 0.6, "backward": 0.14, "forward": 0.14, "by source": 0.12},
+    queries=hard_forks,
+    plain_weight=0.15,
+)
+GROUP_TOKENS = 640
 # Files of format version 1 lack these. A test holds them to the values that they had then.
 LATER_STORED = ("first_reach", "group_tokens", "round_to", "room_per_edge", "even_rows")
 
@@ -165,18 +182,15 @@ class CurriculumRecipe(GraphRecipe):
         n, nodes, exams, promoted = 2 * entry["n"], self.config.nodes, {}, {}
         longest = curriculum.longest(nodes, self.config.edges)
         for name, length in reach.items():
-            draw = curriculum.exam(name, length)
+            draw = curriculum.two_arms(length)
             problems = sample(draw, n, seed=monitor.SEED, nodes=nodes, labels=nodes)
             lines = monitor.as_lines(learner, self.readable(problems), whole=False)
-            groups = (self.for_exam(g, name, length) for g in monitor.as_groups(learner, lines))
+            groups = monitor.as_groups(learner, lines)
             right = sum(monitor.score(learner, groups)[1])
             exams[name] = [length, right, n]
             gain = 1 + length // 8 if right >= curriculum.PASS_MARK * n else 0
             promoted[name] = min(length + gain, longest[name])
         return {"exams": exams, "reach": promoted}
-
-    def for_exam(self, group: Packed, name: str, length: int) -> Packed:
-        return group
 
     def upgraded(self, stored: Info) -> Info:
         if "final_stages" not in stored:  # only their number was written down
@@ -192,3 +206,26 @@ def even_length(lines: list[Line]) -> int:
     """Longer rows then lose their easiest queries, so that little is padding."""
     needed = max(Line(edge_list, queries[:1]).length for edge_list, queries in lines)
     return max(needed, sum(line.length for line in lines) // len(lines))
+
+
+def ordinary_recipe(
+    task: Task, preset: str, settings: Settings, begun: Info | None
+) -> CurriculumRecipe:
+    """For an ordinary transformer on graphs of several kinds."""
+    config = model_config(task, settings, begun, width=192)
+    # One family alone would never pass the exams on arms.
+    usually_grows = preset != "original" and settings.family is None
+    recipe = CurriculumRecipe(
+        config=config,
+        preset=preset,
+        stages=full_size(SCHEDULES[preset], config.layers, config.nodes),
+        cooldown=SCHEDULES[preset][1],
+        learning_rate=5e-3,
+        warmup=50,
+        weight_decay=0.02,
+        mix=MIX,
+        grow=usually_grows if settings.grow is None else settings.grow,
+        first_reach={"arms": 3},
+        group_tokens=GROUP_TOKENS,
+    )
+    return with_settings(recipe, settings, task.families)

@@ -1,7 +1,6 @@
 """Graphs in which every edge can be taken in both directions."""
 
 from collections.abc import Iterable
-from itertools import pairwise
 from random import Random
 
 from helpers.tasks.families import Family
@@ -39,23 +38,6 @@ def maze(rng: Random, nodes: int, edges: int) -> Shape:
     walls = sorted(set(grid(nodes)).difference(passages))
     start, goal = rng.sample(range(nodes), 2)
     return both_ways(passages + rng.sample(walls, edges // 2 - len(passages))), start, goal
-
-
-def corridor(rng: Random, length: int, ring: bool = False) -> Shape:
-    """The goal is `length` edges from the start, at one end, and the start is next to the other."""
-    return both_ways(pairwise([*range(length + 2), *[0] * ring])), 1, length + 1
-
-
-def network(rng: Random, nodes: int, shortcuts: int, skew: float = 2) -> Shape:
-    """A tree with hubs, and more links, which mostly begin at nodes that have many already.
-
-    The greater the `skew`, the larger the hubs.
-    """
-    links = [(int(node * rng.random() ** skew), node) for node in range(1, nodes)]
-    for _ in range(shortcuts):
-        links.append((rng.choice(rng.choice(links)), rng.randrange(nodes)))
-    start, goal = rng.sample(range(nodes), 2)
-    return both_ways(links), start, goal
 
 
 MAZE = Family("maze", maze, lambda nodes: (2 * (nodes - 1), 2 * len(grid(nodes))))

@@ -14,7 +14,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from helpers.inputs.formats import Format, Piece, around_slots
-from helpers.inputs.graphs import MAX_EDGES, MAX_NODES
+from helpers.inputs.graphs import MODEL_EDGES, MODEL_NODES
 from helpers.models.encoders import Encoder, Row
 from helpers.tasks.problems import Node, Path, Problem
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class TextEncoder(Encoder):
-    nodes, edges = MAX_NODES, MAX_EDGES  # its real limit is its context
+    nodes, edges = MODEL_NODES, MODEL_EDGES  # its real limit is its context
     reads_words = True
     query_position = None  # positions count from the first token, as in the model's own training
 

@@ -1,1 +1,1 @@
-"""The looped model: one block, run many times, that treats every node's label alike."""
+"""An earlier looped design. Its files open and run, and `load("pruned")` is one."""

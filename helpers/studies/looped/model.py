@@ -1,4 +1,4 @@
-"""The graphs model: a first block, one block that is looped, and a last block.
+"""The earlier looped design: a first block, one block that is looped, and a last block.
 
 What each token may read is fixed by its place in the prompt, as in `3 >5 , 0 >3 | 5 : 0 >3`.
 
@@ -19,14 +19,12 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from helpers.models.encoders import Ids, NumberEncoder
 from helpers.studies.looped.tied import Size, Stream, TiedBlock, TiedLinear
 
 SOURCE, TARGET, BAR, GOAL, NODE = range(5)  # a token's role; a NODE is the start or a step
 MARKS = 3  # `,`, `:` and `|` come first in the vocabulary, and each is a kind of token
 KINDS = MARKS + 2  # the other two kinds are a bare label, as in `4`, and a step, as in `>4`
 KEPT = 0.8  # of the stream, each time round, so that one more loop has as much say as the last
-MAX_LOOPS = 32
 Pairs = Int[Tensor, "batch pos 2"]  # of node numbers
 
 
@@ -54,17 +52,6 @@ class Graphs(NamedTuple):
 
 def kinds(nodes: int) -> Int[Tensor, " vocab"]:
     return torch.tensor([*range(MARKS), *[MARKS] * nodes, *[MARKS + 1] * nodes])
-
-
-def read_rows(tokens: Ids, position_ids: Ids, columns: Ids, encoder: NumberEncoder) -> Graphs:
-    """Rows of tokens that each begin with an edge list, asked for the step after some `columns`."""
-    labels, query = (tokens - MARKS) % encoder.nodes, encoder.query_position
-    lengths = query - position_ids[:, :1]
-    places = torch.arange(-int(lengths.max()), 0, device=tokens.device) + lengths
-    listed = labels.gather(1, places.clamp(min=0)).masked_fill(places < 0, -1)
-    goals = (columns + query - position_ids.gather(1, columns)).clamp(0, tokens.shape[1] - 1)
-    questions = torch.stack([labels.gather(1, goals), labels.gather(1, columns)], -1)
-    return Graphs(listed.unflatten(1, (-1, 3))[..., :2], questions)
 
 
 class Looped(nn.Module):
@@ -96,9 +83,7 @@ class Looped(nn.Module):
         x = Stream(self.embed_role[roles], like[:, None, None, None] * names)
         return self.first(x, like.new_zeros(4, 1, 2))
 
-    def forward(
-        self, graphs: Graphs, nodes: int, loops: int | None = None, sharpness: float = 1
-    ) -> Float[Tensor, "batch question vocab"]:
+    def forward(self, graphs: Graphs, nodes: int) -> Float[Tensor, "batch question vocab"]:
         """The logits of each question's next token, in a vocabulary that names so many nodes."""
         edges, questions = graphs
         pairs = torch.cat([edges, torch.full_like(edges[:, :1], -1), questions], 1)
@@ -120,8 +105,8 @@ class Looped(nn.Module):
         earlier = places[:keys] < places[:, None]
         visible = (is_listed & earlier) | (places[:keys] == places[:, None])
         bias = plain.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
-        for _ in range(self.design.loops if loops is None else loops):
-            x = self.loop(x.times(KEPT), bias, sharpness)
+        for _ in range(self.design.loops):
+            x = self.loop(x.times(KEPT), bias)
         of_kinds, (of_used,) = self.unembed(self.last(x, bias[:, keys:]).normalised())
 
         # A token's logit is that of its kind, and a step's has that of its label added.

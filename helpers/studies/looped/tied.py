@@ -77,12 +77,12 @@ class TiedBlock(nn.Module):
         self.threshold = nn.Linear(stream.plain, hidden.channels)
         self.down = TiedLinear(hidden, stream, 0.3, pools=True)
 
-    def forward(self, x: Stream, bias: Bias, sharpness: float = 1) -> Stream:
+    def forward(self, x: Stream, bias: Bias) -> Stream:
         """Only the first positions are keys, and only the last are run: as many as `bias` has."""
         y, (queries, keys) = x.normalised(), bias.shape[-2:]
         asking, known = slice(-queries, None), y.at(slice(keys))
         q, k, v = map(self._by_head, (self.q(y.at(asking)), self.k(known), self.v(known)))
-        z = F.scaled_dot_product_attention(q, k, v, bias[None], scale=sharpness * SCORE_SCALE)
+        z = F.scaled_dot_product_attention(q, k, v, bias[None], scale=SCORE_SCALE)
         plain, labels = z.split([HEAD_PLAIN, z.shape[-1] - HEAD_PLAIN], -1)
         x = x.at(asking).plus(self.o(Stream(plain.permute(1, 2, 0, 3).flatten(2), labels)))
         return x.plus(self._mlp(x.normalised()))
