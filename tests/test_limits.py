@@ -58,7 +58,7 @@ def test_requests_without_end_are_refused(tmp_path):
             "edges",
         ),
         (lambda: helpers.sample("scc", 1, edges=240), "fewer edges"),
-        (lambda: helpers.sample("scc", 1, nodes=255, edges=60_000), "255 to 1200"),
+        (lambda: helpers.sample("scc", 1, nodes=999, edges=600_000), "999 to 200000"),
         (lambda: helpers.sample("scc", 1, nodes=100, edges=1000, lengths=[50]), "no paths"),
         (lambda: helpers.sample("deep", 10**12), "limit is 1,000,000"),
     ):

@@ -116,7 +116,7 @@ def test_answers_come_in_the_graphs_own_labels(trees, names):
         (lambda: nx.DiGraph([(0, 1)]), "helpers.Problem"),
         (lambda: helpers.Problem(nx.DiGraph(), 0, 1), "no edges"),
         (lambda: helpers.Problem(nx.karate_club_graph(), 0, 2), "weighted"),
-        (lambda: helpers.Problem(nx.path_graph(602), 0, 2), "counting as two"),
+        (lambda: helpers.Problem(nx.complete_graph(449), 0, 2), "counting as two"),
         (lambda: helpers.Problem(nx.DiGraph([(0, 1, {"weight": 2})]), 0, 1), "weighted"),
         (lambda: helpers.Problem(nx.path_graph(17, nx.DiGraph), 0, 2), "limit is 16.*`nodes`"),
         (lambda: helpers.Problem(((i, i + 1) for i in range(10**12)), 0, 2), "no model takes"),
@@ -351,8 +351,8 @@ def test_an_unreachable_goal_is_blamed_on_direction_only_if_that_is_the_cause():
 
 
 def test_a_graph_past_every_models_limit_is_not_told_to_train_one():
-    graph = nx.path_graph(602)
-    with pytest.raises(ValueError, match="no model takes over 1200.*ego_graph") as refusal:
+    graph = nx.path_graph(100_002)
+    with pytest.raises(ValueError, match="no model takes over 200,000.*ego_graph") as refusal:
         helpers.Problem(graph, 0, 2)
     assert "train" not in str(refusal.value)
     assert helpers.Problem(nx.ego_graph(graph, 0, 5), 0, 2).path == [0, 1, 2]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from helpers.inputs.arguments import choose
 from helpers.inputs.formats import EDGE_LIST
 from helpers.inputs.generators import Source, check_shortest_paths, find_family
-from helpers.inputs.graphs import Limit
+from helpers.inputs.graphs import MODEL_EDGES, Limit
 from helpers.inputs.limits import require_memory
 from helpers.inputs.prompts import parse
 from helpers.inputs.samples import MAX_PROBLEMS, check_count, read_lengths
@@ -70,7 +70,11 @@ def read_problem(planner: "Planner", posed: Posed, limit: Limit | None = None) -
 
 
 def _read(planner: "Planner", prompt: str, limit: Limit) -> Problem:
-    format = planner.format
+    format, longest = planner.format, 100 * max(limit.edges, MODEL_EDGES)
+    if len(prompt) > longest:  # refused unread, since reading it would take seconds
+        raise ValueError(
+            f"The prompt has too many characters: this model's limit is {longest:,}. {limit.remedy}"
+        )
     if not (problem := format.read_prompt(prompt)):
         try:
             problem = parse(prompt)
