@@ -12,7 +12,8 @@ BUDGET = 3800  # lines, with the blank ones and the comments
 STUDY_TASKS = [task for task, home in registry.TASKS.items() if home.startswith("studies.")]
 ASKS_THE_KIND = re.compile(
     rf"studies\.|is_foreign|isinstance\(\S*(planner|model|learner|recipe|net|encoder)\b"
-    rf"|\.kind\b|[\"']({'|'.join([*registry.KINDS, *STUDY_TASKS])})[\"']",
+    rf"|\.(kind|{'|'.join(registry.KINDS)})\b"
+    rf"|[\"']({'|'.join([*registry.KINDS, *STUDY_TASKS])})[\"']",
     re.IGNORECASE,
 )
 

@@ -8,6 +8,7 @@ from random import Random
 import networkx as nx
 import pytest
 import torch
+from transformers import GPT2LMHeadModel
 
 import helpers
 from helpers import files
@@ -201,7 +202,7 @@ def test_other_sizes_never_pass_for_the_stored_model(graphs, small):
 
 
 def test_the_tools_work_on_it(small):
-    population = pairs.population(small, pairs.change_goal, "chains", 8)
+    population = pairs.population(small, pairs.change_goal, "chains", 16)
     clean, corrupted = population.clean.problems[0], population.corrupted.problems[0]
     fast = helpers.patch(small, clean, corrupted).effect
     assert fast[-1, -1] == pytest.approx(1, abs=1e-2)
@@ -247,3 +248,12 @@ def test_the_stored_scores_are_the_shipped_models_and_the_docs_quote_them(graphs
     (mazes,) = (row for row in stored["accuracy"] if row["set"] == "Maze-Hard")
     page = (files.ROOT / "docs" / "graphs-model.md").read_text(encoding="utf-8")
     assert f"{mazes['right'][0]:,} of {mazes['n']:,}" in page
+
+
+def test_it_is_exported_as_a_gpt2_with_the_same_logits(small, tmp_path):
+    small.export(tmp_path)
+    problems = small.sample("scc", 8)
+    batch, gpt2 = small.encode(problems), GPT2LMHeadModel.from_pretrained(tmp_path)
+    theirs = gpt2(batch.tokens, position_ids=batch.position_ids).logits
+    torch.testing.assert_close(theirs[batch.path], small.run(batch)[batch.path], atol=0.01, rtol=0)
+    assert not any(path.fault for path in helpers.load(tmp_path).solve(problems))

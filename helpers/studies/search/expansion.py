@@ -23,7 +23,6 @@ OWN, COPIED, SOURCES, TARGETS, TALLY, MARKS = range(6)
 NO_KEY, BAR, NO_PATH, ENDING, BITS = range(5)
 PER_BIT = 30  # layer 0's score for each bit that agrees
 HIDDEN = 1e6  # taken off the score of a token that is neither an edge's target nor the `|`
-SILENT = 1e30  # taken off the neurons of a token that is not on the path
 
 
 def expanded_config(task: str, marks: int, loops: int, nodes: int, edges: int) -> Config:
@@ -102,7 +101,8 @@ class _Writer:
         spent = torch.cat([marks, self.channel[SOURCES], self.channel[TARGETS]])
         counted = (self.net.count[:, None, None] * self.channel[TALLY]).expand_as(old).flatten(0, 1)
         wiped = F.pad(counted, (0, 0, 0, 2 * self.nodes)) - spent
-        into_marks = into_marks - SILENT * self.plain[NO_PATH]
+        most = into_marks.abs().sum(1).max() + bias.abs().max()  # since no input is above 1
+        into_marks = into_marks - 2 * most * self.plain[NO_PATH]  # only the path's tokens think
         bias = bias.repeat_interleave(self.nodes)
         # A mark's two neurons can be huge. Side by side, they cancel before rounding loses more.
         pairs = torch.stack([into_marks, into_marks], 1).flatten(0, 1)
