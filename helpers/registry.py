@@ -72,7 +72,8 @@ MEMBERS = {  # those that only some planners have, and where to get such a plann
     ),
 }
 EXPLORER = dict.fromkeys(  # the functions by which it learns what tokens know
-    ("found", "is_found", "program_lines", "usual_nouns", "variables"), "studies.programs.knowledge"
+    ("found", "is_found", "program_lines", "state_names", "usual_nouns", "variables"),
+    "studies.programs.knowledge",
 )
 SWEEP_MEASURES = {"reach": "studies.depth.lookahead"}  # columns, by the function that gives each
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import nbformat
 import networkx as nx
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -273,6 +274,37 @@ def test_with_many_layers_the_key_and_the_answer_stay_by_the_graph(page):
     expect(page.locator(".pc-program")).to_contain_text("No program is stored")
 
 
+FRAMES = """() => new Promise((done) => {
+  const times = [];
+  function tick(time) {
+    times.push(time);
+    if (picture.timer) requestAnimationFrame(tick);
+    else done(times);
+  }
+  picture.play();
+  requestAnimationFrame(tick);
+})"""
+
+
+def test_a_maze_of_30_by_30_plays_without_python(page):
+    planner = helpers.load("graphs")
+    maze = sample(planner, "maze", 1)
+    show(page, View(planner, maze, token=PATH))
+    page.get_by_role("slider", name="Layer").fill("40")
+    near = nx.single_source_shortest_path_length(maze.graph, maze.goal, 40)
+    assert filled(page) == set(map(str, near))
+    corner, across = (
+        page.get_by_label(f"node {cell}").bounding_box() for cell in [(0, 0), (0, 29)]
+    )
+    assert corner["y"] == pytest.approx(across["y"], abs=3) and across["x"] - corner["x"] > 450
+    page.screenshot(path=SHOTS / "page-maze.png", full_page=True)
+
+    page.evaluate("told.length = 0")
+    gaps = np.diff(page.evaluate(FRAMES))
+    assert np.median(gaps) < 50  # milliseconds
+    assert len(page.evaluate("told")) == 1 and len(filled(page)) == 900
+
+
 def drive(page, folder, version):
     """Use every kind of control, as a newcomer would."""
     cell = run_cell(page, 0)
@@ -377,6 +409,20 @@ def drive(page, folder, version):
     assert cell.locator("img").count() == 0
     shoot("6-labels")
 
+    cell.get_by_label("Model", exact=True).select_option(label="shipped graphs")
+    expect(summary).to_contain_text("Model: graphs")
+    cell.get_by_label("Kind of graph").select_option(label="maze")
+    expect(picture.locator(".pc-node")).to_have_count(900)
+    picture.get_by_label("A click", exact=True).select_option(label="re-aims the search")
+    picture.get_by_label("node (20, 20)").click()
+    expect(summary).to_contain_text(re.compile(r"right for the new goal.*\(20, 20\) → stop"))
+    picture.get_by_role("button", name="Play").click()
+    picture.get_by_role("button", name="Play").wait_for()
+    assert len(filled(page)) == 900
+    shoot("7-maze")
+    enter("Rio de Janeiro>東京|東京:Rio de Janeiro")
+    expect(picture.locator(".pc-node")).to_have_count(2)
+
 
 def test_the_explorer_and_the_training_curves(page, tmp_path):
     with jupyterlab(tmp_path, "JupyterLab Light") as address:
@@ -388,7 +434,7 @@ def test_the_explorer_and_the_training_curves(page, tmp_path):
         training.get_by_text("Planner(").wait_for()
         expect(training.locator(".progress-bar")).to_be_visible()
         expect(training.locator(".jp-RenderedImage img")).to_have_count(1)  # redrawn in place
-        training.screenshot(path=SHOTS / "8-7-training.png")
+        training.screenshot(path=SHOTS / "8-8-training.png")
 
 
 def test_the_explorer_on_ipywidgets_7_in_the_dark(page, tmp_path):

@@ -407,3 +407,49 @@ def test_a_saved_view_of_a_token_names_its_variable(handbuilt):
     for wrong in ({"token": 6}, {"token": PATH, "variable": "head 3.0"}):
         with pytest.raises(ValueError, match=[*wrong][-1]):
             View(handbuilt, problem, **wrong).figure()
+
+
+@pytest.fixture(scope="module")
+def graphs():
+    return helpers.load("graphs")
+
+
+def test_the_graphs_model_paints_only_what_leads_to_the_goal_and_keeps_it_to_the_end(graphs):
+    picture = scene(View(graphs, two_chains()))
+    for layer in range(picture["layers"]):
+        reached = painted(picture, "reached", 0, layer)
+        assert reached == {str(node) for node in range(max(0, 6 - layer), 7)}
+    first, loop, *_, last = picture["program"]
+    assert "{goal}" in first and "reached | found" in loop and "rise" in last
+    assert scene(View(helpers.load("graphs", nodes=13), two_chains()))["model"] == "graphs"
+
+
+def test_a_maze_of_30_by_30_is_traced_aimed_and_fills_its_figure(graphs):
+    explorer = helpers.explore(graphs)
+    explorer.controls["family"].value = "maze"
+    maze = explorer.view.problem
+    assert set(maze.children) == set(nx.grid_2d_graph(30, 30))
+    near = nx.single_source_shortest_path_length(maze.graph, maze.goal, 20)
+    assert painted(explorer.picture.scene, "reached", 0, 20) == set(map(str, near))
+
+    goals = [(0, 0), (15, 15)]
+    click(explorer, "aim", [str(goal) for goal in goals])
+    steps, _ = nx.multi_source_dijkstra(maze.graph, set(goals), maze.start)
+    path = explorer.view.walk.path
+    assert nx.is_path(maze.graph, path) and path[-1] in goals and len(path) == steps + 1
+    assert explorer.message.value == "" and explorer.picture.scene["right"]
+
+    fig = explorer.view.at(20, 0, 0, PATH).figure()
+    fig.encode()
+    assert fig.axes[0].get_position().width * fig.axes[0].get_position().height > 0.4
+
+
+def test_a_graph_that_is_too_large_to_draw_is_refused(graphs):
+    with pytest.raises(ValueError, match="draws up to 500 nodes"):
+        helpers.explore(graphs, helpers.Problem(nx.path_graph(501), 0, 3))
+
+
+def test_switching_off_a_part_of_the_graphs_model_starts_no_long_wait(graphs):
+    click(explorer := helpers.explore(graphs, two_chains(2)), "toggle", [1, 0])
+    assert explorer.view.off == ((1, 0),) and explorer.view.token is None
+    assert "a minute or two" in explorer.message.value

@@ -22,6 +22,7 @@ from helpers.models.planner import Planner
 from helpers.tasks.changes import fork
 from helpers.tasks.problems import Edge, Node, Path, Problem, distances
 
+MOST_LOOPS = 2500  # of a trace: an untrained model's search may never end
 Part = tuple[int, int | None]  # a layer and a head, or None for its MLP
 
 
@@ -154,21 +155,29 @@ def from_channels(planner: Planner, walk: Walk, off: Sequence[Part]) -> list[Var
     return variables
 
 
-def from_trace(trace: Any, problem: Problem, layers: int) -> list[Variable]:
+def from_trace(planner: Planner, trace: Any, problem: Problem, layers: int) -> list[Variable]:
     """The state of a model that gives its own, as every token of the path holds it."""
     column = {node: index for index, node in enumerate(trace.nodes)}
     held = trace.held[..., [column[node] for node in problem.children]]
-    last, variables = len(held) - 1, []
+    names, last, variables = study("state_names")(planner, trace.names), len(held) - 1, []
+    uses = held.count_nonzero(dim=(0, 2))
+    used = uses.argsort(descending=True, stable=True)[: uses.count_nonzero()].tolist()
     for layer in range(layers):
         origin = "kept in its state" if layer <= last else f"as its search ended, at layer {last}"
-        for name, values in zip(trace.names, held[min(layer, last)], strict=True):
+        for index in used:
+            values = held[min(layer, last), index]
             full = max(1.0, float(values.abs().max()))
-            variables.append(Variable(name, layer, 0, origin, values[None], full))
+            variables.append(Variable(names[index], layer, 0, origin, values[None], full))
     return variables
 
 
 def traced(trace: Any, problem: Problem) -> Walk:
     """A walk through a graph that is too large for `planner.model`."""
+    if (loops := len(trace.held) - 1) > MOST_LOOPS:
+        raise ValueError(
+            f"The model ran {loops:,} loops on this graph, and the explorer plays up to "
+            f"{MOST_LOOPS:,}. Give `loops` to `helpers.load`, to stop it sooner."
+        )
     walked = _within(problem, trace.path, len(problem.children) + 1)
     index = {edge: number for number, edge in enumerate(problem.edges)}
     scores = torch.cat([trace.scores, trace.scores[-1:]])

@@ -584,6 +584,7 @@ export class Picture {
     if (token === PATH && children.length > 1 && areChildren) return `the children of node ${this.here}`;
     const relation = token === PATH ? (node) => this.toPath(node) : this.toEdge(this.edges[token]);
     const kinds = {};
+    nodes.sort((a, b) => (this.toGoal.get(a) ?? 1e9) - (this.toGoal.get(b) ?? 1e9));
     for (const node of nodes) {
       const [kind, far] = relation(node);
       (kinds[kind] ??= []).push({ far, name: this.scene.graph.nodes[node].brief });
@@ -648,7 +649,7 @@ export class Picture {
     const full = variable.full.toFixed(1);
     const share = knowledge.explained[layer];
     return [
-      scale("Fill is a node's number in this variable", `−${full}`, full, [-1, 0, 1].map(ink)),
+      scale("Fill is each node's number", `−${full}`, full, [-1, 0, 1].map(ink)),
       [html("b", {}, "It holds most: "), `${this.inWords(this.darkest(variable, token), token)}.`],
       share !== undefined && `Variables explain ${percent(share)} of how this layer tells nodes apart.`,
     ];
@@ -660,7 +661,8 @@ export class Picture {
     const state = String([this.knowing, token, this.place[2], this.onEdges || this.place[4]]);
     if (state === this.written) return;
     this.written = state;
-    const what = this.knowing ? "The nodes that each head writes" : "The edge or node that each head reads most";
+    const known = this.onEdges ? "The nodes that each head writes" : "The nodes held after each layer";
+    const what = this.knowing ? known : "The edge or node that each head reads most";
     this.heading.textContent = `${what}${fewHeads ? "" : ", by strength"}. Click one.`;
     for (const cell of this.marks.cells) {
       const { share, brief, text, group } = this.knowing ? this.writes(cell, token) : this.reads(cell);
@@ -720,7 +722,7 @@ export class Picture {
     const caption = (text) => html("div", { class: "pc-caption" }, text);
     if (!this.scene.program) return this.program.replaceChildren(caption(NO_PROGRAM));
     if (!source) return this.program.replaceChildren(caption(`The program has no lines for layer ${layer}.`));
-    const sets = (line) => line.trimStart().startsWith(`${name} =`);
+    const sets = (line) => line.match(/^ *(\w+)\S* .*=/)?.[1] === String(name);
     const lines = source
       .trimEnd()
       .split("\n")

@@ -105,7 +105,7 @@ def scene(view: View, wait: bool = False) -> Scene:
         "steps": [_step(view, step, number) for step in range(len(walk.walked))],
         "attention": _bytes(walk.attention),
         "knowledge": _knowledge(view, number) if wait or view.is_ready else None,
-        "program": study("program_lines")(view.planner),
+        "program": study("program_lines")(view.planner, layers),
         "comparison": _comparison(view) if view.other else None,
     }
 

@@ -20,7 +20,7 @@ from helpers.drawing.tokens import Slot
 from helpers.explorer import one_problem
 from helpers.explorer.one_problem import Comparison, Part, Variable, Walk, study
 from helpers.inputs.arguments import choose
-from helpers.inputs.posed import Posed
+from helpers.inputs.posed import Posed, read_problem
 from helpers.models.planner import Planner
 from helpers.tasks.problems import Node, Path, Problem
 
@@ -64,15 +64,16 @@ def fits(planner: Planner, problem: Problem) -> bool:
 
 def read(planner: Planner, posed: Posed) -> Problem:
     """A model that can trace its own search takes graphs that are too large for `planner.model`."""
-    if hasattr(planner, "trace") and isinstance(posed, Problem) and not fits(planner, posed):
-        most = MOST_CELLS if is_maze(posed) else MOST_NODES
-        if len(posed.children) > most or len(posed.edges) > 4 * most:
-            raise ValueError(
-                f"The explorer draws up to {MOST_NODES:,} nodes, or a maze of {MOST_CELLS:,} "
-                "cells, with four edges for each. Give a smaller graph, or use `planner.trace`."
-            )
-        return posed
-    return planner.check(posed)
+    if not hasattr(planner, "trace"):
+        return planner.check(posed)
+    problem = read_problem(planner, posed, planner.largest)
+    most = MOST_CELLS if is_maze(problem) else MOST_NODES
+    if len(problem.children) > most or len(problem.edges) > 4 * most:
+        raise ValueError(
+            f"The explorer draws up to {MOST_NODES:,} nodes, or a maze of {MOST_CELLS:,} cells, "
+            "with four edges for each. Give a smaller graph, or use `planner.trace`."
+        )
+    return problem
 
 
 @dataclass(frozen=True)
@@ -98,11 +99,11 @@ class View:
     @cached_property
     def trace(self) -> Any:
         """A model's own account of its search, if it gives one and no part of it is changed."""
-        if not hasattr(self.planner, "trace"):
+        if self.off or not hasattr(self.planner, "trace"):
             return None
-        if not (self.off or self.planner.is_edited and fits(self.planner, self.problem)):
-            return self.planner.trace(self.problem, self.aim or None)
-        return None
+        if self.planner.is_edited and fits(self.planner, self.problem):
+            return None
+        return self.planner.trace(self.problem, self.aim or None)
 
     @cached_property
     def walk(self) -> Walk:
@@ -119,7 +120,9 @@ class View:
     @cached_property
     def variables(self) -> list[Variable]:
         if self.trace:
-            return one_problem.from_trace(self.trace, self.problem, len(self.walk.attention))
+            return one_problem.from_trace(
+                self.planner, self.trace, self.problem, len(self.walk.attention)
+            )
         return one_problem.from_channels(self.planner, self.walk, self.off)
 
     @cached_property
@@ -159,7 +162,9 @@ class View:
 
     def summary(self) -> str:
         """The model's path, with the probability that it gave each step, and the true path."""
-        said = [*_spell(self.problem, self.walk.path), "stop"]
+        said = _spell(self.problem, self.walk.path)
+        if self.walk.path[-1] is not None:
+            said.append("stop")
         if chances := self.walk.chances:
             said[1:] = [f"{name} ({p:.0%})" for name, p in zip(said[1:], chances, strict=False)]
         verdict = _verdict(self.judged, self.walk.path)

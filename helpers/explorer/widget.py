@@ -17,7 +17,7 @@ import traitlets
 from helpers import files
 from helpers.drawing.canvas import RED
 from helpers.drawing.labels import shorten
-from helpers.explorer.one_problem import can_compare, moves
+from helpers.explorer.one_problem import Part, can_compare, moves
 from helpers.explorer.picture import LivePicture
 from helpers.explorer.samples import families, sample
 from helpers.explorer.views import PATH, View, fits, read
@@ -185,8 +185,7 @@ class Explorer(w.VBox):
             self.picture.show(replace(view, aim=aim, other=None, position=0))
             self._chosen |= NO_COMPARISON
         elif name == "toggle":
-            off = [part for part in view.off if part != tuple(value)]
-            self.picture.show(replace(view, off=(*off, *{tuple(value)} - {*view.off})))
+            return self._toggle(tuple(value))
         elif name in ("prompt", "earlier"):
             self._read(value, view.planner)
         elif name == "family":
@@ -198,6 +197,16 @@ class Explorer(w.VBox):
             ends = {"start": given.start, "goal": given.goal, name: self._nodes()[value]}
             self._pose(view.planner, Problem(given.edges, **ends))
         return None
+
+    def _toggle(self, part: Part) -> str | None:
+        old = self.view
+        off = tuple(p for p in old.off if p != part) if part in old.off else (*old.off, part)
+        view, note = replace(old, off=off), None
+        if old.trace and old.token is not None and not view.is_ready:
+            view = replace(view, token=None)
+            note = "With a part off, painting what a token knows takes a minute or two at first."
+        self.picture.show(view)
+        return note
 
     def _read(self, text: str, planner: Planner) -> None:
         """An empty box gets back the prompt of the graph that is drawn."""

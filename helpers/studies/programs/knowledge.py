@@ -1,6 +1,7 @@
 """What the explorer asks of this study: the variables that tokens hold, and a model's program."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from helpers.models.planner import Planner
 from helpers.studies.programs import stored, subjects
 from helpers.studies.programs.channels import Channels, Part, channels
 from helpers.studies.programs.program import Program
+from helpers.studies.search import explanation
 from helpers.tasks.problems import Problem
 
 KEPT = 8  # sets of channels, each of which keeps its model alive
@@ -71,7 +73,7 @@ def variables(planner: Planner, batch: Batch, edits: Sequence[Edit]) -> list[Var
         for name, writer in zip(program.variables, program.machine.written_by(), strict=True):
             names.setdefault(writer, []).append(name)
     listed = []
-    embedding, *written = zip(known.writers, known.written(batch, edits), strict=True)
+    _embedding, *written = zip(known.writers, known.written(batch, edits), strict=True)
     for writer, values in written:
         for part, own in zip(writer.parts, values[0].unbind(1), strict=True):
             # A program has a variable for each that a head writes. Its gates are not an MLP's own.
@@ -85,16 +87,36 @@ _stored = lru_cache(maxsize=None)(stored.load)
 
 def _program(planner: Planner) -> Program | None:
     for name in stored.SHIPPED:
-        if files.read_record(stored.FOLDER / f"{name}.json")["fitted_to"] == planner.checksum():
+        record = files.read_record(stored.FOLDER / f"{name}.json")
+        if (
+            record["config"] == planner.config.stored()
+            and record["fitted_to"] == planner.checksum()
+        ):
             return _stored(name)
     return None
 
 
-def program_lines(planner: Planner) -> list[str] | None:
-    """For each layer, the lines of the stored program that was fitted to these very weights."""
+def _is_the_graphs_model(planner: Planner) -> bool:
+    """Its program was written for its tied weights, and so holds at every size."""
+    return planner.path == files.checkpoint_path("graphs") and not planner.is_edited
+
+
+def state_names(planner: Planner, names: Sequence[str]) -> list[str]:
+    """The variables of a trace, as the model's program calls them."""
+    known = {f"mark {explanation.REACHED}": "reached"} if _is_the_graphs_model(planner) else {}
+    return [known.get(name, name) for name in names]
+
+
+def program_lines(planner: Planner, layers: int) -> list[str] | None:
+    """For each layer, the lines of the stored program that is of these very weights."""
+    if _is_the_graphs_model(planner):
+        blocks = re.split(r"(?m)^(?= *# )", explanation.SOURCE)[1:]
+        own = [re.split(r"(?m)^ *(?:while True|def )", block)[0] for block in blocks]
+        first, loop, last = map(textwrap.dedent, own)
+        return [first, *[loop] * (layers - 2), last]
     if not (program := _program(planner)):
         return None
-    layers = [""] * planner.config.layers
+    lines = [""] * layers
     for block in re.split(r"(?m)^(?= *# Layer \d)", program.source)[1:]:
-        layers[int(re.findall(r"\d+", block)[0])] += re.sub(r"(?m)^    ", "", block)
-    return layers
+        lines[int(re.findall(r"\d+", block)[0])] += textwrap.dedent(block)
+    return lines
