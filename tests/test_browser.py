@@ -70,7 +70,8 @@ def jupyterlab(folder, theme, packages=None):
     kinds = ("_RUNTIME", "_CONFIG", "LAB_WORKSPACES", "LAB_SETTINGS")
     own = {f"JUPYTER{kind}_DIR": str(folder) for kind in kinds}
     if packages:
-        own |= {"PYTHONPATH": str(packages), "JUPYTER_PATH": str(packages / "share" / "jupyter")}
+        first = os.pathsep.join([str(packages), str(files.ROOT)])
+        own |= {"PYTHONPATH": first, "JUPYTER_PATH": str(packages / "share" / "jupyter")}
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.news_url="]
     options.append("--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate")
     options.append("--LabApp.extension_manager=readonly")

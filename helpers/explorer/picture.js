@@ -526,7 +526,7 @@ export class Picture {
 
     this.inputs.forEach(({ input, value }, axis) => {
       input.value = this.place[axis];
-      value.textContent = axis === 2 ? `${position}, at node ${this.here}` : this.place[axis];
+      value.textContent = axis === 2 ? `node ${this.here}` : this.place[axis];
     });
     for (const mark of [...this.marks.edges, ...this.marks.nodes]) {
       const total = this.knowing ? 0 : this.total(mark.groups);
