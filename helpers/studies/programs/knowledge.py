@@ -70,8 +70,8 @@ def variables(planner: Planner, batch: Batch, edits: Sequence[Edit]) -> list[Var
     columns = [label[node] for node in problem.children]
     names: dict[tuple[int, int | None], list[str]] = {}
     if program:
-        for name, writer in zip(program.variables, program.machine.written_by(), strict=True):
-            names.setdefault(writer, []).append(name)
+        for name, place in zip(program.variables, program.machine.written_by(), strict=True):
+            names.setdefault(place, []).append(name)
     listed = []
     _embedding, *written = zip(known.writers, known.written(batch, edits), strict=True)
     for writer, values in written:
