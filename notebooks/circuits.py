@@ -347,8 +347,8 @@ moved = sum(chain_circuits.share_shifted(record) > 0.5 for record in records.val
 which = "trained without growth" if table == no_growth == "shipped" else "that you gave"
 Markdown(
     f"Of {len(records)} tree models {which}, the finder shows that **{backward}** read the edge "
-    f"into the goal, and **{same_layers}** take the paper's two steps in layers 1 and 2. In "
-    f"{moved}, an edge is mostly read from a token of the *next* edge in the list, where a map of "
+    f"into the goal, and **{same_layers}** take the paper's two steps in layers 1 and 2. And "
+    f"{moved} mostly read an edge from a token of the *next* edge in the list, where a map of "
     "attention would miss it."
 )
 

@@ -54,7 +54,7 @@ def words(html):
 
 def test_the_opening_is_five_findings_in_200_plain_words_and_one_picture(paper):
     opening = part(paper, "header")
-    assert 1 <= opening.count("<li>") <= 5 and "<figure" in opening
+    assert 1 <= opening.count("<li>") <= 5 and opening.count("<figure") == 1
     text = words(opening[opening.index("</h1>") : opening.index("<figure")])
     assert len(text.split()) <= 200 and not re.findall(JARGON, text)
 
