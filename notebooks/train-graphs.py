@@ -114,8 +114,9 @@ drawing.title(ax, f"one try, of a model with {numbers} numbers")
 fig
 
 # %% [markdown]
-# Did it learn to search, or only to manage small graphs? The *exam* gives the share of right steps
-# in fresh small graphs, and in four of up to 20,000 nodes. A model that never stops scores 0.
+# The loss jumps when the thinning begins to bite. Did it learn to search, or only to manage small
+# graphs? The *exam* gives the share of right steps in fresh small graphs, and in four of up to
+# 20,000 nodes. A model that never stops scores 0.
 
 # %%
 pd.DataFrame({"random weights": recipe.exam(recipe.fresh(attempt)), "trained": recipe.exam(net)}).T
@@ -176,18 +177,19 @@ is_right = problem.is_shortest(trace.path)
 
 # %% tags=["report"]
 tallies = trace.held[:, trace.names.index("tally")]
-scale = ScalarMappable(Normalize(tallies.min(), tallies.max()), "Purples")
+scale = ScalarMappable(Normalize(tallies.min(), tallies.max()), "plasma_r")
 fig, axes = drawing.figure(1, 3, (11, 3.9))
 for ax, loop in zip(axes, (loops // 4, loops // 2, loops), strict=True):
-    held = dict(zip(trace.nodes, tallies[loop].tolist(), strict=True))
-    path = trace.path if loop == loops else [problem.start]
-    drawing.graph(ax, problem, f"after loop {loop}", path=path, held=held, scale=scale)
+    cells = zip(trace.nodes, tallies[loop].tolist(), strict=True)
+    held = {cell: tally for cell, tally in cells if tally > tallies[loop].min()}
+    drawing.graph(ax, problem, f"after loop {loop}", path=trace.path, held=held, scale=scale)
 fig.colorbar(scale, ax=axes, label="tally")
 drawing.graph_key(fig)
 described(
     fig.save(out, "frontier"),
-    f"The graphs model's search spreads from the goal, one cell a loop. It stops by itself after "
-    f"{loops} loops, and writes {'a shortest path' if is_right else 'a wrong path'}.",
+    "The graphs model's search spreads from the goal, one cell a loop. Its frontier is yellow, and "
+    f"white cells are not yet reached. It stops by itself after {loops} loops, and then writes the "
+    f"line, which is {'a shortest path' if is_right else 'wrong'}.",
 )
 
 # %% [markdown]
@@ -245,17 +247,27 @@ with pd.option_context("display.max_rows", None):
     display(sets[["n", *seeds]])
 
 # %% [markdown] tags=["report"]
-# The table gives the share of whole paths that are shortest, with a 95% interval, when the shipped
-# model stops by itself. Beside it is the worst of five runs of the recipe. These are stored
+# The table counts the shortest paths that the shipped model writes when it stops by itself, with
+# the lower end of a 95% interval. Beside it is the worst of five training runs. These are stored
 # results.
 
 # %% tags=["report"]
-groups = sets[["n", *seeds]].groupby("group", sort=False).sum()
+KINDS = {
+    "forks": "equal arms and rival routes, to 500 steps",
+    "usual": "nine kinds, to 400 nodes",
+    "2,000 nodes": "four kinds of 2,000 nodes",
+    "10,000 nodes": "four kinds of 10,000 nodes",
+    "set aside": "five kinds that were set aside",
+    "published": "the benchmarks Maze-Hard and ProsQA",
+}
+groups = sets[["n", *seeds]].groupby("group", sort=False).sum().rename(KINDS)
+lowest = [proportion(row["seed 0"], row["n"]).low for _, row in groups.iterrows()]
 pd.DataFrame(
     {
         "problems": groups["n"],
-        "shipped": [str(proportion(row["seed 0"], row["n"])) for _, row in groups.iterrows()],
-        "worst seed": (groups[seeds].min(axis=1) / groups["n"]).round(3),
+        "right": groups["seed 0"],
+        "at least (%)": [int(1000 * low) / 10 for low in lowest],
+        "right in the worst run": groups[seeds].min(axis=1),
     }
 ).rename_axis("graphs")
 

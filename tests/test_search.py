@@ -257,3 +257,12 @@ def test_it_is_exported_as_a_gpt2_with_the_same_logits(small, tmp_path):
     theirs = gpt2(batch.tokens, position_ids=batch.position_ids).logits
     torch.testing.assert_close(theirs[batch.path], small.run(batch)[batch.path], atol=0.01, rtol=0)
     assert not any(path.fault for path in helpers.load(tmp_path).solve(problems))
+
+
+def test_it_climbs_a_word_ladder_between_any_two_words(graphs):
+    words = ["cold", "cord", "card", "ward", "warm", "word", "worm", "form", "farm", "hold"]
+    ends = [(a, b) for a in words for b in words]
+    ladder = nx.Graph((a, b) for a, b in ends if sum(map(str.__ne__, a, b)) == 1)
+    paths = graphs.solve(helpers.Problem(ladder, *pair) for pair in ends)
+    for pair, path in zip(ends, paths, strict=True):
+        assert_shortest(ladder, path, *pair)
