@@ -10,7 +10,7 @@ from pathlib import Path
 from helpers import files
 from helpers.studies.goals import audit, cues
 
-CUES = (0, 0.5, 0.75, 0.9, 0.99, 1)  # two models each
+CUES = (0, 0.25, 0.5, 0.75, 0.9, 1)  # two models each
 PROBLEMS = 300
 
 

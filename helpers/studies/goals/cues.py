@@ -18,7 +18,7 @@ from helpers.training.recipe import Stage
 
 NODES = 7
 ARM = 3  # edges, in each of the two arms of a full-size tree
-BATCH = 48
+BATCH = 64
 
 
 def listing_first(problem: Problem, node: Node) -> Problem:
@@ -56,12 +56,8 @@ class CuedRecipe(GraphRecipe):
     cue: float  # the share of trees that are given the cue; the rest are in random order
 
     def graph(self, rng: Random, step: int) -> Shape:
-        """Two equal arms, or one long one. Spare nodes hang anywhere but under the goal."""
-        # With two arms alone, the cue gives so much of the path that a model may never look one up.
-        if rng.random() < 0.25:
-            edges, start, goal = star(rng, arms=1, length=NODES - 1)
-        else:
-            edges, start, goal = star(rng, arms=2, length=rng.randint(1, ARM))
+        """Two equal arms. Spare nodes hang anywhere but under the goal."""
+        edges, start, goal = star(rng, arms=2, length=rng.randint(1, ARM))
         for spare in range(len(edges) + 1, NODES):
             edges.append((rng.choice([node for node in range(spare) if node != goal]), spare))
         rng.shuffle(edges)
@@ -74,20 +70,19 @@ class CuedRecipe(GraphRecipe):
         return {"cue and goal agree": agreeing(n, seed=2)}
 
 
-def train(cue: float, seed: int, path: Path, steps: int = 3600) -> Planner:
-    """It grows from two layers to three. The same call again resumes the run, or loads it."""
-    shares = {(0, 1): 0.4, (0, 1, 2): 0.6}
+def train(cue: float, seed: int, path: Path, steps: int = 2000) -> Planner:
+    """Four layers of one head. The same call again resumes the run, or loads it."""
     recipe = CuedRecipe(
-        config=Config("trees", 3, 1, 64, NODES, NODES - 1, mlp_width=128),
+        config=Config("trees", 4, 1, 64, NODES, NODES - 1, mlp_width=128),
         preset="cued",
-        stages=tuple(Stage(round(s * steps), layers, NODES, BATCH) for layers, s in shares.items()),
+        stages=(Stage(steps, (0, 1, 2, 3), NODES, BATCH),),
         cooldown=0.25,
         seed=seed,
         learning_rate=5e-3,
         warmup=50,
         weight_decay=0.05,
         mix=Mix({}, {}, queries.leaves_first, packed=False, plain_weight=1),
-        grow=True,
+        grow=False,
         cue=cue,
     )
     carry_out(recipe, path, Options(device="cpu"))

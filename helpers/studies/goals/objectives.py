@@ -167,12 +167,22 @@ def hidden_edges(found: Channels, cases: Sequence[Case]) -> list[Edit]:
     return [Edit(Site("pattern", layer, where), "zero") for layer in range(planner.config.layers)]
 
 
-def program_steps(program: Program, cases: Sequence[Case]) -> list[Node]:
-    """The first step of a model's fitted program, when its goal's token names all of the goals."""
-    planner, problems = program.planner, [case.problem for case in cases]
-    inputs = program.layout.inputs(planner.encode_prompts(problems))
-    nodes = torch.zeros_like(inputs.nodes)
-    for index in range(len(cases[0].goals)):
-        aimed = [with_goal(case.problem, case.goals[index]) for case in cases]
-        nodes = nodes.maximum(program.layout.inputs(planner.encode_prompts(aimed)).nodes)
-    return program.machine(inputs._replace(nodes=nodes)).logits[:, :-1].argmax(-1).tolist()
+def program_prefers_nearer(program: Program, cases: Sequence[Case], strength: float) -> list[bool]:
+    """Give a fitted program both goals, at some strength. Is its first step toward the nearer?
+
+    Only the cases count in which the two paths part at once.
+    """
+    planner = program.planner
+    pairs = [[with_goal(case.problem, goal) for goal in case.goals] for case in cases]
+    pairs = [pair for pair in pairs if not _first_steps(pair[0]) & _first_steps(pair[1])]
+    nearer, farther = ([pair[side] for pair in pairs] for side in (0, 1))
+    batch = planner.encode_prompts(nearer)
+    inputs = program.layout.inputs(batch)
+    both = inputs.nodes.float() + program.layout.inputs(planner.encode_prompts(farther)).nodes
+    nodes = torch.where(batch.part("goal")[..., None, None], strength * both, inputs.nodes)
+    steps = program.machine(inputs._replace(nodes=nodes)).logits.argmax(-1).tolist()
+    return [step in _first_steps(problem) for step, problem in zip(steps, nearer, strict=True)]
+
+
+def _first_steps(problem: Problem) -> set[Node]:
+    return set(problem.right_steps(problem.start))
