@@ -1,6 +1,6 @@
 """What does a model's search start from? Three guesses, from problems where cue and goal agree.
 
-The rules were fixed on nine trial models, before the dozen that they are tested on were trained.
+The rules were fixed on nine trial models, before any that they are tested on were trained.
 """
 
 from collections.abc import Sequence

@@ -18,7 +18,10 @@ from helpers.training.recipe import Stage
 
 NODES = 7
 ARM = 3  # edges, in each of the two arms of a full-size tree
-BATCH = 64
+STAGES = {  # by the number of layers; the smaller model grows from two
+    3: (Stage(1440, (0, 1), NODES, 48), Stage(2160, (0, 1, 2), NODES, 48)),
+    4: (Stage(2000, (0, 1, 2, 3), NODES, 64),),
+}
 
 
 def listing_first(problem: Problem, node: Node) -> Problem:
@@ -57,7 +60,10 @@ class CuedRecipe(GraphRecipe):
 
     def graph(self, rng: Random, step: int) -> Shape:
         """Two equal arms. Spare nodes hang anywhere but under the goal."""
-        edges, start, goal = star(rng, arms=2, length=rng.randint(1, ARM))
+        if self.grow and rng.random() < 0.25:  # one long arm, to teach it to look up a child
+            edges, start, goal = star(rng, arms=1, length=NODES - 1)
+        else:
+            edges, start, goal = star(rng, arms=2, length=rng.randint(1, ARM))
         for spare in range(len(edges) + 1, NODES):
             edges.append((rng.choice([node for node in range(spare) if node != goal]), spare))
         rng.shuffle(edges)
@@ -70,19 +76,19 @@ class CuedRecipe(GraphRecipe):
         return {"cue and goal agree": agreeing(n, seed=2)}
 
 
-def train(cue: float, seed: int, path: Path, steps: int = 2000) -> Planner:
-    """Four layers of one head. The same call again resumes the run, or loads it."""
+def train(cue: float, seed: int, layers: int, path: Path) -> Planner:
+    """A model of three or four layers. The same call again resumes the run, or loads it."""
     recipe = CuedRecipe(
-        config=Config("trees", 4, 1, 64, NODES, NODES - 1, mlp_width=128),
+        config=Config("trees", layers, 1, 64, NODES, NODES - 1, mlp_width=128),
         preset="cued",
-        stages=(Stage(steps, (0, 1, 2, 3), NODES, BATCH),),
+        stages=STAGES[layers],
         cooldown=0.25,
         seed=seed,
         learning_rate=5e-3,
         warmup=50,
         weight_decay=0.05,
         mix=Mix({}, {}, queries.leaves_first, packed=False, plain_weight=1),
-        grow=False,
+        grow=len(STAGES[layers]) > 1,
         cue=cue,
     )
     carry_out(recipe, path, Options(device="cpu"))
