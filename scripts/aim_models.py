@@ -20,6 +20,7 @@ from helpers.models.planner import Planner
 from helpers.stats import Estimate, estimate
 from helpers.studies.goals import objectives
 from helpers.studies.programs.channels import Channels
+from helpers.studies.search.planner import SearchPlanner
 from helpers.tasks import forks
 from helpers.tasks.changes import with_goal
 from helpers.tasks.problems import Answer, distances
@@ -85,6 +86,8 @@ def avoiding(found: Channels, n: int) -> dict[str, Scores]:
         "never reached": objectives.never_reached(found, cases),
         "edges hidden": objectives.hidden_edges(found, cases),
     }
+    if isinstance(found.subject.model, SearchPlanner):
+        edits["never marked"] = objectives.never_marked(found, cases)
     scores: dict[str, Scores] = {"detour": {}, "keeps out": {}}
     for name, more in edits.items():
         solved = list(zip(cases, objectives.solve(found, cases, more), strict=True))

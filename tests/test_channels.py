@@ -9,6 +9,7 @@ import helpers
 from helpers.analysis.interventions import intervene
 from helpers.studies.handbuilt import wiring
 from helpers.studies.programs import renaming
+from helpers.studies.search import expansion
 
 PROMPT = "0>1,1>2,2>3,3>4,0>5,5>6,6>7,7>8|4:0"
 
@@ -120,3 +121,17 @@ def test_what_cannot_be_renamed_is_refused(other, tokens, labels, message):
 def test_a_table_is_of_its_own_prompts_last_token_in_a_padded_batch(built):
     batch = built.subject.model.encode(["0>1,0>2|2:0", PROMPT])
     assert built.table(batch).loc["head 0.0", 2] > 0.9
+
+
+def test_the_graphs_models_channels_are_its_own_and_it_can_be_aimed_at_a_set():
+    planner = helpers.load("graphs", nodes=10, edges=14)
+    found, width = helpers.channels(planner), planner.config.width
+    known = centred(torch.eye(width)[:80].view(8, 10, width))
+    cosines = centred(found.directions) @ known.T
+    assert cosines.square().sum(1).min() > 0.99 and found.explained.min() > 0.99
+    for channel in (expansion.OWN, expansion.COPIED, expansion.SOURCES, expansion.TARGETS):
+        assert cosines[:, channel].max() > 0.99
+    assert cosines[:, expansion.TALLY].abs().max() > 0.95
+
+    cycle = helpers.Problem([(n, (n + 1) % 9) for n in range(9)] + [(0, 7)], start=0, goal=5)
+    assert planner.solve(cycle, edits=found.aim(cycle, {4, 8})) == [[0, 7, 8]]

@@ -18,6 +18,7 @@ from helpers.models.planner import Planner
 from helpers.studies.programs.aiming import Adding
 from helpers.studies.programs.channels import Channels, Writer
 from helpers.studies.programs.program import Program
+from helpers.studies.search.expansion import MARKS
 from helpers.tasks.changes import with_goal
 from helpers.tasks.problems import Answer, Node, Path, Problem, distances
 
@@ -121,7 +122,7 @@ def misplaced(aimed: Sequence[Edit], directions: Tensor) -> list[Edit]:
     return [control(edit) for edit in aimed]
 
 
-# Three ways to say "avoid this node".
+# Ways to say "avoid this node".
 
 
 def _avoided_labels(found: Channels, cases: Sequence[Case]) -> Tensor:
@@ -165,6 +166,20 @@ def hidden_edges(found: Channels, cases: Sequence[Case]) -> list[Edit]:
         touching[row] = batch[[row]].edges(lambda _, edge, case=case: case.avoided in edge)[0]
     where = batch.query[:, :, None] & touching[:, None, :]
     return [Edit(Site("pattern", layer, where), "zero") for layer in range(planner.config.layers)]
+
+
+def never_marked(found: Channels, cases: Sequence[Case]) -> list[Edit]:
+    """For the graphs model alone, whose layout is known: hold the node's marks at exactly zero."""
+    config, avoided = found.subject.model.config, _avoided_labels(found, cases)
+    marks = len(found.subject.model.trace(cases[0].problem).names) - 1  # the other is the tally
+    first = MARKS * config.nodes
+    kept = torch.ones(len(cases), config.width)
+    kept[:, first : first + marks * config.nodes] = (1 - avoided).repeat(1, marks)
+
+    def unmarked(stream: Tensor, chunk: Chunk) -> Tensor:
+        return stream * kept[chunk.rows, None]
+
+    return [Edit(Site("resid_post", layer), unmarked) for layer in range(config.layers)]
 
 
 def program_prefers_nearer(program: Program, cases: Sequence[Case], strength: float) -> list[bool]:

@@ -1,7 +1,7 @@
 """A model's channels: the variables, each a set of symbols, that its residual stream holds."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ Reading = Float[Tensor, "prompt layer token channel label"]
 LEAST = {"attn_out": 0.001, "mlp_out": 0.01}
 LEAST_OF_LARGEST = 0.25
 ROUNDING = 1e-6  # of that variance
+POOLED = 3  # of a looped model's loops, which are fitted for the rest
+MOST_IN_A_LOOP = 4  # variables: it also wipes out those that it has used
 ALIKE = 0.98  # of a direction's square: if earlier channels span so much, it is none of its own
 
 
@@ -50,6 +52,12 @@ class Writer:
     def read(self, output: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch part label"]:
         values = output @ self.decoder[:-1] + self.decoder[-1]
         return renaming.zeroed(values.unflatten(-1, self.directions.shape[:2]))
+
+    def in_layer(self, layer: int) -> "Writer":
+        """The same, in a layer that has the same weights."""
+        old, new = f" {self.site.layer}", f" {layer}"
+        parts = [Part(part.name.replace(old, new), layer, part.head) for part in self.parts]
+        return replace(self, site=replace(self.site, layer=layer), parts=parts)
 
 
 class Channels:
@@ -78,13 +86,17 @@ class Channels:
     ) -> Float[Tensor, " channel"]:
         """A part may write along earlier channels, as each loop of a looped model does."""
         known, new = self.directions.flatten(1), direction.flatten()
+        shares = torch.zeros(len(known))
         if len(known):
-            shares = renaming.solve(known @ known.T, known @ new[:, None], 1e-6)[:, 0]
-            if (shares @ known).square().sum() >= ALIKE * new.square().sum():
-                return shares
+            along = renaming.solve(known @ known.T, known @ new[:, None], 1e-6)[:, 0]
+            if (along @ known).square().sum() >= ALIKE * new.square().sum():
+                return along
+            if self.subject.is_looped:  # it rewrites old channels too, so only the rest is new
+                shares = along
         self.names.append(part.name)
-        self.directions = torch.cat([self.directions, direction[None]])
-        return torch.eye(len(self.names))[-1]
+        own = (new - shares @ known).view_as(direction)
+        self.directions = torch.cat([self.directions, own[None]])
+        return F.pad(shares, (0, 1), value=1)
 
     def __repr__(self) -> str:
         shares = ", ".join(f"{share:.0%}" for share in self.explained)
@@ -129,12 +141,22 @@ class Channels:
         edits = [edits] if is_one else list(edits)  # type: ignore[arg-type, list-item]
         shape = len(prompts), layers, tokens_of(prompts).shape[1], *self.directions.shape[:2]
         require_memory(8 * torch.Size(shape).numel(), "These values", "Read fewer at a time.")
+        if self.subject.is_looped:
+            return self._projected(prompts, edits)
         added = torch.zeros(shape)
         for writer, shares, values in zip(
             self.writers, self.shares, self.written(prompts, edits), strict=True
         ):
             added[:, writer.site.layer] += torch.einsum("ptvl,vc->ptcl", values, shares)
         return added.cumsum_(1)
+
+    def _projected(self, prompts: Prompts, edits: Sequence[Edit | Hook]) -> Reading:
+        """Straight from the stream: in a sum over many loops, each one's small error would grow."""
+        names = [Site("resid_post", n).hook for n in range(self.subject.sizes[0])]
+        streams, known = self.subject.run(prompts, names, edits), self.directions.flatten(0, 1)
+        decoder = renaming.solve(known @ known.T, known).T
+        values = torch.stack([streams.pop(name) @ decoder for name in names], 1)
+        return renaming.zeroed(values.unflatten(-1, self.directions.shape[:2]))
 
     def table(self, prompt: Any, token: int = -1, layer: int = -1) -> pd.DataFrame:
         """What one token of one prompt holds, by channel and node."""
@@ -250,7 +272,7 @@ def _writer(
     """Given the values, both the directions and the way to read them back are regressions."""
     values = torch.cat([*found.values()], 2)
     parts = [
-        part._replace(name=part.name + ("abc"[index] if own.shape[2] > 1 else ""))
+        part._replace(name=part.name + ("abcd"[index] if own.shape[2] > 1 else ""))
         for part, own in found.items()
         for index in range(own.shape[2])
     ]
@@ -265,12 +287,14 @@ def _writer(
 
 
 def _writers(subject: Subject, prompts: Prompts) -> Iterator[Writer]:
-    layers, has_mlps = subject.sizes[0], subject.has_mlps
-    sites = ("z", "attn_out", *["mlp_out"] * has_mlps)
+    """A looped model's layers have the same weights, so they are fitted once, on the first few."""
+    firsts = subject.first_alike
+    groups = {first: [n for n, f in enumerate(firsts) if f == first][:POOLED] for first in firsts}
+    sites = ("z", "attn_out", "resid_post", *["mlp_out"] * subject.has_mlps)
     embedding = Site("resid_pre", 0)
-    names = [embedding.hook, *(Site(name, n).hook for n in range(layers) for name in sites)]
+    names = [Site(name, n).hook for group in groups.values() for n in group for name in sites]
     renamings, real = _renamings(len(prompts), len(subject.labels), seed=0), real_tokens(prompts)
-    seen = _runs(subject, prompts, renamings, names)
+    seen = _runs(subject, prompts, renamings, [embedding.hook, *names])
 
     # A token holds its own symbol, with a channel for each form that a label is written in.
     own = (tokens_of(prompts)[..., None, None] == subject.labels.T).float() * real[..., None, None]
@@ -279,23 +303,36 @@ def _writers(subject: Subject, prompts: Prompts) -> Iterator[Writer]:
     }
     yield _writer(embedding, used, seen[embedding.hook], renamings, real)
 
-    stream = changes(seen[embedding.hook])
-    for layer in range(layers):
-        heads = seen.pop(Site("z", layer).hook).unbind(3)
-        parts = {"attn_out": {Part(f"head {layer}.{n}", layer, n): z for n, z in enumerate(heads)}}
-        if has_mlps:
-            parts["mlp_out"] = {Part(f"MLP {layer}", layer): seen[Site("mlp_out", layer).hook]}
-        outputs = {name: seen.pop(Site(name, layer).hook) for name in parts}
-        stream = stream + sum(map(changes, outputs.values()))
-        for name, output in outputs.items():
-            least, added = LEAST[name] * stream.square().sum(), changes(output).square().sum()
-            if name == "attn_out":  # an MLP may enlarge the little that a head wrote
-                least = min(least, LEAST_OF_LARGEST * added)
-            if added > max(least, ROUNDING * stream.square().sum()):
-                runs = {part: x for part, x in parts[name].items() if changes(x).any()}
-                found = {part: renaming.find_values(x, renamings) for part, x in runs.items()}
-                if found := _that_count(found, changes(output), renamings, least):
-                    yield _writer(Site(name, layer), found, output, renamings, real)
+    fitted: dict[int, list[Writer]] = {}
+    for layer, first in enumerate(firsts):
+        if layer == first:
+            group = groups[layer]
+            most = MOST_IN_A_LOOP if len(group) > 1 else renaming.MOST
+            runs = {
+                name: torch.cat([seen.pop(Site(name, n).hook) for n in group], 2) for name in sites
+            }
+            fitted[layer] = [*_of_layer(layer, runs, renamings, real.repeat(1, len(group)), most)]
+        yield from (writer.in_layer(layer) for writer in fitted[first])
+
+
+def _of_layer(
+    layer: int, runs: dict[str, Runs], renamings: Renamings, real: Tensor, most: int
+) -> Iterator[Writer]:
+    heads = runs["z"].unbind(3)
+    parts = {"attn_out": {Part(f"head {layer}.{n}", layer, n): z for n, z in enumerate(heads)}}
+    if "mlp_out" in runs:
+        parts["mlp_out"] = {Part(f"MLP {layer}", layer): runs["mlp_out"]}
+    stream = changes(runs["resid_post"]).square().sum()
+    for name in parts:
+        output = runs[name]
+        least, added = LEAST[name] * stream, changes(output).square().sum()
+        if name == "attn_out":  # an MLP may enlarge the little that a head wrote
+            least = min(least, LEAST_OF_LARGEST * added)
+        if added > max(least, ROUNDING * stream):
+            varying = {part: x for part, x in parts[name].items() if changes(x).any()}
+            found = {part: renaming.find_values(x, renamings, most) for part, x in varying.items()}
+            if found := _that_count(found, changes(output), renamings, least):
+                yield _writer(Site(name, layer), found, output, renamings, real)
 
 
 def _that_count(

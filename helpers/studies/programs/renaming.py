@@ -40,9 +40,16 @@ def by_label(values: Values, renamings: Renamings) -> Labelled:
 
 
 def best_values(runs: Runs, renamings: Renamings, directions: Directions) -> Values:
-    by_symbol = changes(directions[:, renamings].permute(1, 2, 0, 3, 4)).flatten(2, 3)
-    gram = (by_symbol @ by_symbol.mT).sum(1)
-    moments = (by_symbol @ runs.mT).sum(1)
+    """Products with the directions are taken once, by label, and then looked up by symbol."""
+    flat, (count, labels) = directions.flatten(0, 1), directions.shape[:2]
+    rows = (labels * torch.arange(count)[:, None] + renamings[:, :, None]).flatten(2)  # of `flat`
+    times = torch.zeros(len(rows), len(flat), len(flat))
+    times.scatter_add_(2, rows.mT, torch.ones(rows.mT.shape))  # that each symbol has each label
+    mean = times @ flat / renamings.shape[1]
+    gram = (flat @ flat.T)[rows[..., None], rows[:, :, None]].sum(1)
+    gram -= renamings.shape[1] * mean @ mean.mT
+    products = (runs @ flat.T).gather(-1, rows[:, :, None].expand(*runs.shape[:3], -1))
+    moments = products.sum(1).mT - mean @ runs.sum(1).mT
     return solve(gram, moments).mT.unflatten(-1, directions.shape[:2])
 
 
@@ -52,10 +59,10 @@ def best_directions(runs: Runs, renamings: Renamings, values: Values) -> Directi
     return found - found.mean(1, keepdim=True)
 
 
-def find_values(runs: Runs, renamings: Renamings) -> Values:
+def find_values(runs: Runs, renamings: Renamings, most: int = MOST) -> Values:
     """The values of the channels that one part of a model writes. It may write none."""
     runs, generator = changes(runs), torch.Generator().manual_seed(0)
-    directions = torch.randn(MOST, renamings.shape[-1], runs.shape[-1], generator=generator)
+    directions = torch.randn(most, renamings.shape[-1], runs.shape[-1], generator=generator)
     for _ in range(ROUNDS):
         values = best_values(runs, renamings, directions)
         fitted = best_directions(runs, renamings, values)

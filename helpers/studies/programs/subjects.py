@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from helpers.interop.reference import Seen, in_order
 from helpers.models.batches import CHUNK, Batch
 from helpers.models.encoders import Ids, NumberEncoder
 from helpers.models.planner import Planner
+from helpers.storage.sealed import checksum
 from helpers.tasks.problems import Node, Problem
 
 Labels = Int[Tensor, "label form"]  # a label may be written in several forms, as `7` and `>7` are
 Prompts = Batch | Ids
 MOST_LABELS = 64
+LARGE, SMALL = 24, 8  # a model of more nodes than the first is run on graphs of the second
 NUMBERS = 2.5e8  # of activations, in all the runs that are kept
 RENAMINGS = 16  # of each prompt
 
@@ -41,6 +44,14 @@ class Subject:
         return not (
             self.model.config if isinstance(self.model, Planner) else self.model.cfg
         ).attn_only
+
+    @cached_property
+    def first_alike(self) -> list[int]:
+        return _first_alike(self.model)
+
+    @property
+    def is_looped(self) -> bool:
+        return len(set(self.first_alike)) < len(self.first_alike)
 
     def renamed(
         self, prompts: Prompts, renamings: Int[Tensor, "prompt renaming symbol"]
@@ -88,8 +99,18 @@ def _sizes(model: Any) -> tuple[int, int, int]:
     return model.cfg.n_layers, model.cfg.n_heads, model.cfg.d_model
 
 
+def _first_alike(model: Any) -> list[int]:
+    """For each layer, the first that has the very same weights."""
+    layers = range(_sizes(model)[0])
+    if not (isinstance(model, Planner) and model.is_plain):
+        return list(layers)
+    weights = sorted(model.weights().items())
+    sums = [checksum(w for name, w in weights if name.startswith(f"blocks.{n}.")) for n in layers]
+    return [sums.index(each) for each in sums]
+
+
 def _most_prompts(model: Any, length: int) -> int:
-    layers, _, width = _sizes(model)
+    layers, width = len(set(_first_alike(model))), _sizes(model)[2]
     return max(8, min(40, int(NUMBERS / (4 * layers * width * length * RENAMINGS))))
 
 
@@ -164,7 +185,9 @@ def _numbered(planner: Planner, labels: object) -> Subject:
     forms = sorted((piece for piece in encoder.ids if SLOT in piece), key=len)
     ids = torch.tensor([encoder.ids[form] for form in forms]).T.contiguous()
     names = [f"token {form.replace(SLOT, 'n')}" for form in forms]
-    return Subject(planner, planner.encode(_problems(planner)), ids, names)
+    # A large model's channels show in small graphs too, since renaming brings in every label.
+    nodes = SMALL if encoder.nodes > LARGE else None
+    return Subject(planner, planner.encode(_problems(planner, nodes)), ids, names)
 
 
 def _in_words(planner: Planner, nouns: Sequence[str] | None) -> Subject:
