@@ -7,21 +7,17 @@ A MODEL is `trees`, `scc`, `graphs` or `language`, and by default all are done.
 
 import sys
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
 
 import helpers
 from helpers import files
-from helpers.analysis.interventions import intervene
 from helpers.inputs.arguments import choose
-from helpers.models.planner import Planner
 from helpers.stats import Estimate, estimate
 from helpers.studies.goals import objectives
 from helpers.studies.programs.channels import Channels
 from helpers.studies.search.planner import SearchPlanner
-from helpers.tasks import forks
 from helpers.tasks.changes import with_goal
 from helpers.tasks.problems import Answer, distances
 
@@ -96,20 +92,6 @@ def avoiding(found: Channels, n: int) -> dict[str, Scores]:
     return scores
 
 
-def pull(planner: Planner) -> Scores:
-    """By a lone goal's distance: how far the logit of its arm leads that of an empty arm."""
-    leads = {}
-    for length in range(1, 7):
-        arms = planner.sample(partial(forks.star, arms=2, length=6), 40, seed="pull")
-        problems = [with_goal(problem, problem.path[length]) for problem in arms]
-        batch = planner.encode_prompts(problems)
-        others = [c for p in problems for c in p.children[p.start] if c != p.path[1]]
-        logits, rows = intervene(planner, batch), torch.arange(len(batch))
-        toward = logits[rows, batch.step_ids([problem.path[1] for problem in problems])]
-        leads[str(length)] = estimate(toward - logits[rows, batch.step_ids(others)])
-    return leads
-
-
 def main(names: list[str]) -> None:
     models: dict[str, Any] = files.read_record(RECORD)["models"] if RECORD.exists() else {}
     for name in names:
@@ -122,7 +104,6 @@ def main(names: list[str]) -> None:
             "new goal": new_goal(found, n),
             "two goals": two_goals(found, n // 2),
             **avoiding(found, n // 2),
-            "pull": pull(planner),
         }
         print(name, models[name])
         files.write_record(RECORD, models={key: models[key] for key in CASES if key in models})
