@@ -443,7 +443,7 @@ Markdown(f"**Of {len(main)} tree models, decompiled alike,** so many share a mai
 # %% [markdown] tags=["report"]
 # ## Doubling, seen through its channels
 #
-# `load("pruned")` is a copy of [the graphs model](depth.ipynb) that was cut to one head and
+# `load("pruned")` is [an earlier graphs model](../docs/models.md) that was cut to one head and
 # **retrained**, so it says little about the original. It runs one block in a loop. On a chain that
 # is listed forward, each edge joins on the set of the edge that it reads, and so does the query:
 # its set should double in each loop. With the edges isolated, it should hold no node over 3 edges
