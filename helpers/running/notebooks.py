@@ -23,6 +23,7 @@ EVERY = (
     "patching",
     "claims",
     "program",
+    "goals",
     "circuits",
     "train-graphs",
     "shortcuts",

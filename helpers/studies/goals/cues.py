@@ -30,10 +30,6 @@ def listing_first(problem: Problem, node: Node) -> Problem:
     return Problem.unchecked(edges, problem.start, problem.goal)
 
 
-def cued_node(problem: Problem) -> Node:
-    return problem.edges[0][1]
-
-
 def _trees(n: int, seed: int) -> list[Problem]:
     """Held out of training, with two arms of full length."""
     return sample("twin", n, seed=seed, nodes=NODES, labels=NODES, lengths=[ARM])
@@ -76,9 +72,8 @@ class CuedRecipe(GraphRecipe):
         return {"cue and goal agree": agreeing(n, seed=2)}
 
 
-def train(cue: float, seed: int, layers: int, path: Path) -> Planner:
-    """A model of three or four layers. The same call again resumes the run, or loads it."""
-    recipe = CuedRecipe(
+def recipe(cue: float, seed: int, layers: int) -> CuedRecipe:
+    return CuedRecipe(
         config=Config("trees", layers, 1, 64, NODES, NODES - 1, mlp_width=128),
         preset="cued",
         stages=STAGES[layers],
@@ -91,5 +86,9 @@ def train(cue: float, seed: int, layers: int, path: Path) -> Planner:
         grow=len(STAGES[layers]) > 1,
         cue=cue,
     )
-    carry_out(recipe, path, Options(device="cpu"))
+
+
+def train(cue: float, seed: int, layers: int, path: Path) -> Planner:
+    """A model of three or four layers. The same call again resumes the run, or loads it."""
+    carry_out(recipe(cue, seed, layers), path, Options(device="cpu"))
     return load(path)
