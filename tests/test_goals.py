@@ -11,6 +11,7 @@ from helpers import Problem, files
 from helpers.analysis.interventions import activations
 from helpers.studies.goals import audit, cues, objectives
 from helpers.studies.goals.objectives import Case
+from helpers.studies.programs import stored
 from helpers.tasks.sampling import is_held_out
 
 SQUARE = Problem([(0, 1), (1, 4), (0, 2), (2, 3), (3, 4)], start=0, goal=4)
@@ -57,6 +58,14 @@ def test_the_other_ways_to_avoid_a_node_write_what_they_say(found):
     after = found.written(batch, objectives.never_reached(found, cases))[index][0, -1]
     assert before[:, 1].max() > 0.3 and after[:, 1].abs().max() < 0.02
     assert after[:, 3].tolist() == pytest.approx(before[:, 3].tolist(), abs=0.02)
+
+
+def test_a_program_is_given_both_goals_alike(trees):
+    """Whichever it heads for, that does not depend on which is called the nearer."""
+    program, cases = stored.load("trees"), list(islice(objectives.two_goals(trees), 30))
+    swapped = [Case(case.problem, case.goals[::-1]) for case in cases]
+    one, other = (objectives.program_prefers_nearer(program, c, 1) for c in (cases, swapped))
+    assert any(one) and any(other) and not any(a and b for a, b in zip(one, other, strict=True))
 
 
 def test_a_control_is_as_large_as_the_edit_and_in_another_place(found):

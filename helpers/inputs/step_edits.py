@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise, takewhile
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -156,7 +157,7 @@ class StepEdits:
         return max(map(self.planner.encoder.longest_answer, self.problems))
 
 
-def _is_by_position(value: object) -> bool:
+def _is_by_position(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.ndim > 2 and value.shape[1] > 1
 
 

@@ -126,6 +126,7 @@ def find(channels: "Channels") -> list[GoalChannel]:
     """
     planner, rng = _planner(channels), Random(0)
     problems, goals, paths = [], [], []
+    assert isinstance(channels.subject.prompts, Batch)
     for problem in channels.subject.prompts.problems:
         # With the stated goal off the new path, nothing else should hold it.
         reachable = distances(problem.children, problem.start)
