@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Set
-from itertools import islice
+from itertools import chain, islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -80,8 +80,9 @@ def read_edges(graph: nx.Graph | Iterable[Edge], start: Node) -> tuple[Edge, ...
             "counting as two. Give a part of it, as in `networkx.ego_graph(graph, start, radius)`."
         )
     _check_unweighted(graph, edges, start)
+    missing = set(filter(_is_missing, set(chain.from_iterable(edges))))
     for index, (a, b) in enumerate(edges):
-        if _is_missing(a) or _is_missing(b):
+        if a in missing or b in missing:
             raise ValueError(
                 f"Edge {index + 1}, {a!r}>{b!r}, has a missing label: None, NaN, #N/A and blank "
                 "text cannot name a node. Give the node a name, or remove the edge."
@@ -109,6 +110,8 @@ def _is_missing(label: Node) -> bool:
 
 def appearance(label: str) -> str:
     """What a reader sees of a label, whatever its spaces, unseen characters and Unicode form."""
+    if label.isascii() and label.isprintable():  # as most are, and the loop below is slow
+        return " ".join(label.split())
     text = ""
     for c in label.translate(PLAIN_MARKS):
         if unicodedata.decomposition(c).startswith(("<super>", "<sub>", "<circle>", "<font>")):
@@ -185,7 +188,8 @@ def _attributes(graph: object, edges: tuple[Edge, ...], start: Node) -> list[tup
     items: Iterable[tuple[Edge, object]] = ()
     if isinstance(graph, nx.Graph):
         defaults = graph.graph.get("edge_default", {})  # where networkx leaves GraphML's defaults
-        items = (((a, b), defaults | data) for a, b, data in graph.edges(data=True))
+        if defaults or any(data for _, _, data in graph.edges(data=True)):
+            items = (((a, b), defaults | data) for a, b, data in graph.edges(data=True))
     elif isinstance(graph, Mapping):
         items = graph.items()
     elif all(type(a) is tuple and len(a) == 2 and isinstance(b, Real) for a, b in edges):
