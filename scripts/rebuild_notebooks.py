@@ -20,7 +20,6 @@ from helpers.running import notebooks, reproduction
 KEPT = (
     ("attention-viz", "figures/backtracking.gif", "docs/backtracking.gif"),
     ("program", "figures/program.png", "docs/program.png"),
-    ("language", "language.json", "data/language.json"),
 )
 
 

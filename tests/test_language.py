@@ -199,11 +199,10 @@ def test_the_stored_results_are_those_of_the_shipped_adapters():
     notebook = (files.ROOT / "notebooks" / "language.ipynb").read_text(encoding="utf-8")
     adapters = [files.checkpoint_path(name) for name in ("language", files.SECOND_SEED)]
     assert all(files.sha256(path) in notebook and path.stat().st_size < 10e6 for path in adapters)
-    stored = files.read_record(files.ROOT / "data" / "language.json")
-    assert stored["sha256"] == files.sha256(files.checkpoint_path("language"))
-    assert stored["sha256"] in (files.ROOT / "notebooks" / "depth.ipynb").read_text("utf-8")
     test_score = files.read_record(files.ROOT / "data" / "prosqa.json")
-    assert test_score["sha256"] == stored["sha256"] and test_score["file_sha256"] in notebook
+    assert (
+        test_score["sha256"] == files.sha256(adapters[0]) and test_score["file_sha256"] in notebook
+    )
 
 
 @pytest.mark.parametrize("end", [END, "\n", "\nDone"])

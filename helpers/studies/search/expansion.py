@@ -5,6 +5,8 @@ Layer 0 is given, not learnt: it copies each edge's source to its target, and th
 Each loop is a layer, and so is the last head. Every token of the path runs the same search.
 """
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -29,7 +31,7 @@ def expanded_config(task: str, marks: int, loops: int, nodes: int, edges: int) -
     config = Config(task, loops + 2, 1, 0, nodes, edges, norm=False, relu=True)
     bits = config.positions.bit_length()
     width = (MARKS + marks) * nodes + BITS + 2 * bits
-    sized = Config(**vars(config) | {"width": width})
+    sized = replace(config, width=width)
     d_head, d_mlp = max(2 * nodes + 1, bits), (3 * marks + 2) * nodes
     return sized.with_sizes(config.d_vocab, config.positions, d_head, d_mlp)
 

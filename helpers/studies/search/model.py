@@ -34,7 +34,9 @@ class Graphs(NamedTuple):
     goals: OfNodes  # 1 at a goal
 
     @classmethod
-    def of(cls, edges: Sequence[np.ndarray], goals: Sequence[object], nodes: int) -> "Graphs":
+    def of(
+        cls, edges: Sequence[np.ndarray], goals: Sequence[int | list[int]], nodes: int
+    ) -> "Graphs":
         """From each graph's (source, target) rows, and its goal or list of goals."""
         ends = np.full((2, len(edges), max(map(len, edges))), -1)
         is_goal = np.zeros((len(edges), nodes), np.float32)

@@ -104,7 +104,7 @@ class Pool(NamedTuple):
 
     @classmethod
     def of(cls, shapes: Sequence[Shape]) -> "Pool":
-        edges = [np.array(listed) for listed, _, _ in shapes]
+        edges: list[np.ndarray] = [np.array(listed) for listed, _, _ in shapes]
         nodes = 1 + max(listed.max() for listed in edges)
         distance = np.full((len(shapes), nodes), NO_ROUTE)
         for row, (listed, _, goal) in enumerate(shapes):
