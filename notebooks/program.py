@@ -17,9 +17,11 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 #
 # The paper follows the tree model's search back from the goal for three layers, and ends "still
 # pretty confused" about layers 4 and 5 and the MLPs. We read what each token knows, and then test
-# each answer by changing the model as it runs. The *fork* is the prompt's last token, where the
-# model must choose between the start's children. Its *margin* is the right child's logit less the
-# wrong one's.
+# each answer by changing the model as it runs.
+
+# %% [markdown]
+# The *fork* is the prompt's last token, where the model must choose between the start's children.
+# Its *margin* is the right child's logit less the wrong one's.
 
 # %% tags=["parameters"]
 n = 1000  # each test has a fifth as many graphs
@@ -36,22 +38,24 @@ from itertools import pairwise
 
 import pandas as pd
 import torch
-from IPython.display import Markdown, display
+from IPython.display import Markdown
 
 import helpers
 from helpers import drawing, files
 from helpers.analysis.interventions import Edit, Site, activations, intervene
-from helpers.running.findings import described, finding
+from helpers.running.findings import described, finding, listed, listing
 from helpers.stats import estimate
 from helpers.studies.programs import stored
 from helpers.tasks import forks
 
 sys.path.append(str(files.ROOT / "notebooks"))
-from program_tests import edits, readings
+from program_tests import edits, picture, readings
 from program_tests.edits import margins, wrong_branch
 from program_tests.verdicts import judge, table
 
 trees, cycles = helpers.load("trees"), helpers.load("scc")
+program, of_cycles = stored.load("trees"), stored.load("scc")
+runs = stored.runs()
 count, SEED = max(8, n // 5), "report"
 
 
@@ -63,7 +67,7 @@ def draw(planner, family, **shape):
 rivals = partial(draw, cycles, forks.rivals)
 one_route = partial(draw, cycles, forks.star, arms=2)
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # **One rule judges the tests,** which were fixed on other graphs. A claim *holds* if an edit has
 # its predicted outcome in over half of the graphs, and its control in under a quarter, by the whole
 # of each 95% interval. It is *refuted* if a whole interval is on the wrong side.
@@ -86,23 +90,30 @@ found.table(twins.problems[0]).filter(like="head", axis=0)[list(twins.problems[0
 # That is the fork's state, along one path. A head scores an edge by a sum of *terms*, each the
 # overlap of a channel of the fork with one of the edge. The model's weights give the strongest.
 
-# %% tags=["report"]
+# %%
 terms = pd.DataFrame({k: readings.main_term(found, twins, held, k) for k in range(1, 6)}).T
+terms.rename_axis("layer")
+
+# %% [markdown]
+# The picture puts that table into words. Its colours are the model's own channels, on the first
+# tree that was drawn. Its code is from a program that we fit to the model, further on.
+
+# %% tags=["report"]
 described(
-    readings.draw_search(found, twins[:1], terms).save(out, "program"),
-    "The tree model's search, as its channels hold it, on the first tree that was drawn. Left: the "
-    "nodes that each layer's head copies to the fork. Right: the strongest term by which that head "
-    f"picks its edges, over {count} such trees.",
+    picture.draw_search(found, twins[:1], terms, program, runs.loc["trees"]).save(out, "program"),
+    "The tree model chooses between two branches by searching back from the goal. Left: the nodes "
+    "that each of its layers marks, on one tree. Right: what that layer does, in words and in the "
+    "program that we fitted to the model.",
     headline=True,
 )
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # **Does the model use what the channels hold?** We *mirror* the fork's channels: each node trades
 # its values with the node as deep in the other arm. The model should then prefer the wrong child.
 # The control is as large a change in a random direction.
 
 
-# %% tags=["report"]
+# %%
 def in_stream(values):
     return values.flatten(2) @ found.directions.flatten(0, 1)
 
@@ -125,7 +136,7 @@ def steer(layer):
 steering = {f"the search can be steered before layer {k}": steer(k) for k in range(1, 6)}
 table(steering)
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # ## What do layers 4 and 5 match and copy?
 #
 # Edges read each other too, so each learns some nodes *above* it (nearer the root) and *below* it.
@@ -175,7 +186,7 @@ def match_and_copy(layer):
     }
 
 
-# %% tags=["report"]
+# %%
 def halved_by_isolation(batch):
     return margins(trees, batch, edits.isolate_edges(trees, batch)) < margins(trees, batch) / 2
 
@@ -185,12 +196,12 @@ late = match_and_copy(4) | match_and_copy(5)
 late["far goals need the edges' reading"] = judge(*map(halved_by_isolation, (twins, near)))
 table(late)
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # ## What does each MLP do?
 #
 # First we replace each one's output with its mean over trees, whose goals are 2 to 13 edges away.
 
-# %% tags=["report"]
+# %%
 deep = trees.encode_prompts(trees.sample("deep", count, seed=SEED, lengths=range(2, 14)))
 
 
@@ -207,7 +218,7 @@ def right_without(*layers):
 without = {"no MLP": right_without()} | {f"MLP {k}": right_without(k) for k in range(6)}
 pd.DataFrame({name: {"right": f"{estimate(right):.0%}"} for name, right in without.items()})
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # - **MLP 0 only restates a token's two nodes.** With a fixed mix of the channels before it in its
 #   place, the model should stay right. Control: its mean.
 # - **MLPs 1, 2 and 4 are spare.** It should stay right without all three. Control: the other three.
@@ -217,7 +228,7 @@ pd.DataFrame({name: {"right": f"{estimate(right):.0%}"} for name, right in witho
 #   child, the model should jump there. Control: the same edit in the wrong arm.
 
 
-# %% tags=["report"]
+# %%
 def restated():
     """MLP 0's output, rebuilt by a mix that is fitted on the twin trees."""
     before, own = named("token", "head 0"), named("MLP 0")
@@ -250,7 +261,7 @@ mlps = {
 }
 table(mlps)
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # ## What ends the path?
 #
 # Layer 3 looks for edges whose source is the present node. The colon keeps the goal in the channel
@@ -262,7 +273,7 @@ table(mlps)
 # - Make layer 3 attend to the colon. Control: layer 2.
 # - Give MLP 3's output from a run whose goal is this node. Control: any one other MLP's.
 
-# %% tags=["report"]
+# %%
 far = trees.sample("deep", count, seed=SEED, lengths=range(5, 14))
 arrived = trees.encode([helpers.Problem(p.edges, p.start, p.path[-3]) for p in far])
 going = trees.encode(far, arrived.paths)
@@ -294,7 +305,7 @@ stopping = {
 }
 table(stopping)
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # ## How does the cycle model compare routes?
 #
 # We give it two *rival routes* to the goal, of which one is an edge longer. Our claim is that it
@@ -308,7 +319,7 @@ table(stopping)
 # - The colon helps to compare. At 4 against 5, hiding it from the fork should cost a quarter of the
 #   margin. Control: one route beside a dead end, where there is nothing to compare.
 
-# %% tags=["report"]
+# %%
 short, long = rivals(length=4), rivals(length=7)
 flipped = cycles.encode_prompts([edits.flip(problem) for problem in short.problems])
 CARRIERS, OTHERS = [(4, 1), (5, 3)], [(4, 0), (4, 2), (4, 3), (5, 0), (5, 1), (5, 2)]
@@ -343,12 +354,12 @@ comparing = {
 }
 table(comparing)
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # If each child has a strength that falls with its distance, margins add up: that of 3 edges against
 # 5 is that of 3 against 4 plus that of 4 against 5. To pass, this must have under half the error of
 # the account that the first route to arrive wins, however long the other is.
 
-# %% tags=["report"]
+# %%
 by_one = {k: margins(cycles, rivals(length=k)) for k in range(2, 8)}
 by_two = {k: estimate(margins(cycles, rivals(length=k, longer_by=2))) for k in range(2, 7)}
 added = {k: estimate(by_one[k] + by_one[k + 1]) for k in by_two}
@@ -356,6 +367,10 @@ first = {k: estimate(by_one[k]) for k in by_two}
 accounts = {"if margins add up": added, "if the first to arrive wins": first}
 errors = [[abs(each[k].value - by_two[k].value) for k in by_two] for each in (added, first)]
 adding, arriving = torch.tensor(errors).mean(1)
+print(f"Margins {'do' if adding < arriving / 2 else 'do not'} add up.")
+print(f"The error is {adding:.2f} logits, against {arriving:.2f} if the first to arrive wins.")
+
+# %%
 
 
 def last_hop(length, wrong):
@@ -376,7 +391,7 @@ described(
     "its margin against a route two edges longer. Right: head 5.3, against one an edge longer.",
 )
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # **Why does it fail at 7 against 8?** So far out, the search gets through only by what edges have
 # read of each other, and an edge can read only those listed before it. So we list one route
 # backward and the other forward, and then the reverse. If order is the cause, that moves the margin
@@ -384,7 +399,7 @@ described(
 # much once edges cannot read each other. The control hides the colon instead.
 
 
-# %% tags=["report"]
+# %%
 def by_order(make_edits):
     """The margin with the shorter route listed backward, less that with the longer one so."""
     listings = ([edits.relist(p, shorter) for p in long.problems] for shorter in (True, False))
@@ -407,66 +422,8 @@ right_at_7, alone = estimate(by_one[7] > 0), estimate(margins(cycles, one_route(
 print(f"Right at 7 against 8: {right_at_7:.0%}. On one route of 7, beside a dead end: {alone:.0%}.")
 pd.DataFrame({f"logits, on {count} graphs": worth}).map(str)
 
-# %% [markdown] tags=["report"]
-# ## The whole program
-#
-# `helpers.decompile(planner)` [fits a short program](../docs/channels.md) over such variables to a
-# model's attention and logits, and leaves the model as it is. Here is its result for the tree
-# model, as stored by `python scripts/decompile_models.py`. A fitted term can stand in for another
-# that picks the same edges, so where they differ from the figure's, trust the edits above.
-
-# %% tags=["report"]
-program, of_cycles = stored.load("trees"), stored.load("scc")
-display(Markdown(f"```python\n{program.source}\n```"))
-tests = pd.concat({"tree model": program.tests, "cycle model": of_cycles.tests})
-tests.map(lambda cell: (f"{cell:.3f}" if cell.n else "none") if isinstance(cell, tuple) else cell)
-
-# %% [markdown] tags=["report"]
-# **How much is left?** A program treats all labels alike, and the model does not: its attention
-# shifts when the same tree is renamed. So about the best that any such program can do is the
-# model's own mean over other namings. That is the *ceiling*.
-
-# %% tags=["report"]
-shared = readings.shared_attention(found, deep, program.patterns(deep.problems))
-shared = {name: [estimate(layer) for layer in each.T] for name, each in shared.items()}
-print(f"The share of the fork's attention that is foretold, by layer, on {count} trees:")
-pd.DataFrame({name: [*map(str, layers)] for name, layers in shared.items()}).T
-
-# %% tags=["report"]
-runs = stored.runs()
-display(runs.map(str).T)
-main = runs.filter(like="trees", axis=0).filter(regex="^layer [1-9]")
-tops = {layer: column.value_counts() for layer, column in main.items()}
-said = "; ".join(f"{layer}, `{top.index[0]}` in {top.iloc[0]}" for layer, top in tops.items())
-Markdown(f"**Of {len(main)} tree models, decompiled alike,** so many share a main term: {said}.")
-
-# %% [markdown] tags=["report"]
-# ## Doubling, seen through its channels
-#
-# `load("pruned")` is [an earlier graphs model](../docs/models.md) that was cut to one head and
-# **retrained**, so it says little about the original. It runs one block in a loop. On a chain that
-# is listed forward, each edge joins on the set of the edge that it reads, and so does the query:
-# its set should double in each loop. With the edges isolated, it should hold no node over 3 edges
-# back after loop 3 (no value above 0.3). The control is the intact model.
-
-# %% tags=["report"]
-pruned = helpers.load("pruned", nodes=16, edges=16, loops=5)
-looped = helpers.channels(pruned)
-chain = [*pairwise(range(15)), (0, 15)], 0, 14
-chains = pruned.encode_prompts(pruned.sample(lambda rng: chain, count, seed=SEED, order="forward"))
-changes = {"intact": (), "edges isolated": edits.isolate_edges(pruned, chains)}
-labels = torch.tensor([[looped.label_of(p)[node] for node in p.path] for p in chains.problems])
-between = labels.flip(1)[:, None, 1:-1]  # from the goal's parent back to the start's child
-sets = {name: looped.read(chains, each)[:, 1:-1, -1].amax(2) for name, each in changes.items()}
-sets = {name: values.take_along_dim(between, -1) for name, values in sets.items()}
-intact, cut_off = (values[:, 2, 3:].amax(1) < 0.3 for values in sets.values())
-print(table({"doubling needs the edges' sets": judge(cut_off, intact)}))
-loops, back = pd.RangeIndex(1, 6, name="after loop"), pd.RangeIndex(1, 14, name="edges back")
-panels = {name: pd.DataFrame(each.mean(0), loops, back) for name, each in sets.items()}
-described(
-    drawing.heatmaps(panels, "the node's largest value"),
-    f"The query's channels in the pruned model, averaged over {count} namings of a chain.",
-)
+# %% [markdown]
+# ## What the edits show
 
 
 # %% tags=["report"]
@@ -483,30 +440,196 @@ finding(
     "token's nodes, MLP 3 repeats the set, MLP 5 lets only a child through, and the rest are spare "
     f"({all_hold(mlps)}). The path ends when layer 3, looking for an edge onward, finds the "
     f"prompt's colon ({all_hold(stopping)}).",
-    headline=True,
+    headline="**We can read what the model knows, and print its program.** Fitted to the tree "
+    f"model's insides, these {len(program.source.splitlines())} lines of Python find "
+    f"{program.tests['program'].iloc[0].value:.1%} of paths by themselves.",
 )
 
 # %% tags=["report"]
 Markdown(
-    "Our account of the cycle model is that it takes the child that its search reaches more "
-    f"strongly ({all_hold(comparing)}). Its margins {'do' if adding < arriving / 2 else 'do not'} "
-    f"add up, with an error of {adding:.2f} logits against {arriving:.2f} for a rival account. "
+    "Our account of **the cycle model** is that it takes the child that its search reaches more "
+    f"strongly ({all_hold(comparing)}). "
     f"Between routes of 7 and 8 edges it is right {right_at_7.value:.0%} of the time. There the "
     f"list's order {'outweighs' if order_wins else 'is not shown to outweigh'} a route's length: "
-    f"it is worth {order.value:.2f} logits, and the extra edge {edge.value:.2f}."
+    f"it moves the choice by {order.value:.2f} logits, and the extra edge {edge.value:.2f}."
 )
+
+# %% [markdown] tags=["report"]
+# ## The whole program
+#
+# `helpers.decompile` [fits a short program](../docs/channels.md#programs) to an unchanged model.
+# Its variables are sets of nodes. Five tests on fresh problems ask whether it is the model's own.
+# They have 95% intervals, beside two controls: a program fitted to the model's answers alone,
+# and that of another training run. R squared is 1 for a perfect match. An AUC of 0.5 is a guess.
+
+
+# %% tags=["report"]
+def in_digits(cell):
+    if not isinstance(cell, tuple):
+        return cell
+    return f"{cell:.3f}" if cell.n else "not run"
+
+
+tests = pd.concat({"tree model": program.tests, "cycle model": of_cycles.tests})
+tests.map(in_digits)
+
+# %% [markdown]
+# `python scripts/decompile_models.py` stored these programs and scores. The first test has 1,000
+# problems, and the others 500. The targets were fixed first, but the fit's settings were chosen on
+# these two models, with other problems. The fit aims at the second and fourth tests. It also sees
+# runs in which one head has a quarter to three quarters of its strength. So the last test, in which
+# a head has none, asks it only to go further.
+#
+# A test is evidence that a program is this very model's only if the controls fall short in it.
+
+# %%
+CONTROLS = ["fitted to the answers alone", "from another seed"]
+
+
+def beats(row):
+    """The controls whose whole interval is below the program's."""
+    return listed(name for name in CONTROLS if row[name].high < row["program"].low)
+
+
+tests.apply(beats, axis=1).to_frame("the controls that it beats")
+
+# %% [markdown]
+# ### How much is left?
+#
+# **Attention.** A program treats all labels alike, and the model does not: its attention shifts
+# when the same tree is renamed. So about the best that any such program can do is the model's own
+# mean over other namings. That is the *ceiling*.
+
+# %%
+shared = readings.shared_attention(found, deep, program.patterns(deep.problems))
+shared = {name: [estimate(layer) for layer in each.T] for name, each in shared.items()}
+print(f"The share of the fork's attention that is foretold, by layer, on {count} deep trees:")
+pd.DataFrame({name: [*map(str, layers)] for name, layers in shared.items()}).T
+
+# %% [markdown]
+# **Failures.** Here is how often the first step is right with one head off. Where the program falls
+# further than the tree model, it lacks some of the model's ways to make up for the loss.
+
+# %%
+stored.with_heads_off("trees").map("{:.0%}".format)
 
 # %% tags=["report"]
 ours, ceiling = shared.values()
 worst = min(range(6), key=lambda layer: ours[layer].value)
+_, _, _, r_squared, auc = program.tests["program"]
 Markdown(
-    f"**What is left.** The channels explain {found.explained[:-1].min():.0%} or more of what "
-    f"renaming changes before the last layer, and {found.explained[-1]:.0%} after it. The program "
-    f"is weakest in layer {worst}: it foretells {ours[worst].value:.0%} of the fork's attention, "
-    f"under a ceiling of {ceiling[worst].value:.0%}. The other five MLPs together, without MLP 3, "
-    f"can end {by_the_rest:.0%} of paths. We do not know why one order of the list is favoured. "
-    "Most tests use bare arms or routes, and edits make states that training never did."
+    f"**What is left.** The cycle model's program passes {of_cycles.tests.passed.sum()} of the "
+    f"five tests, and the tree model's {program.tests.passed.sum()}. That one's variables miss "
+    f"{1 - r_squared.value:.0%} of the variance in what the heads write, and it ranks "
+    f"{1 - auc.value:.0%} of the pairs of a failure and a success wrongly. It is weakest in layer "
+    f"{worst}. On deep trees it foretells {ours[worst].value:.0%} of that layer's attention, where "
+    f"a program that treats all nodes alike could reach about {ceiling[worst].value:.0%}."
 )
+
+# %% [markdown]
+# ### Do other models run the same program?
+#
+# The script decompiles other training runs with no change. They are `quick` ones, which are shorter
+# than the shipped models' runs. One is trained without growing its trees. Here is every stored run.
+
+# %%
+runs.filter(regex="^(?!layer)").map(in_digits)
+
+# %% [markdown]
+# Here is the attention that each one's program shares with it, by layer. Then comes each layer's
+# *main term*, which most raises the scores of the tokens that the fork reads. It is blank where no
+# one term raises them much.
+
+# %%
+stored.attention().map(lambda share: f"{share.value:.2f}")
+
+# %%
+main = runs.filter(like="trees", axis=0).filter(regex="^layer [1-9]")
+main
+
+# %% tags=["report"]
+shipped = main.loc["trees"]
+is_alike = (main == shipped) & (shipped != "")
+seeds = is_alike.filter(like="seed", axis=0)
+in_all = [layer.split()[1] for layer in seeds if seeds[layer].all()]
+others = [layer for layer in seeds if not seeds[layer].all()]
+Markdown(
+    f"**Other training runs.** We decompiled {len(seeds)} more tree models alike. All share this "
+    f"program's main matching term in layers {listed(in_all)}, but not in {listed(others)}. "
+    "A model that was trained on large trees from the start, with no growth, shares "
+    f"{is_alike.loc['trees-quick-no-growth'].sum()} of them."
+)
+
+# %% [markdown]
+# The [hand-built models](circuits.ipynb) have known programs, so they test the decompiler itself.
+# The script checks that the same layers copy the goal, go back and pick, and that no other writes.
+# That check was mended after its first run.
+
+# %%
+differences = files.read_record(files.ROOT / "data" / "handbuilt-programs.json")["differences"]
+wrong = {name: faults for name, faults in differences.items() if faults}
+print(f"{len(differences) - len(wrong)} of {len(differences)} are given back.", wrong or "")
+
+# %% [markdown]
+# ### The programs
+#
+# A fitted term can stand in for another that picks the same edges. So where a program differs from
+# the edits above, trust the edits. Its `stop` line is one such case: it compares the present node
+# with the goal directly, where the model does that by way of layer 3 and the colon.
+
+# %% tags=["report"]
+listing(program.source, "The tree model's program")
+
+# %% tags=["report"]
+listing(of_cycles.source, "The cycle model's program")
+
+# %% [markdown]
+# ## Doubling, seen through its channels
+#
+# `load("pruned")` is [an earlier graphs model](../docs/models.md) that was cut to one head and
+# **retrained**, so it says little about the original. It runs one block in a loop. On a chain that
+# is listed forward, each edge joins on the set of the edge that it reads, and so does the query:
+# its set should double in each loop. With the edges isolated, it should hold no node over 3 edges
+# back after loop 3 (no value above 0.3). The control is the intact model.
+
+# %%
+pruned = helpers.load("pruned", nodes=16, edges=16, loops=5)
+looped = helpers.channels(pruned)
+chain = [*pairwise(range(15)), (0, 15)], 0, 14
+chains = pruned.encode_prompts(pruned.sample(lambda rng: chain, count, seed=SEED, order="forward"))
+changes = {"intact": (), "edges isolated": edits.isolate_edges(pruned, chains)}
+labels = torch.tensor([[looped.label_of(p)[node] for node in p.path] for p in chains.problems])
+between = labels.flip(1)[:, None, 1:-1]  # from the goal's parent back to the start's child
+sets = {name: looped.read(chains, each)[:, 1:-1, -1].amax(2) for name, each in changes.items()}
+sets = {name: values.take_along_dim(between, -1) for name, values in sets.items()}
+intact, cut_off = (values[:, 2, 3:].amax(1) < 0.3 for values in sets.values())
+print(table({"doubling needs the edges' sets": judge(cut_off, intact)}))
+for name, values in sets.items():
+    print(f"Nodes held after each loop, {name}:", (values.mean(0) > 0.3).sum(1).tolist())
+loops, back = pd.RangeIndex(1, 6, name="after loop"), pd.RangeIndex(1, 14, name="edges back")
+panels = {name: pd.DataFrame(each.mean(0), loops, back) for name, each in sets.items()}
+described(
+    drawing.heatmaps(panels, "the node's largest value"),
+    f"The query's channels in the pruned model, averaged over {count} namings of a chain.",
+)
+
+# %% [markdown]
+# ## Limits
+
+# %%
+Markdown(
+    f"- The channels explain {found.explained[:-1].min():.0%} or more of what renaming changes "
+    f"before the tree model's last layer, and {found.explained[-1]:.0%} after it.\n"
+    f"- The other five MLPs together, without MLP 3, can end {by_the_rest:.0%} of paths.\n"
+    "- We do not know why the cycle model favours one order of the list.\n"
+    "- Most tests use bare arms or routes, and edits make states that training never did."
+)
+
+# %% [markdown]
+# Two more findings on the tree model are not rerun here. Their notebooks are in commit 682dfcc.
+# Given a goal that is absent, it prefers the larger branch 72% [69, 76] of the time (`far-goals`).
+# And naming the nodes that each layer depends on passed causal scrubbing, with an error of 0.02
+# (`scrubbing`).
 
 # %% [markdown] tags=["report"]
 # **Earlier work.** Channels are a tensor product representation, as fitted by McCoy et al.
@@ -515,4 +638,4 @@ Markdown(
 # model, and Saparov et al. (arXiv:2412.04703) sets of reachable nodes that expand in each layer.
 
 # %% [markdown]
-# Next, [circuits](circuits.ipynb) finds which connections between heads a model needs.
+# Next, [goals](goals.ipynb) writes a new goal into the model's channels.

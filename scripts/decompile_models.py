@@ -2,11 +2,12 @@
 
     python scripts/decompile_models.py [RUN ...]
 
-A RUN is `trees`, `scc`, `handbuilt` or a name below, and by default all are done. Models that are
-not shipped are first trained into results/checkpoints/, which resumes.
+A RUN is `trees`, `scc`, `trees-controls`, `scc-controls`, `handbuilt` or a name below. By default
+all are done. Models that are not shipped are first trained into results/checkpoints/.
 """
 
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,9 @@ from helpers import files
 from helpers.inputs.arguments import choose
 from helpers.stats import estimate
 from helpers.studies.handbuilt.variants import VARIANTS
-from helpers.studies.programs import evidence, fitting, stored
+from helpers.studies.programs import evidence, observing, stored
 from helpers.studies.programs.program import Program
 
-# The other runs come first, since the shipped models' tests take their programs as a control.
 TRAINED: dict[str, dict[str, Any]] = {
     **{f"trees-quick-seed{seed}": {"task": "trees", "seed": seed} for seed in range(5)},
     "trees-quick-no-growth": {"task": "trees", "seed": 0, "grow": False},
@@ -27,10 +27,17 @@ TRAINED: dict[str, dict[str, Any]] = {
 }
 
 
+def layers_of(program: Program) -> dict[str, int]:
+    """The layer that writes each variable. It is -1 for each form of a token's own node."""
+    writers = zip(program.variables, program.machine.written_by(), strict=True)
+    return {name: layer for name, (layer, _) in writers}
+
+
 def main_terms(program: Program) -> list[str]:
     """For each layer, the term that most raises the scores of what the last token reads."""
-    names, found = program.variables, []
-    trace = next(program.traces(fitting.at_forks(program.planner, 48, "main terms")))
+    names = ["own" if layer < 0 else name for name, layer in layers_of(program).items()]
+    found = []
+    trace = next(program.traces(observing.at_forks(program.planner, 48, "main terms")))
     for layer, log_patterns in zip(program.machine.layers, trace.log_patterns, strict=True):
         x, looks = trace.variables[: layer.match.shape[1]], log_patterns[:, :, -1].exp()
         preference = looks - looks.mean(-1, keepdim=True)
@@ -43,7 +50,7 @@ def main_terms(program: Program) -> list[str]:
 def differences_from_design(program: Program, design: dict[str, Any]) -> list[str]:
     """Where a hand-built model's program is not the one in its weights."""
     written: dict[int, str] = {}
-    for name, (layer, _) in zip(program.variables, program.machine.written_by(), strict=True):
+    for name, layer in layers_of(program).items():
         # The layer that copies the goal also gathers each edge, which may take a second variable.
         if "goal" not in written.get(layer, ""):
             written[layer] = name
@@ -85,14 +92,13 @@ def store(name: str) -> None:
     program = helpers.decompile(planner)
     exam = evidence.Exam(program)
     scores = {"program": exam.scores(program)}
-    if name in stored.SHIPPED:
-        scores |= evidence.controls(program, exam)
     stored.write(
         stored.FOLDER / f"{name}.json",
         program,
         scores,
         accuracy=estimate([answer.fault is None for answer in planner.solve(exam.paths)]),
         attention=exam.attention(program),
+        with_heads_off=exam.with_heads_off(program),
         main_terms=main_terms(program),
     )
     print(
@@ -100,9 +106,18 @@ def store(name: str) -> None:
     )
 
 
+def add_controls(name: str) -> None:
+    """One is another run's stored program, so these come after all the runs."""
+    program = stored.load(name)
+    stored.add_scores(name, evidence.controls(program, evidence.Exam(program)))
+    print(name, stored.load(name).tests.map(str).to_string(), sep="\n", flush=True)
+
+
 if __name__ == "__main__":
-    every = [*TRAINED, *stored.SHIPPED, "handbuilt"]
+    every = {name: partial(store, name) for name in [*TRAINED, *stored.SHIPPED]}
+    every |= {f"{name}-controls": partial(add_controls, name) for name in stored.SHIPPED}
+    every["handbuilt"] = partial(check_handbuilt)
     for run in sys.argv[1:]:
         choose("run", run, every)
     for run in sys.argv[1:] or every:
-        check_handbuilt() if run == "handbuilt" else store(run)
+        every[run]()

@@ -9,15 +9,16 @@ import torch
 from scipy.stats import mannwhitneyu
 
 import helpers
-from helpers.analysis.interventions import activations
+from helpers.analysis.interventions import Edit, Site, activations, intervene
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
 from helpers.studies.handbuilt.variants import VARIANTS
-from helpers.studies.programs import evidence, stored
+from helpers.studies.programs import evidence, observing, stored
 from helpers.studies.programs.machine import Machine, Shape
 from helpers.studies.programs.naming import Name
 from helpers.studies.programs.program import Program
 from helpers.studies.programs.prompts import Layout
+from helpers.studies.programs.pruning import Budget
 from scripts.decompile_models import differences_from_design
 
 
@@ -84,6 +85,38 @@ def test_the_stored_tree_program_is_short_needs_only_numpy_and_takes_any_labels(
         "lake",
         None,
     ]
+
+
+def test_the_stored_tree_program_stops_at_the_goal_and_not_where_its_search_fails():
+    step = stored.load("trees").step
+    edges = [(0, 1), (1, 2), (0, 3), (3, 4)]
+    assert step(edges, 1, 1) is None
+    assert step(edges, 4, 1) is not None  # no way leads from 1 to 4
+
+
+def test_a_budget_keeps_the_terms_that_no_other_can_make_up_for():
+    x = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+    x[:, 1] = x[:, 0] + 0.1 * x[:, 1]  # nearly a copy
+    weights = torch.tensor([1.0, 1.0, 0.6, 0.1], requires_grad=True)
+    y, budget = x @ weights.detach(), Budget([weights], 2, 0, 400)
+    optimiser = torch.optim.Adam([weights], 0.02)
+    for step in range(450):
+        optimiser.zero_grad()
+        ((x @ weights - y).square().mean() + budget.cost(step)).backward()
+        optimiser.step()
+        budget.hold(step)
+    assert weights.nonzero().flatten().tolist() in ([0, 2], [1, 2])
+
+
+def test_a_head_with_no_strength_is_one_that_gives_its_mean(gap):
+    planner, strengths = gap.planner, torch.ones(12, 6, 1)
+    problems = planner.sample("chains", 12, lengths=[3])
+    strengths[:6, 3] = 0
+    seen = observing.observe(gap.channels, gap.layout, problems, strengths).logits
+    batch, ids = planner.encode_prompts(problems), observing.answer_ids(planner)
+    off, on = (intervene(planner, batch, e)[:, ids] for e in ([Edit(Site("z", 3), "mean")], []))
+    assert not torch.allclose(off[:6], on[:6], atol=0.1)
+    torch.testing.assert_close(seen, torch.cat([off[:6], on[6:]]), atol=1e-2, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", stored.SHIPPED)

@@ -6,11 +6,12 @@ from itertools import pairwise
 import networkx as nx
 import pytest
 import torch
-from program_tests import edits, readings
+from program_tests import edits, picture, readings
 from program_tests.verdicts import judge
 
 import helpers
 from helpers.analysis.interventions import Site, activations
+from helpers.studies.programs import stored
 from helpers.tasks import forks
 
 
@@ -115,3 +116,14 @@ def test_a_model_that_treats_labels_alike_has_a_ceiling_of_one(by_hand):
     shared = readings.shared_attention(found, batch, on_itself)
     assert shared["the ceiling"].min() > 0.99
     assert shared["the program"][:, :3].max() < 0.05
+
+
+def test_the_pictures_code_is_from_the_printed_program():
+    program, main_terms = stored.load("trees"), stored.runs().loc["trees"]
+    for layer, block in enumerate(program.source.split("# Layer")[1:]):
+        lines = picture.lines_of(program, layer, main_terms[f"layer {layer}"])
+        assert len(lines) == (2 if layer else 1)
+        for line in lines:
+            name, term = line.replace(" + …", "").split(" = ")
+            assert f"{name} = " in block
+            assert term.startswith("…") or term.removeprefix("look @ (").rstrip(")") in block

@@ -1,12 +1,10 @@
-"""What a model's channels hold and its heads match, as numbers, words and a picture."""
+"""What a model's channels hold and its heads match, as numbers and words."""
 
-import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers import drawing
-from helpers.analysis.interventions import activations, intervene
+from helpers.analysis.interventions import activations
 from helpers.models.batches import Batch
 from helpers.studies.programs.channels import Channels, Reading
 from program_tests.edits import arms, steps_below
@@ -69,40 +67,3 @@ def shared_attention(
     }
     own = activations(planner, batch, "pattern", at=batch.answer)
     return {name: torch.minimum(own, each).sum(-1).mean(-1) for name, each in forecasts.items()}
-
-
-def draw_search(found: Channels, batch: Batch, terms: pd.DataFrame) -> drawing.Figure:
-    """On one tree. `terms` has a row from `main_term` for each layer after the first."""
-    planner, (problem,) = found.subject.model, batch.problems
-    held, rows = found.read(batch)[0, -1, -1], []
-    for layer in range(planner.config.layers):
-        written = [name.startswith(f"head {layer}.") for name in found.names]
-        text = "reads the goal's token"
-        if layer:
-            mine, set_held, theirs, neighbour = terms.loc[layer]
-            text = f"matches {set_held}\nwith an edge's {neighbour}  ({mine} × {theirs})"
-        rows.append((f"layer {layer}", text, held[written].amax(0)))
-    steps = [planner.encoder.step_tokens(node)[0] for node in range(planner.config.nodes)]
-    rows.append(("output", "the first step", intervene(planner, batch)[0].softmax(0)[steps]))
-
-    sides = zip(arms(batch), (1, -1), strict=True)
-    places = {int(n): (x, y if x else 0) for arm, y in sides for x, n in enumerate(arm[0])}
-    x, y = zip(*places.values(), strict=True)
-    arrow = {"arrowstyle": "-|>", "color": "grey", "shrinkA": 9, "shrinkB": 9, "lw": 0.8}
-    fig, axes = drawing.figure(len(rows), 2, (10, 6.4), width_ratios=[1.15, 1])
-    for (left, right), (name, text, values) in zip(axes, rows, strict=True):
-        for source, target in problem.edges:
-            left.annotate("", places[target], places[source], arrowprops=arrow, in_layout=False)
-        for node, place in places.items():
-            ink = "white" if values[node] > 0.6 else "black"
-            left.text(*place, node, ha="center", va="center_baseline", size=9, color=ink)
-        dots = left.scatter(x, y, 290, values[[*places]], cmap="Purples", clim=(0, 1), ec="#444")
-        left.set(ylim=(-2.3, 2.3), frame_on=False, xticks=[], yticks=[])
-        right.text(0, 0.5, name, weight="bold", va="center")
-        right.text(0.16, 0.5, text, va="center", linespacing=1.4)
-        right.set_axis_off()
-    drawing.title(axes[0, 0], f"What each head copies, when the goal is {problem.goal}")
-    drawing.title(axes[0, 1], "Its main matching term (counting back from the goal)")
-    label = "the node's value in the fork's channel; in the last row, its probability"
-    fig.colorbar(dots, ax=axes[:, 0], location="bottom", aspect=45, label=label, extend="max")
-    return fig

@@ -7,7 +7,7 @@ from helpers.analysis.pairs import MaybeSize
 from helpers.inputs.arguments import Count, Size, checked
 from helpers.models.planner import Planner
 from helpers.stats import estimate
-from helpers.studies.programs import fitting, naming
+from helpers.studies.programs import fitting, naming, observing
 from helpers.studies.programs.channels import Channels, channels
 from helpers.studies.programs.machine import Machine
 from helpers.studies.programs.program import Program, margins
@@ -15,7 +15,7 @@ from helpers.studies.programs.prompts import Layout
 
 TERMS_A_HEAD = 10
 MOST_WEIGHTS = 300_000  # of attention, for one prompt: the tree model has 13,824
-PROBLEMS, KEPT = 6000, 4e8  # to fit on, unless that would keep more weights of attention than this
+PROBLEMS, KEPT = 8000, 8e8  # to fit on, unless that would keep more weights of attention than this
 
 
 @checked
@@ -46,20 +46,29 @@ def fitted(
     terms: int,
     steps: int,
     seed: int = 0,
-    answers_alone: bool = False,
+    control_for: Program | None = None,
 ) -> Program:
-    """With `answers_alone` it is a control, which after layer 0 sees only the model's answers."""
+    """A control sees only the model's answers after layer 0, and which roles read in the program.
+
+    Without those two aids it learns too little to be a fair rival.
+    """
     layout = Layout.of(planner)
     count = min(PROBLEMS, int(KEPT / _attention_weights(planner)), 4 * steps + 400)
-    problems = fitting.to_fit_on(planner, count, seed)
-    observed = fitting.observe(found, layout, problems)
+    problems = observing.to_fit_on(planner, count, seed)
+    shapes = fitting.shapes(found)
+    heads = sorted({(layer, head) for layer, shape in enumerate(shapes) for head in shape.heads})
+    strengths = observing.some_weakened(planner, heads, len(problems))
+    observed = observing.observe(found, layout, problems, strengths)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         sizes = layout.labels.shape[1], planner.config.heads, len(layout.roles)
-        machine = Machine(*sizes, fitting.shapes(found))
-        fitting.fit(machine, layout, observed, steps, terms, answers_alone)
+        machine = Machine(*sizes, shapes)
+        if control_for:
+            for ours, theirs in zip(machine.layers, control_for.machine.layers, strict=True):
+                ours.gain.copy_(theirs.gain > 0)
+        fitting.fit(machine, layout, observed, steps, terms, answers_alone=bool(control_for))
     names = naming.names(
-        machine, layout, planner.encode_prompts(fitting.at_forks(planner, 300, "names"))
+        machine, layout, planner.encode_prompts(observing.at_forks(planner, 300, "names"))
     )
     program = Program(planner, machine, names, steps)
     program.channels = found
@@ -82,10 +91,10 @@ def _check(planner: Planner) -> None:
             f"This model has {size:,} weights of attention for one prompt, and the limit is "
             f"{MOST_WEIGHTS:,}. Give one with fewer layers, heads or edges."
         )
-    problems = fitting.at_forks(planner, 300, "is it trained")
-    logits = intervene(planner, planner.encode_prompts(problems))[:, fitting.answer_ids(planner)]
+    problems = observing.at_forks(planner, 300, "is it trained")
+    logits = intervene(planner, planner.encode_prompts(problems))[:, observing.answer_ids(planner)]
     right = estimate(margins(logits, planner, problems) > 0)
-    chance = fitting.chance(problems)
+    chance = observing.chance(problems)
     if right.low <= chance:
         raise ValueError(
             f"This model is right at {right.value:.0%} of forks, and a guess at {chance:.0%}, so "

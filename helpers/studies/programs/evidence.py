@@ -1,7 +1,8 @@
 """Is a program this model's? Five tests, on problems that it was not fitted on.
 
 Fitting aims at the attention and the channels, so those two tests show only that the fit holds for
-new problems. It never sees the model with its attention replaced, or with a head off.
+new problems. It never sees the model with its attention replaced, or with a head off. But it does
+see heads at a quarter to three quarters of their strength, so the last test only goes further.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from helpers.analysis.interventions import Edit, Site, intervene
 from helpers.stats import UNDEFINED, Estimate, estimate
-from helpers.studies.programs import decompiler, fitting, renaming, stored
+from helpers.studies.programs import decompiler, fitting, observing, renaming, stored
 from helpers.studies.programs.machine import Head
 from helpers.studies.programs.program import Program, margins
 from helpers.tasks.problems import Problem
@@ -38,20 +39,20 @@ class Exam:
         self.planner = planner = program.planner
         if planner.checksum() != program.fitted_to:
             raise ValueError("The model has changed since it was decompiled. Decompile it again.")
-        self.paths = fitting.draw(planner, paths, "test")
-        self.forks = fitting.at_forks(planner, forks, "test")
-        self.model = fitting.observe(program.channels, program.layout, self.forks)
+        self.paths = observing.draw(planner, paths, "test")
+        self.forks = observing.at_forks(planner, forks, "test")
+        self.model = observing.observe(program.channels, program.layout, self.forks)
         self.writers = [shape.heads for shape in fitting.shapes(program.channels)]
         self.survived: dict[Head, Tensor] = {}
         for layer, head in product(range(planner.config.layers), range(planner.config.heads)):
             right = self._is_right(self.forks, [Edit(Site("z", layer, head=head), "mean")])
             # At chance, which problems it fails is luck, and no program could tell.
-            if (~right).sum() >= FEWEST and estimate(right).low > fitting.chance(self.forks):
+            if (~right).sum() >= FEWEST and estimate(right).low > observing.chance(self.forks):
                 self.survived[layer, head] = right
 
     def _is_right(self, problems: Sequence[Problem], edits: Sequence[Edit]) -> Tensor:
         logits = intervene(self.planner, self.planner.encode_prompts(problems), edits)
-        return margins(logits[:, fitting.answer_ids(self.planner)], self.planner, problems) > 0
+        return margins(logits[:, observing.answer_ids(self.planner)], self.planner, problems) > 0
 
     def whole_paths(self, program: Program) -> Estimate:
         return estimate([answer.fault is None for answer in program.solve(self.paths)])
@@ -97,6 +98,14 @@ class Exam:
             ranked[head] = ((lead[:, None] - lead).sign() + 1) / 2 * (right[:, None] & ~right)
         return ranked
 
+    def with_heads_off(self, program: Program) -> dict[str, list[Estimate]]:
+        """For each head that counts: how often the model is right without it, and the program."""
+        rates = {}
+        for (layer, head), right in self.survived.items():
+            lead = program.margins(self.forks, [(layer, head)])
+            rates[f"{layer}.{head}"] = [estimate(right), estimate(lead > 0)]
+        return rates
+
     def auc(self, program: Program) -> Estimate:
         """The mean over the heads, with a bootstrap over the problems."""
         if not self.survived:
@@ -140,7 +149,7 @@ def controls(program: Program, exam: Exam) -> dict[str, list[Estimate]]:
     """The second is undefined unless a model of this shape has a stored program."""
     planner, steps = program.planner, max(1, program.fitted_for // 2)
     alone = decompiler.fitted(
-        planner, program.channels, len(program.terms), steps, answers_alone=True
+        planner, program.channels, len(program.terms), steps, control_for=program
     )
     other = stored.of_another_model(planner)
     return {

@@ -86,7 +86,7 @@ def names(machine: Machine, layout: Layout, batch: Batch) -> Sequence[Name]:
         name = _name(query, edge)
         if layer < 0:
             roles = [token.role for token in layout.tokens if token.form == variable]
-            name = "own" if "node" in roles else f"own_{roles[0] if roles else 'step'}"
+            name = f"own_{roles[0] if roles else 'step'}" if variable else "own"
         elif head is None:
             name = f"gated_{name}"
         taken = {earlier.name for earlier in named}

@@ -44,12 +44,23 @@ class Program:
 
     @cached_property
     def terms(self) -> pd.DataFrame:
-        """Each term of matching or copying. A `copy` writes `mine` from `theirs`."""
-        names, rows = self.variables, list[tuple[object, ...]]()
+        """Each term of matching or copying. A `copy` writes `mine` from `theirs`.
+
+        A `size` scores a token by how many nodes `theirs` holds; or, if `theirs` is a role, it
+        scores those tokens by how many `mine` holds.
+        """
+        names, roles = self.variables, self.layout.roles
+        rows: list[tuple[object, ...]] = []
         for index, layer in enumerate(self.machine.layers):
             for head, theirs, mine in layer.match.nonzero().tolist():
                 weight = SHARP * layer.match[head, theirs, mine]
                 rows.append((index, head, "match", names[mine], names[theirs], float(weight)))
+            for head, theirs in layer.size.nonzero().tolist():
+                weight = SHARP * layer.size[head, theirs]
+                rows.append((index, head, "size", "", names[theirs], float(weight)))
+            for head, mine, role in layer.by_size.nonzero().tolist():
+                weight = SHARP * layer.by_size[head, mine, role]
+                rows.append((index, head, "size", names[mine], roles[role], float(weight)))
             for new, old in layer.copy.nonzero().tolist():
                 written, weight = names[layer.copy.shape[1] + new], layer.copy[new, old]
                 rows.append((index, layer.writers[new], "copy", written, names[old], float(weight)))
@@ -84,8 +95,11 @@ class Program:
 
     def traces(self, problems: Sequence[Problem], off: Collection[Head] = ()) -> Iterator[Trace]:
         """A few dozen problems at a time, lined up as `planner.encode_prompts` has them."""
+        strengths = torch.ones(1, self.planner.config.layers, self.planner.config.heads)
+        for layer, head in off:
+            strengths[0, layer, head] = 0
         for _, part in self.planner.encode_prompts(problems).chunks():
-            yield self.machine(self.layout.inputs(part), off)
+            yield self.machine(self.layout.inputs(part), strengths if off else None)
 
     def patterns(
         self, posed: Posed | Iterable[Posed]
@@ -101,7 +115,10 @@ class Program:
     def margins(
         self, posed: Posed | Iterable[Posed], off: Collection[Head] = ()
     ) -> Float[Tensor, " problem"]:
-        """By how much the right first step leads all others, with some `(layer, head)`s off."""
+        """By how much the right first step leads all others, with some `(layer, head)`s off.
+
+        As in the model, such a head gives its mean over the problems and the nodes.
+        """
         problems, config = self.planner.check_all(posed), self.planner.config
         for layer, head in off:
             choose("layer", layer, range(config.layers))

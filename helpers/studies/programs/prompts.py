@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
 
     roles: Int[Tensor, "prompt token"]
     real: Bool[Tensor, "prompt token"]
-    nodes: Float[Tensor, "prompt token form label"]
+    nodes: Float[Tensor, "prompt token form label"]  # the first form stands for any form
 
     def rows(self, which: Tensor | slice) -> "Inputs":
         return Inputs(*(part[which] for part in self))
@@ -91,4 +91,5 @@ class Layout:
         orders = (self._in_order(len(problem.edges)) for problem in batch.problems)
         roles[batch.real] = torch.tensor([role for order in orders for role in order])
         nodes = (batch.tokens[..., None, None] == self.labels.T) & batch.real[..., None, None]
+        nodes[:, :, 0] = nodes.any(2)
         return Inputs(roles, batch.real, nodes)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from helpers.studies.programs.machine import FADE, NEAR, PLACES, SHARP, SPAN, Layer, Machine
@@ -21,7 +22,7 @@ def step(edges, goal, node):
     {ending}
     nodes = list(dict.fromkeys(end for edge in edges for end in edge))
     role, at = np.array([role for role, _ in tokens]), np.arange(len(tokens))
-    names = np.array([[named == each for each in nodes] for _, named in tokens], float)
+    {own} = np.array([[named == each for each in nodes] for _, named in tokens], float)
     back = at[:, None] - at  # from the token that reads to the token read
     marks = {{r: role == r for r in role}} | {{f"before_{{k}}": back == k for k in (1, 2, 3)}}
     marks |= dict(itself=back == 0, early=np.exp(-(at + 1) / {fade}), late=(at - at[-1]) / {span})
@@ -34,6 +35,7 @@ def step(edges, goal, node):
         return gain * (role == reader)[:, None] * share / share.sum(1, keepdims=True)
 
     # `mine @ theirs.T` matches: it counts the nodes that two tokens' variables share.
+    # `theirs.sum(1)` counts the nodes that one holds.
 '''
 
 
@@ -73,7 +75,8 @@ def live_variables(machine: Machine) -> list[bool]:
     ]
     for layer in reversed(machine.layers):
         first, copies = layer.copy.shape[1], len(layer.copy)
-        reads = [row.any(0) | row.any(1) for row in layer.match[layer.writers]]
+        scored = layer.match.any(1) | layer.match.any(2) | layer.by_size.any(2) | (layer.size != 0)
+        reads = scored[layer.writers]
         needs = [
             *(row | (copy != 0) for row, copy in zip(reads, layer.copy, strict=True)),
             *(layer.gate != 0),
@@ -89,7 +92,10 @@ def _head(
     layer: Layer, head: int, names: Sequence[str], roles: Sequence[str], readers: Sequence[str]
 ) -> Iterator[str]:
     pairs = [f"{mine} @ {theirs}.T" for mine in names for theirs in names]
-    yield from _sum("score", _terms(SHARP * layer.match[head].T.flatten(), pairs, 1))
+    sizes = [f"{theirs}.sum(1)" for theirs in names]
+    by_size = [f'np.outer({size}, role == "{role}")' for size in sizes for role in roles]
+    weights = [layer.match[head].T.flatten(), layer.size[head], layer.by_size[head].flatten()]
+    yield from _sum("score", _terms(SHARP * torch.cat(weights), [*pairs, *sizes, *by_size], 1))
     reading = [n for n, role in enumerate(roles) if role in readers and layer.gain[head, n]]
     if not reading:
         yield "    look = 0 * back"
@@ -117,14 +123,14 @@ def _layer(
         for n in copies:
             yield from _filled(
                 f"{names[first + n]} = look @ (",
-                _terms(layer.copy[n], names, 2) or ["0 * names"],
+                _terms(layer.copy[n], names, 2) or [f"0 * {names[0]}"],
                 ")",
             )
     for variable, (gate, threshold) in enumerate(
         zip(layer.gate, layer.threshold, strict=True), first + len(layer.copy)
     ):
         if live[variable]:
-            terms = _terms(gate, names, 2) or ["0 * names"]
+            terms = _terms(gate, names, 2) or [f"0 * {names[0]}"]
             yield from _filled(
                 f"{names[variable]} = np.maximum(0, ",
                 terms + [f"- {threshold:.2f}"] * bool(threshold),
@@ -142,15 +148,18 @@ def write_source(machine: Machine, layout: Layout, named: Sequence[Name]) -> str
         opening=f"{_listed(layout.opening)} + " if layout.opening else "",
         edge=_listed(layout.edge),
         ending=f"tokens[-{layout.cut}:] = {ending}" if layout.cut else f"tokens += {ending}",
+        own=names[0],
         fade=FADE,
         span=SPAN,
     )
     lines = []
-    for form in range(len(machine.stop)):
+    for form in range(1, len(machine.stop)):
         roles = [token.role for token in layout.tokens if token.form == form]
         if live[form]:
             lines.append(
-                f"    {names[form]} = names * np.isin(role, {roles})[:, None]".replace("'", '"')
+                f"    {names[form]} = {names[0]} * np.isin(role, {roles})[:, None]".replace(
+                    "'", '"'
+                )
             )
     for index in range(len(machine.layers)):
         lines += _layer(machine, index, named, live, layout.roles)
@@ -158,7 +167,7 @@ def write_source(machine: Machine, layout: Layout, named: Sequence[Name]) -> str
     lines.append(
         "    # The last token's numbers give the logit of each step, and that of stopping."
     )
-    lines += _sum("steps", _terms(SHARP * machine.step, names, 1) or ["0 * names"])
+    lines += _sum("steps", _terms(SHARP * machine.step, names, 1) or [f"0 * {names[0]}"])
     pairs = [f"{mine}[-1] @ {other}[-1]" for mine in names[: len(machine.stop)] for other in names]
     bias = SHARP * machine.stop_bias
     constant = f"{'-' if bias < 0 else '+'} {abs(bias):.1f}"

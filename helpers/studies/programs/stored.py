@@ -30,11 +30,20 @@ def write(path: Path, program: Program, scores: dict[str, list[Estimate]], **mor
         shapes=program.machine.shapes,
         names=program.names,
         weights={name: w.double().round(decimals=5).tolist() for name, w in weights.items()},
-        scores={
-            who: [None if math.isnan(e.value) else e for e in each] for who, each in scores.items()
-        },
+        scores=_as_stored(scores),
         **more,
     )
+
+
+def _as_stored(scores: dict[str, list[Estimate]]) -> dict[str, list[Estimate | None]]:
+    return {who: [None if math.isnan(e.value) else e for e in each] for who, each in scores.items()}
+
+
+def add_scores(name: str, scores: dict[str, list[Estimate]]) -> None:
+    path = FOLDER / f"{name}.json"
+    record = files.read_record(path)
+    record["scores"] |= _as_stored(scores)
+    files.write_record(path, **{key: record[key] for key in record if key != "format_version"})
 
 
 def _program(record: dict[str, Any], planner: Planner) -> Program:
@@ -92,3 +101,16 @@ def runs() -> pd.DataFrame:
         main = {f"layer {layer}": term for layer, term in enumerate(record["main_terms"])}
         rows[name] = {"the model's whole paths": Estimate(*record["accuracy"]), **tests, **main}
     return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def attention() -> pd.DataFrame:
+    """For each stored run and layer, the share of the model's attention that is foretold."""
+    rows = {name: [Estimate(*e) for e in each["attention"]] for name, each in _records().items()}
+    return pd.DataFrame.from_dict(rows, orient="index").add_prefix("layer ")
+
+
+def with_heads_off(name: str) -> pd.DataFrame:
+    """For each head of the last test: how often the model is right without it, and the program."""
+    rates = _records()[name]["with_heads_off"]
+    columns = {f"head {head}": [Estimate(*e) for e in pair] for head, pair in rates.items()}
+    return pd.DataFrame(columns, ["the model", "its program"])
