@@ -185,9 +185,9 @@ pd.DataFrame(predicted).T
 # Set them beside the models' own shares, above. A program may show which model can compare
 # distances, but it is no exact guide so far from the prompts that it was fitted on.
 #
-# The cycle model often reaches the nearer goal, and then goes on. Its program has no test of "am I
-# at a goal?". It stops when no step has enough evidence, and the other goal still gives some. If
-# so, it should go on more often when the other goal is within three edges.
+# The cycle model often reaches the nearer goal, and then goes on. In its program, stopping must
+# outbid the best step, and the other goal still gives that step some evidence. If that is the
+# cause, it should go on more often when the other goal is within three edges.
 
 # %%
 table("two goals", "goes on, other far", "goes on, other close").loc[["cycle model"]].iloc[:, 1:]
