@@ -434,11 +434,11 @@ def all_hold(results):
 
 
 finding(
-    "We edited the tree model as it runs, to test this account. **It grows a set of nodes back "
+    "**The tree model grows a set of nodes back "
     f"from the goal** ({all_hold(steering)}). Layers 4 and 5 look for an edge with a node of that "
     f"set at or below it, and copy those at or above it ({all_hold(late)}). MLP 0 restates a "
     "token's nodes, MLP 3 repeats the set, MLP 5 lets only a child through, and the rest are spare "
-    f"({all_hold(mlps)}). The path ends when layer 3, looking for an edge onward, finds the "
+    f"({all_hold(mlps)}). The path ends when layer 3, seeking an edge onward, finds the "
     f"prompt's colon ({all_hold(stopping)}).",
     headline="**We can read what the model knows, and print its program.** Fitted to the tree "
     f"model's insides, these {len(program.source.splitlines())} lines of Python find "
