@@ -346,7 +346,7 @@ pd.concat(tried).droplevel(1).astype(object).fillna("")
 # ## What does it need?
 #
 # `python -m scripts.ablate_graphs` trains it without each thing that it is given. A try *passes* if
-# every step of its exam is right. Ten tries show only large differences.
+# every step of its exam is right.
 
 # %%
 rows = {}
@@ -360,9 +360,13 @@ for name, exams in files.read_record(files.ROOT / "data" / "graphs-ablations.jso
 pd.DataFrame(rows).T.fillna("")
 
 # %% [markdown]
-# The other columns are the best try's exam. Two more constraints set a ceiling by themselves:
-# without the loop, the lookahead is the number of layers, as the figure above shows; and without
-# weights shared by all nodes, a model has room for only so many, as the tree model has.
+# The other columns are the best try's exam. Read the table with care. One pass shows that a part is
+# not needed. But only about one try in six passes with nothing changed, so ten failures happen by
+# chance one time in six, and they count for more when even the best try is far off.
+#
+# Two more constraints lift a ceiling, and need no training run to show it. Without the loop, the
+# lookahead is the number of layers, as the figure above shows. And without weights that all nodes
+# share, a model has room for only so many nodes, as the tree model has.
 #
 # ## The answer
 

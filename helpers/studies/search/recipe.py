@@ -1,6 +1,6 @@
 """The recipe of the task `graphs`: several short tries from random weights, of which one is kept.
 
-docs/graphs-model.md gives the reasons, and what happens without each part.
+docs/graphs-model.md describes it, and the notebook `train-graphs` tries it without each part.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,7 +40,7 @@ TRIES = "tries."  # begins the names of all tries' weights, in an unfinished run
 
 
 class Noisy(Search):
-    """In training, noise drives marks to 0 or 1, and a clipped mark still passes some gradient."""
+    """In training, noise favours marks of 0 or 1, and a clipped mark still passes some gradient."""
 
     noise, leak = 0.15, 0.2
     generator: torch.Generator | None = None
