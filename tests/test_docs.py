@@ -58,8 +58,16 @@ def test_edge_attribution_on_the_export_finds_the_goal():
     assert max(embeddings, key=embeddings.get) == namespace["pair"].clean.goal
 
 
-def test_the_manual_is_short():
+def test_there_is_little_enough_to_read():
     assert sum(len(page.read_text("utf-8").split()) for page in MANUAL) <= 17_000
+    assert len(NOTEBOOKS) <= 13
+
+
+def test_the_readme_opens_with_a_few_short_findings():
+    text = (files.ROOT / "README.md").read_text(encoding="utf-8")
+    opening = text.split("## What we found")[1].split("\n## ")[0]
+    assert 1 <= len(re.findall(r"^\d+\. ", opening, re.M)) <= 5
+    assert len(opening.split()) <= 200 and opening.count("![") == 1
 
 
 def test_links_lead_somewhere():
