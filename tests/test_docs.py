@@ -89,8 +89,10 @@ def test_code_names_only_pages_that_exist():
 
 def test_the_graphs_models_page():
     page = run("docs/graphs-model.md")
-    assert page["hasty"].config.layers == 4
-    assert len(page["larger"].encode(helpers.Problem(page["club"], 16, 26))) == 1
+    assert len(page["path"]) == 49 + 20 + 1  # the cells on any shortest way across an open grid
+    (near,) = page["hasty"].solve(helpers.Problem(page["problem"].graph, (0, 0), (0, 5)))
+    assert near == [(0, column) for column in range(6)]
+    assert (page["larger"].config.nodes, page["larger"].config.edges) == (34, 156)
 
 
 def test_the_page_on_prosqa_shows_the_question_that_it_draws():
