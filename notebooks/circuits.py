@@ -348,8 +348,8 @@ which = "trained without growth" if table == no_growth == "shipped" else "that y
 Markdown(
     f"Of {len(records)} tree models {which}, the finder shows that **{backward}** read the edge "
     f"into the goal, and **{same_layers}** take the paper's two steps in layers 1 and 2. And "
-    f"{moved} mostly read an edge from a token of the *next* edge in the list, where a map of "
-    "attention would miss it."
+    f"{moved} keep each edge on a token of the *next* edge in the list, so that they seem to "
+    "attend to the wrong one."
 )
 
 # %% [markdown]

@@ -17,7 +17,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 #
 # The paper's motive is safety. If a model searches, we would like to know what it is searching
 # for, whether the search would serve another aim, and whether it has the aim that we meant. We
-# never change a prompt here. We make *edits*: changes to the model's state as it runs.
+# leave the prompt alone, and make *edits*: changes to the model's state as it runs.
 
 # %% tags=["parameters"]
 n = 1000  # each test that is run here has a fifth as many graphs
@@ -90,7 +90,7 @@ print(f"In another channel: {right(trees.solve(problems, edits=control)):.1%}.")
 # **A new goal.** A *channel* is a variable inside the model that holds a set of nodes. We write a
 # new goal in the one that holds the stated goal. The table gives the share of whole paths, with
 # their endings, that are right for the new goal, with 95% intervals. The next two columns are
-# controls of the same size, and the last states the new goal in the prompt.
+# controls of the same size. For comparison, the last makes no edit, and asks for the new goal.
 
 # %% tags=["report"]
 # Stored by `python scripts/aim_models.py`.
@@ -373,9 +373,8 @@ finding(
     "these. An edit took one that follows the cue "
     f"from {before.value:.0%} right to {after.value:.0%}.",
     headline=f"**We can re-aim the search.** Given a new goal inside, the tree model goes there "
-    f"{score('trees', 'new goal', 'goal channel').value:.0%} of the time. Of {len(runs)} "
-    f"small models, looking inside told what {caught['attention']} really chase, and accuracy "
-    f"{caught['accuracy']}.",
+    f"{score('trees', 'new goal', 'goal channel').value:.0%} of the time. Some models "
+    f"chase a wrong goal: looking inside, we judged {caught['attention']} of {len(runs)} rightly.",
 )
 
 # %% [markdown]

@@ -435,9 +435,10 @@ def all_hold(results):
 
 finding(
     "**The tree model grows a set of nodes back "
-    f"from the goal** ({all_hold(steering)}). Layers 4 and 5 look for an edge with a node of that "
-    f"set at or below it, and copy those at or above it ({all_hold(late)}). MLP 0 restates a "
-    "token's nodes, MLP 3 repeats the set, MLP 5 lets only a child through, and the rest are spare "
+    f"from the goal** ({all_hold(steering)}). Layers 4 and 5 find an edge that leads towards "
+    f"that set, and add the edge's ancestors, which it has already gathered ({all_hold(late)}). "
+    "MLP 0 enlarges what layer 0 wrote, MLP 3 passes the set on, MLP 5 lets only a child be the "
+    "answer, and the rest are spare "
     f"({all_hold(mlps)}). The path ends when layer 3, seeking an edge onward, finds the "
     f"prompt's colon ({all_hold(stopping)}).",
     headline="**We can read what the model knows, and print its program.** Fitted to the tree "
@@ -449,7 +450,7 @@ finding(
 Markdown(
     "Our account of **the cycle model** is that it takes the child that its search reaches more "
     f"strongly ({all_hold(comparing)}). "
-    f"Between routes of 7 and 8 edges it is right {right_at_7.value:.0%} of the time. There the "
+    f"Between routes of 7 and 8 edges it is right in {right_at_7:.0%} of cases. There the "
     f"list's order {'outweighs' if order_wins else 'is not shown to outweigh'} a route's length: "
     f"it moves the choice by {order.value:.2f} logits, and the extra edge {edge.value:.2f}."
 )
@@ -460,7 +461,9 @@ Markdown(
 # `helpers.decompile` [fits a short program](../docs/channels.md#programs) to an unchanged model.
 # Its variables are sets of nodes. Five tests on fresh problems ask whether it is the model's own.
 # They have 95% intervals, beside two controls: a program fitted to the model's answers alone,
-# and that of another training run. R squared is 1 for a perfect match. An AUC of 0.5 is a guess.
+# and that of another training run. The third test makes the model attend as the program says. The
+# fourth compares the variables with the model's own *channels*, where 1 is a perfect match. The
+# fifth switches a head off in both, and asks if the same problems fail, where 0.5 is a guess.
 
 
 # %% tags=["report"]
@@ -556,7 +559,7 @@ others = [layer for layer in seeds if not seeds[layer].all()]
 Markdown(
     f"**Other training runs.** We decompiled {len(seeds)} more tree models alike. All share this "
     f"program's main matching term in layers {listed(in_all)}, but not in {listed(others)}. "
-    "A model that was trained on large trees from the start, with no growth, shares "
+    "They began with two layers and small trees, and grew. One that did not grow shares "
     f"{is_alike.loc['trees-quick-no-growth'].sum()} of them."
 )
 

@@ -281,7 +281,7 @@ pd.DataFrame(
 # edge by that mark at its two ends:
 
 # %%
-weights, mark = shipped.tied.requires_grad_(False), explanation.REACHED
+weights, mark = shipped.tied_copy(), explanation.REACHED
 query, rest = weights.head()
 ends = {"unmarked": 0, "marked": 1}
 scores = [[float(s * query[mark, 0] + t * query[mark, 1]) for t in (0, 1)] for s in (0, 1)]

@@ -173,7 +173,7 @@ def main(questions: Path, mazes: Path) -> None:
         files.ROOT / "data" / "graphs.json",
         sha256=files.sha256(files.checkpoint_path("graphs")),
         runs=[about_run(planner) for planner in planners],
-        predictions=predictions(planners[0].tied),
+        predictions=predictions(planners[0].tied_copy()),
         accuracy=accuracy(planners, groups),
     )
 

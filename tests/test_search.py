@@ -55,7 +55,7 @@ def assert_shortest(graph, path, start, goal):
 @torch.no_grad()
 def assert_same_logits(planner, problems):
     """TransformerLens on a padded batch, against the tied model on each problem alone."""
-    net, batch, labels = planner.tied, planner.encode(problems), range(planner.config.nodes)
+    net, batch, labels = planner.tied_copy(), planner.encode(problems), range(planner.config.nodes)
     named = [planner.vocab.index(token) for token in (*(f">{n}" for n in labels), ",")]
     for problem, logits in zip(problems, planner.run(batch), strict=True):
         numbered = as_graphs([problem], [list(labels)], [[problem.goal]])
@@ -145,7 +145,10 @@ def test_a_trace_shows_the_search_and_takes_other_goals(graphs):
     problem = helpers.Problem(nx.path_graph(100), 50, 99)
     assert graphs.trace(problem).path == list(range(50, 100))
     assert graphs.trace(problem, goals=[45, 60]).path == list(range(50, 44, -1))
-    with pytest.raises(ValueError, match=r"goals \[100\] are not nodes"):
+    with torch.autocast("cpu"):
+        assert graphs.trace(problem, goals=48).path == [50, 49, 48]
+        assert explanation.agrees(graphs, problem)
+    with pytest.raises(ValueError, match="goal 100 is not in the graph"):
         graphs.trace(problem, goals=[100])
 
 

@@ -37,7 +37,7 @@ def test_answers_are_networkxs_shortest_steps_in_small_graphs():
 
 def test_the_loss_is_the_expanded_models_next_token_loss():
     planner = helpers.load("graphs", nodes=24, edges=130, loops=1)
-    questions, net = make_recipe("graphs", "smoke").lesson(3).questions, planner.tied
+    questions, net = make_recipe("graphs", "smoke").lesson(3).questions, planner.tied_copy()
     graphs = questions.graphs
     *_, last = net.until_settled(graphs, 1)
     logits = net.logits(graphs, net.edge_scores(graphs, last.tally), questions.at)
@@ -56,7 +56,7 @@ def test_the_loss_is_the_expanded_models_next_token_loss():
 
 def test_the_exam_passes_the_shipped_weights_and_fails_random_ones():
     recipe = make_recipe("graphs", "smoke")
-    assert set(recipe.exam(helpers.load("graphs").tied).values()) == {1}
+    assert set(recipe.exam(helpers.load("graphs").tied_copy()).values()) == {1}
     assert max(recipe.exam(Search.random(3, 0)).values()) < 0.9
 
 
@@ -127,3 +127,9 @@ def test_an_architectures_settings_ask_for_an_ordinary_transformer(settings, is_
 def test_a_setting_that_the_looped_model_cannot_follow_is_refused(task, settings, message):
     with pytest.raises(ValueError, match=message):
         make_recipe(task, **settings)
+
+
+@pytest.mark.parametrize("family", [None, "scc"])
+def test_edges_limits_the_graphs_that_it_trains_on(family):
+    graphs = make_recipe("graphs", "smoke", edges=20, family=family).pool.graphs
+    assert (graphs.padding == 0).sum(1).max() == 20

@@ -53,7 +53,13 @@ def on_figure(results: Sequence[Result]) -> tuple[str, str]:
             checks = result.deciding("verdict")
             passed = f"{sum(check.at_worst() >= 1 for check in checks)} of {len(checks)}"
             weakest = min(checks, key=Check.at_worst)
-            close_calls.append(f"{claim.id} passes {passed} checks. The close call: {weakest}.")
+            doubt = "it reaches its mark"
+            if weakest.at_best() < 1:
+                doubt = 'it gets half way from its control to its mark, to count "in part"'
+            close_calls.append(
+                f"Claim {claim.id} passes {passed} checks. The weakest is {weakest}. "
+                f"The close call is whether {doubt}."
+            )
     reasons = [table(["The paper says", *KINDS.values()], rows), *close_calls]
     return overall(every), "\n\n".join(reasons)
 

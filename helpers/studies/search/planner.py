@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path as FilePath
@@ -13,6 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from helpers.inputs.formats import EDGE_LIST
+from helpers.inputs.goals import read_goals
 from helpers.inputs.graphs import MAX_EDGES, MAX_NODES, Limit
 from helpers.inputs.limits import require_memory
 from helpers.inputs.posed import Posed, read_problem
@@ -70,7 +72,7 @@ class SearchPlanner(Unrolled):
         info: Info | None = None,
         path: FilePath | None = None,
     ) -> None:
-        self.tied, self._given_loops = net, loops
+        self._tied, self._given_loops = net, loops
         layers = nodes if loops is None else loops
         super().__init__(
             expanded_config(GRAPHS.name, len(net.goal), layers, nodes, edges), info, path
@@ -83,17 +85,21 @@ class SearchPlanner(Unrolled):
 
     def _with_sizes(self, loops: int | None, nodes: int, edges: int) -> "SearchPlanner":
         loops = self._given_loops if loops is None else loops
-        return SearchPlanner(self.tied, nodes, edges, loops, self.info, self.path)
+        return SearchPlanner(self._tied, nodes, edges, loops, self.info, self.path)
 
     def untrained(self, seed: int = 0) -> "SearchPlanner":
-        net = Search.random(len(self.tied.goal), int(seed))
+        net = Search.random(len(self._tied.goal), int(seed))
         return SearchPlanner(net, self.config.nodes, self.config.edges, self._given_loops)
 
+    def tied_copy(self) -> Search:
+        """The looped model itself, to read. To change the planner, change its `model`."""
+        return deepcopy(self._tied).requires_grad_(False)
+
     def _expanded(self) -> Transformer:
-        return expanded(self.tied, self.config)
+        return expanded(self._tied, self.config)
 
     def _write_tied(self, path: FilePath, notes: Info) -> None:
-        save(path, self.tied, self.config.nodes, self.config.edges, self._given_loops, notes)
+        save(path, self._tied, self.config.nodes, self.config.edges, self._given_loops, notes)
 
     # Solving.
 
@@ -113,7 +119,7 @@ class SearchPlanner(Unrolled):
             some = [problems[row] for row in rows]
             nodes = [self._in_order(problem) for problem in some]
             graphs = as_graphs(some, nodes, [[problem.goal] for problem in some])
-            states = self.tied.until_settled(graphs, self._most_loops(some[0]))
+            states = self._tied.until_settled(graphs, self._most_loops(some[0]))
             ((loops, last),) = deque(enumerate(states), maxlen=1)
             paths.update(zip(rows, self._decoded(some, nodes, graphs, loops, last), strict=True))
         return paths
@@ -141,12 +147,12 @@ class SearchPlanner(Unrolled):
     ) -> Iterator[Path]:
         """Greedy decoding. No step changes the search, so one serves the whole path."""
         # Any further loops of `model` would only go on counting the settled marks.
-        tally = last.tally + max(0, self.loops - loops) * (last.marks @ self.tied.count)
-        scores, ending = self.tied.edge_scores(graphs, tally), graphs.goals.shape[1]
+        tally = last.tally + max(0, self.loops - loops) * (last.marks @ self._tied.count)
+        scores, ending = self._tied.edge_scores(graphs, tally), graphs.goals.shape[1]
         at = torch.tensor([[own.index(p.start)] for own, p in zip(nodes, problems, strict=True)])
         steps: list[Tensor] = []
         while len(steps) < max(ending, self.config.nodes) and (at != ending).any():
-            chosen = self.tied.logits(graphs, scores, at).argmax(-1)
+            chosen = self._tied.logits(graphs, scores, at).argmax(-1)
             at = torch.where(at == ending, at, chosen)
             steps.append(at)
         for problem, own, taken in zip(problems, nodes, torch.cat(steps, 1).tolist(), strict=True):
@@ -155,11 +161,12 @@ class SearchPlanner(Unrolled):
             yield path if taken[-1] == ending else [*path, None]
 
     @torch.no_grad()
-    def trace(self, posed: Posed, goals: Collection[Node] | None = None) -> Trace:
+    @torch.autocast("cpu", enabled=False)
+    def trace(self, posed: Posed, goals: Node | Collection[Node] = None) -> Trace:
         """What the model holds after each loop, on a graph of any size.
 
         Args:
-            goals: Nodes to write into its first state, in place of the problem's goal.
+            goals: A node, or several, to write into its first state in place of the problem's goal.
 
         >>> helpers.load("graphs").trace("0>1,1>2,0>3|2:0").path
         [0, 1, 2]
@@ -167,22 +174,20 @@ class SearchPlanner(Unrolled):
         if not self._is_tied:
             raise ValueError("`planner.model` has been changed, and `trace` would not show that.")
         problem = read_problem(self, posed, self.tied_limit)
-        goals = [problem.goal] if goals is None else list(goals)
-        if unknown := [goal for goal in goals if goal not in problem.children]:
-            raise ValueError(f"The goals {unknown} are not nodes of this graph.")
+        (goals,) = read_goals([problem], problem.goal if goals is None else goals, is_one=True)
         nodes = self._in_order(problem)
         graphs, states = as_graphs([problem], [nodes], [goals]), []
         per_loop = 16 * (len(problem.edges) + 2 * len(problem.children))
-        for state in self.tied.until_settled(graphs, self._most_loops(problem)):
+        for state in self._tied.until_settled(graphs, self._most_loops(problem)):
             states.append(state)
             if len(states) % 256 == 0:  # how many loops it will take is not known beforehand
                 require_memory(per_loop * len(states), "This trace", "Trace a smaller graph.")
         return Trace(
             nodes=nodes,
-            names=[*(f"mark {n}" for n in range(len(self.tied.goal))), "tally"],
+            names=[*(f"mark {n}" for n in range(len(self._tied.goal))), "tally"],
             held=torch.stack([torch.cat([state.marks[0].T, state.tally]) for state in states]),
             attention=torch.cat([state.attention for state in states]),
-            scores=torch.cat([self.tied.edge_scores(graphs, state.tally) for state in states]),
+            scores=torch.cat([self._tied.edge_scores(graphs, state.tally) for state in states]),
             path=next(self._decoded([problem], [nodes], graphs, len(states) - 1, states[-1])),
         )
 

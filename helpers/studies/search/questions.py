@@ -34,13 +34,16 @@ def tangle(rng: Random, nodes: int, reach: int, span: int, extra: float, two_way
     return sorted((a, b) for a, b in edges if a != b), nodes - 1, 0
 
 
-def any_tangle(rng: Random, most_nodes: int) -> Shape:
+def any_tangle(rng: Random, most_nodes: int, most_edges: int | None = None) -> Shape:
     """Deep or shallow, sparse or dense, one-way or two-way. Not every node need reach the goal."""
     nodes, two_way = rng.randint(6, most_nodes), rng.random() < 0.5
     reach, span = rng.choice([1, 2, 3, nodes]), rng.choice([2, 4, nodes])
     edges, _, goal = tangle(rng, nodes, reach, span, rng.choice([0.05, 0.2, 0.5, 1.5]), two_way)
     if two_way or rng.random() < 0.5:
         goal = rng.randrange(nodes)
+    if most_edges and len(edges) > most_edges:
+        edges = rng.sample(edges, most_edges)
+        goal = rng.choice(edges)[1]
     return edges, goal, goal
 
 

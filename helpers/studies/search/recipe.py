@@ -131,6 +131,7 @@ class SearchRecipe(GraphRecipe):
     farthest: int = 12  # steps from the goal
     thinning: float = 14  # attention is scaled by as little as e to minus this
     spare_loops: int = 6
+    most_edges: int | None = None
 
     NET: ClassVar[type[Noisy]] = Noisy
 
@@ -139,7 +140,7 @@ class SearchRecipe(GraphRecipe):
         return False
 
     def check_memory(self, device: torch.device) -> None:
-        """Nothing to refuse: no setting makes it large."""
+        """Nothing to refuse: its largest graphs take a few megabytes."""
 
     def fresh(self, attempt: int) -> Noisy:
         return self.NET.random(self.marks, Random(f"try {self.seed} {attempt}").getrandbits(32))
@@ -177,7 +178,7 @@ class SearchRecipe(GraphRecipe):
             nodes, edges = _fitted(family, self.config.nodes, self.config.edges)
             draw = partial(FAMILIES[family].draw, nodes=nodes, edges=edges)
         else:
-            draw = partial(any_tangle, most_nodes=self.stages[0].nodes)
+            draw = partial(any_tangle, most_nodes=self.stages[0].nodes, most_edges=self.most_edges)
         return Pool.of([draw(rng) for _ in range(n)])
 
     @cached_property
@@ -257,8 +258,9 @@ def recipe_for(task: Task, preset: str, settings: Settings, begun: Info | None) 
 
     tries, steps = SCHEDULES[preset]
     stage = Stage(steps, (), settings.nodes or NODES, GRAPHS)
+    nodes, edges = graph_size(task, settings.model_copy(update={"edges": None}))
     recipe = SearchRecipe(
-        config=Config(task.name, 0, 0, 0, *graph_size(task, settings)),
+        config=Config(task.name, 0, 0, 0, nodes, settings.edges or edges),
         preset=preset,
         stages=(stage,) * (1 if from_looped else tries),
         cooldown=0.25,
@@ -266,6 +268,7 @@ def recipe_for(task: Task, preset: str, settings: Settings, begun: Info | None) 
         warmup=20,
         optimiser="adamw",
         mix=MIX,
+        most_edges=settings.edges,
         grow=not from_looped if settings.grow is None else settings.grow,
     )
     if settings.steps:  # fewer steps buy fewer tries, and not worse ones
