@@ -551,8 +551,7 @@ if answers_questions:
 # pass to each other, they pass before it is read. The graphs model gets the same graphs as edge
 # lists, with the right noun as its goal. The tree model takes only trees, and gets two arms.
 # GPT-2 before tuning has no tokens for these nouns, so the lower row lacks that control, and cannot
-# show that passing information is a part of the search. The stored outputs are of an earlier design
-# of the graphs model, which the [changelog](../CHANGELOG.md) describes.
+# show that passing information is a part of the search.
 
 # %%
 most_rules = max(len(question.rules) for question, _ in crossed)
@@ -595,7 +594,7 @@ in_turn = all(delay.low > 0 for delay in trace.delays().values())
 needs = ablations["tuned"]["induction heads"].high < ablations["tuned"]["other heads"].low
 text = (
     f"Tuned on rules in English, **GPT-2 searches {trace.direction()}**. It takes in the rules 1, "
-    f"2 and 3 steps from the goal at layers {arrivals} on average"
+    f"2 and 3 steps from the goal around layers {arrivals}"
     f"{', one after another' if in_turn else ', too close to be sure of their order'}, and "
     f"{'needs' if needs else 'was not shown to need'} the induction heads that it had before, "
     "which find an earlier copy of a word. It "
@@ -607,24 +606,33 @@ if has_test_score:
         " On the test set of the logic benchmark ProsQA, it gives the right answer with a valid "
         f"proof **{test['proved'] / test['n']:.1%}** of the time ({test['n']} questions)."
     )
+headline = (
+    f"**GPT-2 searches {trace.direction()}** when tuned on rules in English. It then gets "
+    f"{after.value:.0%} of {LENGTH}-step proofs right."
+)
+finding(text, headline=headline)
+
+# %% tags=["report"]
 if answers_questions:
     lowest = proved[main_set].value - 0.05
     walk = estimate(scored["twins"]["a random walk proves it"])
     no_shortcut = proved["twins"].value >= lowest and proved["twins"].low > walk.high
     on_chains = min(proved[name].value for name in chains)
     no_dead_ends = proved[rules_out].value >= lowest and on_chains >= 0.85
-    text += (
-        f" It proves {proved[main_set].value:.1%} of {main_set}, and {proved['twins'].value:.1%} "
+    text = (
+        f"It proves {proved[main_set].value:.1%} of {main_set}, and {proved['twins'].value:.1%} "
         "of questions in which only the rules' direction tells the candidates apart, so it "
-        f"{'does not need' if no_shortcut else 'may lean on'} ProsQA's shortcuts. It proves "
-        f"{proved[rules_out].value:.1%} with a rule added out of each candidate, and at least "
-        f"{on_chains:.1%} of plain chains, so it {'does not need' if no_dead_ends else 'may need'} "
-        "the answer to be a dead end. To choose its first step on such questions, it searches "
+        f"{'does not need' if no_shortcut else 'may lean on'} ProsQA's shortcuts.\n\n"
+        "In ProsQA, no rule leads out of a candidate answer. When we add such rules it proves "
+        f"{proved[rules_out].value:.1%}, and of plain chains at least {on_chains:.1%}. So it "
+        f"{'does not need' if no_dead_ends else 'may need'} the answer to be a dead end.\n\n"
+        "To choose its first step on such questions, it searches "
         f"{compared['GPT-2'].direction()}."
     )
     if not both_right.all():
         text += (
-            " **That search is not exact:** of pairs of questions in which two words decide the "
-            f"first step, it gets both right in {int(both_right.sum())} of {len(both_right)}."
+            f" **That search is not exact.** We made {len(both_right)} pairs of questions that "
+            "differ by two words, and need different first steps. It gets both right in "
+            f"{int(both_right.sum())}."
         )
-finding(text, headline=True)
+    display(Markdown(text))

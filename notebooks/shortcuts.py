@@ -285,7 +285,8 @@ two, three = (scores[first][f"not within {k} rules of another person"].value for
 at_chance = sum(score.low <= 0.5 <= score.high for score in scores["twins"].values())
 where = "its own questions" if prosqa else "questions drawn as its own are"
 finding(
-    "The benchmark ProsQA lists rules, and asks which of two nouns a person is. Its proofs take "
+    "The benchmark ProsQA lists rules about several people, and asks which of two nouns one of "
+    "them is. Its proofs take "
     f"three rules or more. Yet on {where}, rejecting the noun that lies within two rules of "
     f"someone else is right **{two:.1%}** of the time. (Within three, which is itself a search, "
     f"it is {three:.1%}.) So we wrote questions in which only the rules' direction tells the nouns "
