@@ -370,9 +370,8 @@ adding, arriving = torch.tensor(errors).mean(1)
 print(f"Margins {'do' if adding < arriving / 2 else 'do not'} add up.")
 print(f"The error is {adding:.2f} logits, against {arriving:.2f} if the first to arrive wins.")
 
+
 # %%
-
-
 def last_hop(length, wrong):
     batch = rivals(length=length)
     pattern = activations(cycles, batch, "pattern", 5, at=batch.answer)[:, 3]
