@@ -42,11 +42,12 @@ def report(out: Path, minutes: float, scaling: bool) -> None:
         lines = [f"  {key:34}{value:10.4g}" for key, value in figures.items()]
         print(name, *lines, sep="\n", flush=True)
 
-    for n in (1000, 10_000) if scaling else ():  # first, since peak memory never falls
-        show(f"a population of {n} pairs", many_pairs(n))
-    show("solving, against the unrolled model", against_transformer_lens())
+    # Those that measure memory come first: a peak never falls, and a new process inherits it.
     for name, figures in against_networkx():
         show(f"solving {name}", figures)
+    for n in (1000, 10_000) if scaling else ():
+        show(f"a population of {n} pairs", many_pairs(n))
+    show("solving, against the unrolled model", against_transformer_lens())
     for change in ("other goal", "one edge changed"):
         show(f"a patching map, {change}", patching_map(change))
     for name in ("trees", "scc"):

@@ -38,7 +38,9 @@ def _beside_networkx(n: int, family: str, nodes: int, edges: int | None) -> Figu
 
 
 def against_networkx() -> Iterator[tuple[str, Figures]]:
-    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # this one's peak holds other work
+    with ProcessPoolExecutor(
+        1, get_context("spawn")
+    ) as fresh:  # so as not to raise this one's peak
         for name, size in SIZES.items():
             yield name, fresh.submit(_beside_networkx, *size).result()
 
