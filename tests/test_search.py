@@ -156,6 +156,8 @@ def test_the_program_matches_the_shipped_weights_and_no_others(graphs):
     problems = graphs.sample("scc", 5) + graphs.sample("maze", 2, nodes=200)
     assert len(explanation.SOURCE.strip().splitlines()) <= 20
     assert all(explanation.agrees(graphs, problem) for problem in problems)
+    for family in graphs.task.families:
+        assert all(explanation.agrees(graphs, problem) for problem in graphs.sample(family, 3))
     assert not any(explanation.agrees(graphs.untrained(), problem) for problem in problems[:5])
 
 

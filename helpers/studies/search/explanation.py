@@ -1,6 +1,7 @@
 """What the shipped graphs model's weights compute, and where that says they must break.
 
 `search` and `step` are the whole account. Of its three marks it uses one, mark 1, for "reached".
+They miss one case: if no edge leads into the goal, the head has nothing to prefer, and marks all.
 """
 
 import inspect
