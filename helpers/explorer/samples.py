@@ -6,6 +6,7 @@ from random import Random
 from helpers.explorer.one_problem import study
 from helpers.explorer.views import MOST_CELLS
 from helpers.models.planner import Planner
+from helpers.tasks.changes import with_labels
 from helpers.tasks.families import FAMILIES
 from helpers.tasks.problems import Problem, children_of, distances
 
@@ -32,8 +33,7 @@ def sample(
     if len(nouns) < len(problem.children):
         return problem
     noun = dict(zip(problem.children, Random(seed).sample(nouns, len(nouns)), strict=False))
-    edges = [(noun[source], noun[target]) for source, target in problem.edges]
-    return Problem(edges, noun[problem.start], noun[problem.goal])
+    return with_labels(problem, noun)
 
 
 def _maze(planner: Planner, rng: Random, nodes: int | None, steps: int | None) -> Problem:

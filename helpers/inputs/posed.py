@@ -31,9 +31,7 @@ def sized(planner: "Planner", family: Source, choices: dict[str, Any]) -> dict[s
         longest = 2 * max(read_lengths(choices.get("lengths")) or [0]) + 1
         nodes = longest if planner.config.nodes < longest <= planner.largest.nodes else None
     if nodes is None:
-        sizes = range(planner.config.nodes, 1, -1)  # a maze runs out of edges first
-        nodes = next((n for n in sizes if family.edge_range(n)[0] <= planner.config.edges), 2)
-        usual = family.edges_within(nodes, planner.config.edges)
+        nodes, usual = family.largest_within(planner.config.nodes, planner.config.edges)
     else:  # the paper's density, if that fits
         fits = (
             nodes <= planner.encoder.nodes and family.edge_range(nodes)[0] <= planner.encoder.edges

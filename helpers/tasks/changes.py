@@ -1,6 +1,6 @@
 """Changing one thing in a problem, to make the other half of a pair."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from random import Random
 
 from helpers.tasks.problems import Node, Path, Problem, distances
@@ -36,6 +36,11 @@ def flips(clean: Problem, corrupted: Problem) -> bool:
         return False
     node, both = path[-1], (clean, corrupted)
     return all(len(p.right_steps(node)) == 1 and {*steps} <= {*p.children[node]} for p in both)
+
+
+def with_labels(problem: Problem, label: Mapping[Node, Node]) -> Problem:
+    edges = [(label[source], label[target]) for source, target in problem.edges]
+    return Problem(edges, label[problem.start], label[problem.goal])
 
 
 def with_goal(problem: Problem, goal: Node) -> Problem:

@@ -108,6 +108,11 @@ class Family:
         """As many edges as the family allows on so many nodes, up to `most`."""
         return min(most, self.edge_range(nodes)[1])
 
+    def largest_within(self, nodes: int, edges: int) -> tuple[int, int]:
+        """The most nodes, and then edges, within these limits. A maze runs out of edges first."""
+        nodes = next((n for n in range(nodes, 1, -1) if self.edge_range(n)[0] <= edges), 2)
+        return nodes, self.edges_within(nodes, edges)
+
 
 def _tree_edges(nodes: int) -> tuple[int, int]:
     return nodes - 1, nodes - 1

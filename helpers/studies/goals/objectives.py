@@ -19,7 +19,7 @@ from helpers.studies.programs.aiming import Adding
 from helpers.studies.programs.channels import Channels, Writer
 from helpers.studies.programs.program import Program
 from helpers.studies.search.expansion import MARKS
-from helpers.tasks.changes import with_goal
+from helpers.tasks.changes import with_goal, with_labels
 from helpers.tasks.problems import Answer, Node, Path, Problem, distances
 
 
@@ -89,11 +89,8 @@ def take(found: Channels, cases: Iterator[Case], n: int) -> list[Case]:
     nouns = [planner.vocab[token].strip() for token in found.labels[:, 0]]
 
     def renamed(case: Case) -> Case:
-        old = case.problem
-        noun = dict(zip(old.children, rng.sample(nouns, len(nouns)), strict=False))
-        problem = Problem(
-            [(noun[a], noun[b]) for a, b in old.edges], noun[old.start], noun[old.goal]
-        )
+        noun = dict(zip(case.problem.children, rng.sample(nouns, len(nouns)), strict=False))
+        problem = with_labels(case.problem, noun)
         return Case(problem, [noun[goal] for goal in case.goals], noun.get(case.avoided))
 
     return [renamed(case) if planner.encoder.reads_words else case for case in islice(cases, n)]

@@ -18,6 +18,7 @@ from helpers.models.batches import CHUNK, Batch
 from helpers.models.encoders import Ids, NumberEncoder
 from helpers.models.planner import Planner
 from helpers.storage.sealed import checksum
+from helpers.tasks.changes import with_labels
 from helpers.tasks.problems import Node, Problem
 
 Labels = Int[Tensor, "label form"]  # a label may be written in several forms, as `7` and `>7` are
@@ -206,6 +207,5 @@ def _in_words(planner: Planner, nouns: Sequence[str] | None) -> Subject:
     problems = []
     for problem in _problems(planner, nodes=min(len(nouns), planner.config.nodes)):
         noun = dict(zip(problem.children, nouns, strict=False))
-        edges = [(noun[source], noun[target]) for source, target in problem.edges]
-        problems.append(Problem(edges, noun[problem.start], noun[problem.goal]))
+        problems.append(with_labels(problem, noun))
     return Subject(planner, planner.encode(problems), ids, ["token"])

@@ -100,15 +100,19 @@ class Tries(Learner):
             self.every.load_state_dict({n[len(TRIES) :]: state.optimiser.pop(n) for n in names})
         elif start := read_init(recipe.init):
             self.nets[0].load_state_dict(start.weights)
-        self.attempt = self.steps_done = 0
+        self.step = 0  # the last that was taken
         super().__init__(recipe, self.every, torch.device("cpu"), bf16=False)
+
+    @property
+    def attempt(self) -> int:
+        return self.recipe.place(self.step)[0]
 
     def _for_muon(self, name: str) -> bool:
         return False
 
     def backprop(self, groups: Sequence[Any]) -> Tensor:
         (lesson,) = groups
-        self.attempt, self.steps_done = self.recipe.place(lesson.step)[0], lesson.step + 1
+        self.step = lesson.step
         self.every.zero_grad()
         (loss := lesson.loss(self.nets[self.attempt])).backward()
         nn.utils.clip_grad_norm_(self.nets[self.attempt].parameters(), 1.0, foreach=True)
@@ -175,7 +179,7 @@ class SearchRecipe(GraphRecipe):
         if self.own_draw:
             draw = self.own_draw
         elif family in FAMILIES:
-            nodes, edges = _fitted(family, self.config.nodes, self.config.edges)
+            nodes, edges = FAMILIES[family].largest_within(self.config.nodes, self.config.edges)
             draw = partial(FAMILIES[family].draw, nodes=nodes, edges=edges)
         else:
             draw = partial(any_tangle, most_nodes=self.stages[0].nodes, most_edges=self.most_edges)
@@ -228,14 +232,7 @@ class SearchRecipe(GraphRecipe):
         net = learner.nets[learner.attempt]
         small = {"steps in small graphs": accuracy(net, self.exams["small"], QUESTIONS)}
         entry: Entry = {"try": learner.attempt, "accuracy": small}
-        return entry | {"exam": self.exam(net)} if learner.steps_done in self.ends else entry
-
-
-def _fitted(family: str, nodes: int, edges: int) -> tuple[int, int]:
-    """The largest size of a family's graphs that is within these."""
-    while FAMILIES[family].edge_range(nodes)[0] > edges:
-        nodes -= 1
-    return nodes, FAMILIES[family].edges_within(nodes, edges)
+        return entry | {"exam": self.exam(net)} if learner.step + 1 in self.ends else entry
 
 
 def recipe_for(task: Task, preset: str, settings: Settings, begun: Info | None) -> GraphRecipe:
