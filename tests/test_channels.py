@@ -1,5 +1,8 @@
 """Channels, on models whose channels are known."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from transformer_lens.config import TransformerBridgeConfig
@@ -54,6 +57,28 @@ def test_what_is_written_is_read_back_and_used(built):
         built.write(batch, "head 3.0", goal, layer=1)
     with pytest.raises(ValueError, match="Give values that fit"):
         built.write(batch, "head 3.0", goal[:5])
+
+
+def test_the_same_weights_are_fitted_once_and_a_changed_model_again(monkeypatch):
+    first, second = (helpers.load("graphs", nodes=6, edges=8, loops=2) for _ in range(2))
+    expected = helpers.channels(first).directions.clone()
+    helpers.channels(first).directions.zero_()  # which must not reach the next caller
+    monkeypatch.setattr(renaming, "find_values", None)
+    found = helpers.channels(second)
+    assert found.subject.model is second and torch.equal(found.directions, expected)
+
+    freed = weakref.ref(first)
+    del first
+    gc.collect()
+    assert freed() is None
+
+    second.model.add_hook("blocks.1.hook_attn_out", lambda x, hook: 2 * x)
+    with pytest.raises(TypeError, match="not callable"):
+        helpers.channels(second)
+    second.model.reset_hooks()
+    second.model.blocks[1].attn.W_O.data.mul_(2)
+    with pytest.raises(TypeError, match="not callable"):
+        helpers.channels(second)
 
 
 def test_the_looped_models_channels_span_its_own_three():

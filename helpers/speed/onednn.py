@@ -15,11 +15,15 @@ def _pays(x: Tensor) -> bool:
     return ONEDNN and not torch.is_grad_enabled() and plain_fp32 and x.numel() >= 256 * 128
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _pays(x):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
+
+
 class QuickLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if _pays(x):
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-        return super().forward(x)
+        return linear(x, self.weight, self.bias)
 
 
 class QuickMLP(MLP):

@@ -1,6 +1,7 @@
 """A model's channels: the variables, each a set of symbols, that its residual stream holds."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -30,6 +31,9 @@ ROUNDING = 1e-6  # of that variance
 POOLED = 3  # of a looped model's loops, which are fitted for the rest
 MOST_IN_A_LOOP = 4  # variables: it also wipes out those that it has used
 ALIKE = 0.98  # of a direction's square: if earlier channels span so much, it is none of its own
+KEPT = 8  # sets of channels, so that the same weights are not fitted twice
+
+_kept: dict[str, "Channels"] = {}  # by fingerprint, the oldest first
 
 
 class Part(NamedTuple):
@@ -97,6 +101,10 @@ class Channels:
         own = (new - shares @ known).view_as(direction)
         self.directions = torch.cat([self.directions, own[None]])
         return F.pad(shares, (0, 1), value=1)
+
+    def copy_for(self, subject: Subject) -> "Channels":
+        """For a subject with the same fingerprint."""
+        return deepcopy(self, memo={id(self.subject): subject})
 
     def __repr__(self) -> str:
         shares = ", ".join(f"{share:.0%}" for share in self.explained)
@@ -369,6 +377,13 @@ def channels(model: Any, tokens: Any = None, labels: Any = None) -> Channels:
     np.int64(1)
     """
     subject = subjects.read_subject(model, tokens, labels)
+    if (key := subject.fingerprint) and key in _kept:
+        return _kept[key].copy_for(subject)
     checks = torch.arange(len(subject.prompts)) % 4 == 3
     writers = list(_writers(subject, subject.prompts[~checks]))
-    return Channels(subject, writers, subject.prompts[checks])
+    found = Channels(subject, writers, subject.prompts[checks])
+    if key:
+        _kept[key] = found.copy_for(replace(subject, model=None))  # which lets the model be freed
+        if len(_kept) > KEPT:
+            del _kept[next(iter(_kept))]
+    return found

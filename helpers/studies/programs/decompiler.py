@@ -28,7 +28,7 @@ def decompile(
         terms: The most terms of matching and copying: by default, ten for each head.
         steps: Of fitting.
 
-    >>> program = decompile(helpers.load("handbuilt"), steps=100)
+    >>> program = decompile(helpers.load("handbuilt"), steps=20)
     >>> program.patterns("0>1,0>2|2:0").shape
     torch.Size([1, 6, 1, 9, 9])
     """

@@ -9,8 +9,11 @@ to the model. This is a tensor product representation, as in McCoy et al. (arXiv
 """
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
+
+from helpers.speed.onednn import linear
 
 Runs = Float[Tensor, "prompt renaming token width"]
 Renamings = Int[Tensor, "prompt renaming symbol"]  # each symbol's label
@@ -34,9 +37,15 @@ def solve(gram: Tensor, moments: Tensor, ridge: float = 1e-4) -> Tensor:
     return torch.linalg.solve(gram + (ridge * size + 1e-20) * torch.eye(gram.shape[-1]), moments)
 
 
+def _looked_up(table: Tensor, index: Tensor) -> Tensor:
+    """As `take_along_dim` on the last axis, which is several times as slow."""
+    table, index = torch.broadcast_tensors(table, index)
+    return table.gather(-1, index)
+
+
 def by_label(values: Values, renamings: Renamings) -> Labelled:
     symbol_of = renamings.argsort(-1)[:, :, None, None]
-    return values[:, None].take_along_dim(symbol_of, -1)
+    return _looked_up(values[:, None], symbol_of)
 
 
 def best_values(runs: Runs, renamings: Renamings, directions: Directions) -> Values:
@@ -45,11 +54,11 @@ def best_values(runs: Runs, renamings: Renamings, directions: Directions) -> Val
     rows = (labels * torch.arange(count)[:, None] + renamings[:, :, None]).flatten(2)  # of `flat`
     times = torch.zeros(len(rows), len(flat), len(flat))
     times.scatter_add_(2, rows.mT, torch.ones(rows.mT.shape))  # that each symbol has each label
-    mean = times @ flat / renamings.shape[1]
-    gram = (flat @ flat.T)[rows[..., None], rows[:, :, None]].sum(1)
-    gram -= renamings.shape[1] * mean @ mean.mT
-    products = (runs @ flat.T).gather(-1, rows[:, :, None].expand(*runs.shape[:3], -1))
-    moments = products.sum(1).mT - mean @ runs.sum(1).mT
+    share, overlaps = times / renamings.shape[1], flat @ flat.T
+    gram = _looked_up(F.embedding(rows, overlaps), rows[:, :, None]).sum(1)
+    gram -= times @ overlaps @ share.mT
+    products = linear(runs, flat)
+    moments = _looked_up(products, rows[:, :, None]).sum(1).mT - share @ products.sum(1).mT
     return solve(gram, moments).mT.unflatten(-1, directions.shape[:2])
 
 

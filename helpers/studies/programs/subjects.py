@@ -51,6 +51,16 @@ class Subject:
         return _first_alike(self.model)
 
     @property
+    def fingerprint(self) -> str | None:
+        """Of all that decides its channels. A model with hooks or replaced parts has none."""
+        if not isinstance(self.prompts, Batch) or not self.model.is_plain:
+            return None
+        if torch.is_autocast_enabled("cpu"):
+            return None
+        inputs = checksum([self.prompts.tokens, self.prompts.position_ids, self.labels])
+        return f"{self.model.config} {self.model.checksum()} {inputs} {self.forms}"
+
+    @property
     def is_looped(self) -> bool:
         return len(set(self.first_alike)) < len(self.first_alike)
 
@@ -78,8 +88,12 @@ class Subject:
             return {name: torch.cat([c[name] for c in caches]).float().cpu() for name in names}
         engine = Engine(self.model, prompts)
         prepared = engine.prepared(edits)
-        runs = [engine.run(chunk, names, prepared) for chunk in in_order(prompts)]
-        whole = {name: torch.cat([run.pop(name) for run in runs]).float().cpu() for name in names}
+        whole: Seen = {}
+        for chunk in in_order(prompts):
+            seen = engine.run(chunk, names, prepared)
+            whole = whole or {n: torch.empty(len(prompts), *seen[n].shape[1:]) for n in names}
+            for name in names:
+                whole[name][chunk.rows] = seen[name].float().cpu()
         for activation in whole.values():
             activation[~prompts.real] = 0
         return whole
