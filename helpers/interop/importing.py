@@ -21,6 +21,7 @@ from helpers.interop.trial import ACTIVATIONS, Norm, Reading
 from helpers.models.encoders import NumberEncoder, count_nodes
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer, causal
+from helpers.speed.onednn import quicken
 from helpers.storage import sealed
 from helpers.tasks.catalogue import find_task
 from helpers.tasks.families import FAMILIES
@@ -291,7 +292,7 @@ def _forward(planner: Planner) -> Callable[..., Tensor]:
     """Without TransformerLens if it can be, since importing that takes seconds."""
     if not planner.is_plain:
         return Reference(planner.model).forward
-    net = Transformer.holding(planner.config, planner.weights())
+    net = quicken(Transformer.holding(planner.config, planner.weights()))
     return lambda tokens, position_ids, readable: net(tokens, position_ids, causal(readable))
 
 

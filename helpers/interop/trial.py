@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from helpers.models.planner import Planner
 from helpers.models.transformer import Resid, Tap, Transformer, causal
+from helpers.speed.onednn import quicken
 from helpers.stats import Estimate, proportion
 
 GRAPHS = 200
@@ -42,6 +43,11 @@ class Score(NamedTuple):
     @property
     def beats_chance(self) -> bool:
         return self.right.low > self.chance
+
+    @property
+    def cannot_be_beaten(self) -> bool:
+        """Not even a perfect score would be right clearly more often."""
+        return self.right.high >= proportion(self.right.n, self.right.n).low
 
     def is_right_more_often(self, other: "Score") -> bool:
         return self.right.low > other.right.high
@@ -86,7 +92,7 @@ class _MLP(nn.Module):
 
 def score_as(planner: Planner, reading: Reading) -> Score:
     """The planner's weights, with the reading's activation and its kind of norm."""
-    net = Transformer.holding(planner.config, planner.weights())
+    net = quicken(Transformer.holding(planner.config, planner.weights()))
     for name, module in list(net.named_modules()):
         parent, _, child = name.rpartition(".")
         if child == "mlp":
@@ -108,6 +114,8 @@ Scorer = Callable[[Reading], Score]
 def with_best_heads(scored: Scorer, usual: Reading, inner: int) -> Reading:
     """Any divisor fits the shapes. Take the task's usual one, unless another does better."""
     readings = [usual._replace(heads=k) for k in range(1, min(inner, 32) + 1) if inner % k == 0]
+    if usual in readings and scored(usual).cannot_be_beaten:
+        return usual
     best = max(readings, key=lambda reading: scored(reading).right.value)
     if usual in readings and not scored(best).is_right_more_often(scored(usual)):
         return usual
