@@ -95,8 +95,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if others and args.command != "bench":
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
-    # jsonschema takes two seconds to import this optional checker, which no notebook needs.
-    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     from helpers.running.notebooks import NotebookError
 
     try:

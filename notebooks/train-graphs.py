@@ -91,8 +91,8 @@ from helpers.studies.search.recipe import best_try
 
 # %%
 shipped = helpers.load("graphs")
-recipe = make_recipe("graphs")
-attempt = best_try(shipped.info["log"])["try"]
+recipe = make_recipe("graphs", "smoke" if preset == "smoke" else "quick")
+attempt = 0 if preset == "smoke" else best_try(shipped.info["log"])["try"]
 first_step, length = attempt * recipe.stages[0].steps, recipe.stages[0].steps
 
 net, losses = recipe.fresh(attempt), []
@@ -108,7 +108,7 @@ for step in range(first_step, first_step + length):
 
 numbers = sum(weight.numel() for weight in net.parameters())
 fig, ax = drawing.figure(size=(7, 2.6))
-smooth = {"": pd.Series(losses).rolling(25).mean().dropna().to_dict()}
+smooth = {"": pd.Series(losses).rolling(25, min_periods=1).mean().to_dict()}
 drawing.curves(ax, smooth, xlabel="step", ylabel="loss (mean of 25 steps)", yscale="log")
 drawing.title(ax, f"one try, of a model with {numbers} numbers")
 fig

@@ -58,7 +58,7 @@ class Figure(matplotlib.figure.Figure):
     def small_png(self, dpi: int = 90) -> bytes:
         """In 256 colours, for notebooks and the report, which hold many pictures."""
         buffer = io.BytesIO()
-        picture = Image.open(io.BytesIO(self.encode(dpi=dpi))).convert("RGB")
+        picture = Image.open(io.BytesIO(self.encode("tiff", dpi))).convert("RGB")  # uncompressed
         picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(buffer, "png")
         return buffer.getvalue()
 

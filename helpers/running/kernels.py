@@ -11,10 +11,11 @@ from typing import Any
 from joblib import cpu_count
 from jupyter_client import AsyncKernelClient, KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
-from jupyter_core.utils import run_sync
 
 # These stop glibc from giving back activations' memory after each use, only to fault it in again.
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**29), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+# Imports and figures make objects by the million, and each collection walks through all of them.
+COLLECT_LESS = "__import__('gc').set_threshold(5000)"
 
 
 class Kernel(KernelManager):
@@ -24,16 +25,13 @@ class Kernel(KernelManager):
     latest: AsyncKernelClient | None = None
 
     def client(self, **options: Any) -> Any:
-        """papermill asks for a client for each notebook, and leaves it open."""
-        self.disconnect()
+        """papermill asks for one for each notebook, which must not see the last one's variables."""
+        is_used = self.latest is not None
+        self.disconnect()  # papermill leaves it open
         self.latest = AsyncKernelClient(parent=self, **self.get_connection_info(session=True))
-        return self.latest
-
-    def clear(self) -> None:
-        """Forget the last notebook's variables and cells."""
-        if self.latest:
+        if is_used:
             self.latest.execute("get_ipython().reset()", silent=True)
-            run_sync(self.latest.wait_for_ready)()
+        return self.latest
 
     def disconnect(self) -> None:
         if self.latest:
@@ -54,7 +52,7 @@ def started(threads: int = 1) -> Iterator[Kernel]:
         limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
         kernel.start_kernel(
             env={**os.environ, **limits, **KEEP_FREED_MEMORY},
-            extra_arguments=["--HistoryManager.hist_file=:memory:"],
+            extra_arguments=["--HistoryManager.hist_file=:memory:", "-c", COLLECT_LESS],
         )
         kernel.process = kernel.provisioner.process  # type: ignore[union-attr]
         try:

@@ -90,7 +90,6 @@ def execute(
     failed = out / f"{name}.failed.ipynb"
     try:
         with nullcontext(kernel) if kernel else kernels.started() as own:
-            own.clear()
             papermill.execute_notebook(
                 notebook,
                 template,

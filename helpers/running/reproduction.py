@@ -67,7 +67,7 @@ def _marked_unfinished(out: Path) -> Iterator[None]:
 
 
 def _on_new_models(out: Path, preset: str) -> None:
-    sizes = notebooks.SMOKE_SIZES if preset == "smoke" else {}
+    sizes = {"preset": preset, **notebooks.SMOKE_SIZES} if preset == "smoke" else {}
     models = {
         task: str(out / "checkpoints" / f"{task}-{preset}{files.SUFFIX}")
         for task in notebooks.PAPERS_TASKS
@@ -78,8 +78,8 @@ def _on_new_models(out: Path, preset: str) -> None:
     }
     # A real training gets all the cores.
     notebooks.execute_all(training, out, sys.stdout, workers=0 if preset == "smoke" else 1)
-    analysis = [name for name in IN_TURN if name not in training]
-    notebooks.execute_all(dict.fromkeys(analysis, {**models, **sizes}), out)
+    rest = [name for name in IN_TURN if name not in training]
+    notebooks.execute_all(dict.fromkeys(rest, {**models, **sizes}), out)
 
 
 def reproduce(out: files.Location, preset: str | None = None) -> None:

@@ -32,10 +32,10 @@ def _queued(job_id: str) -> bool:
 
 
 def _wait(job_id: str) -> None:
-    pause = 1
+    """The longer that it has taken, the less often the scheduler is asked."""
+    began = time.monotonic()
     while _queued(job_id):
-        time.sleep(pause)
-        pause = min(10, 2 * pause)
+        time.sleep(min(10, 0.5 + (time.monotonic() - began) / 20))
 
 
 def run(jobs: Sequence[Callable[[], object]], name: str, logs: Path, options: Options) -> None:
