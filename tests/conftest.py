@@ -1,11 +1,12 @@
 import gc
-import sys
+from contextlib import nullcontext
 
 import pytest
 
 import helpers
+from helpers.running import kernels
 
-sys.modules.setdefault("rfc3987_syntax", None)  # as in `helpers.cli`
+gc.set_threshold(20_000)  # imports, figures and TransformerLens make objects by the million
 
 
 def pytest_collection_finish():
@@ -30,6 +31,20 @@ def planner(request):
 @pytest.fixture
 def family(planner):
     return planner.task.main_family
+
+
+@pytest.fixture(scope="session")
+def kernel():
+    """Each new kernel spends seconds on imports."""
+    with kernels.started() as started:
+        yield started
+
+
+@pytest.fixture
+def one_kernel(kernel, monkeypatch):
+    """For a sweep with one worker, whose runs then take turns on that kernel."""
+    monkeypatch.setattr(kernels, "started", lambda threads=1: nullcontext(kernel))
+    return kernel
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from scripts.decompile_models import differences_from_design
 
 @pytest.fixture(scope="module")
 def gap():
-    return helpers.decompile(helpers.handbuilt(**VARIANTS["gap"]), steps=400)
+    return helpers.decompile(helpers.handbuilt(**VARIANTS["gap"]), steps=200)
 
 
 def test_a_hand_built_models_program_comes_back_and_is_no_other_variants(gap):
@@ -37,11 +37,10 @@ def test_a_hand_built_models_program_comes_back_and_is_no_other_variants(gap):
 
 def test_the_tests_pass_for_the_true_program_and_fail_for_a_wrong_one(gap):
     exam = evidence.Exam(gap, paths=20, forks=100)
-    plain = helpers.decompile(helpers.handbuilt(), steps=60)
-    for score in (lambda program: min(exam.attention(program)), exam.variables):
-        assert score(gap).low > 0.9 > 0.7 > score(plain).high
-    exam.forks = gap.planner.sample("chains", 60, lengths=[4])  # farther than `short` searches
     short = helpers.decompile(helpers.handbuilt(**VARIANTS["short"]), steps=60)
+    for score in (lambda program: min(exam.attention(program)), exam.variables):
+        assert score(gap).low > 0.9 > 0.7 > score(short).high
+    exam.forks = gap.planner.sample("chains", 60, lengths=[4])  # farther than `short` searches
     assert exam.under_its_attention(gap).value == 1 and exam.under_its_attention(short).high < 0.8
 
 

@@ -39,7 +39,7 @@ def assert_same(planner, model):
 @at_chance
 @pytest.mark.parametrize("attn_only, norm", [(True, True), (True, False), (False, False)])
 def test_a_model_without_mlps_or_norms(trees, attn_only, norm, tmp_path):
-    config = replace(trees.config, attn_only=attn_only, norm=norm, heads=2)
+    config = replace(trees.config, attn_only=attn_only, norm=norm, heads=2, layers=2)
     model = native(config, Transformer.random(config, 0).state_dict())
     weights = dict(model.state_dict())
     stated = {"activation": "gelu"} | ({} if norm else {"norm": False})

@@ -34,7 +34,7 @@ for call in (
 
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 before = peak()
-batch = batch[:3000]  # enough to tell: run whole, they would not fit under the cap
+batch = batch[:800]  # enough to tell: run whole, they take over 400 MB
 intervene(planner, batch, [Edit(Site("attn_out", 1, batch.path), "mean")])
 logits = planner.run(batch)
 print(peak() - before, logits.nbytes)

@@ -29,17 +29,18 @@ def reordered(planner):
 
 def old_names(new, heads):
     """As `HookedTransformer.state_dict()` gave them."""
+    layers = range(sum(name.endswith("attn.q.weight") for name in new))
     old = {
         "embed.W_E": new["embed.weight"],
         "pos_embed.W_pos": new["pos_embed.weight"],
         "unembed.W_U": new["unembed.weight"].T,
         "unembed.b_U": new["unembed.bias"],
     }
-    for norm in ("ln_final", *(f"blocks.{n}.ln{k}" for n in range(6) for k in (1, 2))):
+    for norm in ("ln_final", *(f"blocks.{n}.ln{k}" for n in layers for k in (1, 2))):
         for kind in ("weight", "bias"):
             if f"{norm}.{kind}" in new:
                 old[f"{norm}.{kind[0]}"] = new[f"{norm}.{kind}"]
-    for attn, mlp in ((f"blocks.{n}.attn", f"blocks.{n}.mlp") for n in range(6)):
+    for attn, mlp in ((f"blocks.{n}.attn", f"blocks.{n}.mlp") for n in layers):
         for x in "qkv":
             old[f"{attn}.W_{x.upper()}"] = new[f"{attn}.{x}.weight"].view(heads, -1, 128).mT
             old[f"{attn}.b_{x.upper()}"] = new[f"{attn}.{x}.bias"].view(heads, -1)
@@ -62,7 +63,11 @@ def same_model(ours, theirs):
     torch.testing.assert_close(*maps, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("names, kept", [("old", "pt"), ("old", "safetensors"), ("new", "memory")])
+@pytest.mark.parametrize(
+    "planner, names, kept",
+    [("trees", "old", "pt"), ("scc", "old", "safetensors"), ("scc", "new", "memory")],
+    indirect=["planner"],
+)
 def test_a_state_dict_in_the_authors_vocabulary(planner, tmp_path, names, kept):
     source = reordered(planner)
     source = old_names(source, planner.config.heads) if names == "old" else source

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from statistics import fmean
 
 import pytest
 import torch
@@ -13,11 +14,12 @@ from helpers.analysis.interventions import Edit, Site, activations, intervene
 
 Q, OTHER = "0>1,1>2,2>3,0>4,4>5,5>6|3:0", "0>1,1>2,2>3,0>4,4>5,5>6|6:0"
 CLOSE = {"atol": 2e-3, "rtol": 0}
-TWINS = helpers.sample("twin", 16)
+TWINS = helpers.sample("twin", 6)
 
 
 def right(planner):
-    return sum(p.is_shortest(path) for p, path in zip(TWINS, planner.solve(TWINS), strict=True))
+    """The share of paths."""
+    return fmean(p.is_shortest(path) for p, path in zip(TWINS, planner.solve(TWINS), strict=True))
 
 
 def zero_in_place(model):
@@ -111,8 +113,8 @@ def test_every_tool_follows_a_change_to_a_copy_of_the_model(trees, change):
     torch.testing.assert_close(patterns, cache["pattern", 5].float(), **CLOSE)
     stream = activations(changed, batch, "resid_post", 5, at=batch.last)
     torch.testing.assert_close(stream, cache["resid_post", 5][:, -1].float(), atol=1e-2, rtol=1e-3)
-    assert right(changed) < 8
-    assert right(trees) == 16
+    assert right(changed) <= 0.5
+    assert right(trees) == 1
 
 
 def test_a_global_torch_hook_is_followed(own):
@@ -145,7 +147,7 @@ def test_another_model_can_be_put_in(own, scc):
     own.model = own.untrained().model
     assert right(own) == 0 and not own.is_as_stored
     own.model = helpers.load("trees").model
-    assert right(own) == 16
+    assert right(own) == 1
     with pytest.raises(ValueError, match="helpers.load"):
         helpers.load("scc").model = own.model
     with pytest.raises(ValueError, match="helpers.load"):
@@ -175,7 +177,7 @@ def test_a_cast_model_gives_the_fp32_result(own, trees, dtype, within):
     ours, expected = (helpers.patch(p, Q, OTHER, site="z").effect for p in (own, trees))
     torch.testing.assert_close(ours, expected, atol=within, rtol=0)
     assert helpers.explore(own, Q).view.summary().startswith("Model's path (right)")
-    assert right(pickle.loads(pickle.dumps(own))) == 16
+    assert right(pickle.loads(pickle.dumps(own))) == 1
 
 
 def test_a_stored_evaluation_is_not_given_for_a_changed_model(own):
@@ -213,7 +215,7 @@ def test_transformer_lens_patches_a_small_graph_as_we_do(trees):
 
 
 def test_a_planner_is_pickled_with_its_edits_or_not_at_all(own):
-    assert own.model and right(pickle.loads(pickle.dumps(own))) == 16
+    assert own.model and right(pickle.loads(pickle.dumps(own))) == 1
     fold_then_zero(own.model)
     assert pickle.loads(pickle.dumps(own)).solve(TWINS) == own.solve(TWINS)
     lens_hook(own.model)

@@ -14,16 +14,10 @@ import pytest
 from stubs import command
 
 from helpers import files
-from helpers.running import grids, kernels, notebooks, reproduction
+from helpers.running import grids, notebooks, reproduction
 
 COMMAND = Path(sys.executable).with_name("planning-circuits")
 IN_REPORT = (*reproduction.IN_TURN, *reproduction.STORED)
-
-
-@pytest.fixture(scope="module")
-def kernel():
-    with kernels.started() as started:
-        yield started
 
 
 def cells(path):
@@ -99,7 +93,7 @@ def test_an_untrained_model_fails_the_central_claims(tmp_path, trees, scc, kerne
     assert [verdicts[id] for id in ("C1", "C2", "C4", "C10")] == ["refuted"] * 4
 
 
-def test_a_sweep_runs_the_real_notebooks_and_circuits_reads_its_table(tmp_path, capsys, kernel):
+def test_a_sweep_runs_the_real_notebooks_and_circuits_reads_its_table(tmp_path, capsys, one_kernel):
     (tmp_path / "g.yaml").write_text(
         "- {preset: smoke, layers: 2, width: 16, nodes: 8, seed: [0, 1]}\n"
         "- {preset: smoke, layers: 2, nodes: 8, evaluation_size: 1, notebook: train-graphs}"
@@ -108,14 +102,14 @@ def test_a_sweep_runs_the_real_notebooks_and_circuits_reads_its_table(tmp_path, 
     good, bad, _ = (out / name for name in grids.read(tmp_path / "g.yaml"))
     files.write(bad / "model.safetensors", "not a checkpoint")
 
-    assert command("sweep", str(tmp_path / "g.yaml"), "--out", str(out)) == 1
+    assert command("sweep", str(tmp_path / "g.yaml"), "--out", str(out), "--workers", "1") == 1
     assert "train-trees.ipynb failed in cell" in capsys.readouterr().err
     table = pd.read_csv(out / "results.csv")
     assert list(table["status"]) == ["done", "failed", "done"] and (out / "summary.png").exists()
     assert table["C1"][0] == "refuted" and table["C2"][0] == table["C10"][0] == "not applicable"
 
     given = {"table": str(out / "results.csv"), "trees": str(good / "model.safetensors"), "n": 8}
-    notebooks.execute("circuits", tmp_path, given, kernel=kernel)
+    notebooks.execute("circuits", tmp_path, given, kernel=one_kernel)
     assert list(files.read_record(tmp_path / "sweep-circuits.json")["runs"]) == [good.name]
 
 

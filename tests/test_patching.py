@@ -71,7 +71,8 @@ def test_every_site_matches_a_plain_hook(planner, family, name, value):
     head = planner.config.heads - 1 if name in HEAD_SITES else None
     site = Site(name, 2, batch.path | batch.back(2), head)
     source = {"patch": other, "resample": resampled(batch)}.get(value, batch)
-    new = planner.model.run_with_cache(source.tokens, names_filter=site.hook)[1][site.hook]
+    _, cache = planner.model.run_with_cache(source.tokens, names_filter=site.hook, stop_at_layer=3)
+    new = cache[site.hook]
     new = {"mean": new.mean(0).expand_as(new), "zero": 0 * new}.get(value, new)
 
     def hook(x, hook):
@@ -84,7 +85,7 @@ def test_every_site_matches_a_plain_hook(planner, family, name, value):
 
     ours = intervene(planner, batch, [Edit(site, other if value == "patch" else value)])
     torch.testing.assert_close(ours, plain(planner, batch, (site.hook, hook)), **CLOSE)
-    assert (ours - plain(planner, batch)).abs().max() > 5e-3
+    assert (ours - intervene(planner, batch)).abs().max() > 5e-3
 
 
 @torch.no_grad()

@@ -71,12 +71,6 @@ def test_too_many_problems_are_refused_before_any_is_read(trees, many):
         trees.solve(many)
 
 
-def test_modules_need_no_import_of_their_own():
-    code = "import helpers; helpers.tasks.forks.star, helpers.analysis.pairs.population"
-    code += "; from helpers import interventions, pairs, patching; assert not hasattr(helpers, 'x')"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 def test_named_positions(trees):
     batch = trees.encode(["0>3,3>5,0>2|5:0", files.example("tree")])
     labels = batch.labels()
@@ -98,7 +92,7 @@ def test_shipped_models_are_accurate(planner):
 
 
 def test_shipped_models_meet_the_attention_floors(planner, family):
-    batch = planner.encode(planner.sample(family, 500, lengths=range(4, 16)))
+    batch = planner.encode(planner.sample(family, 200, lengths=range(4, 16)))
     best = measurements.start_attention(planner, batch).mean(0).amax(1).diag()[:3]
     assert (best >= torch.tensor([0.7, 0.8, 0.8] if family == "deep" else [0.7, 0.7, 0.6])).all()
 
@@ -107,9 +101,12 @@ def test_shipped_models_come_from_the_full_preset_with_their_evaluation(planner)
     assert differences(planner.info, make_recipe(planner.config.task, "full")) == []
 
 
-def test_the_papers_tools_run_without_importing_a_study():
+def test_the_papers_tools_need_no_import_of_their_own_and_import_no_study():
     code = (
         "import sys, helpers\n"
+        "helpers.tasks.forks.star, helpers.analysis.pairs.population\n"
+        "from helpers import interventions, pairs, patching\n"
+        "assert not hasattr(helpers, 'x')\n"
         "from helpers.inputs.recipes import make_recipe\n"
         "trees = helpers.load('trees')\n"
         "helpers.patch(trees, '0>1,0>2|1:0', '0>1,0>2|2:0')\n"

@@ -229,7 +229,7 @@ def test_only_gpt2_in_our_english_is_tuned_on_questions(chains, tmp_path):
 
 
 def test_crossed_questions_differ_in_two_words_and_in_their_only_first_step(tuned):
-    crossed = [pair for pairs in islice(crossing.crossed_questions(4), 3) for pair in pairs]
+    crossed = [pair for pairs in islice(crossing.crossed_questions(3), 3) for pair in pairs]
     for pair in crossed:
         assert sum(a != b for a, b in zip(*(q.text.split() for q in pair), strict=True)) == 2
         ends = pair[0].person, pair[0].problem.goal

@@ -16,11 +16,13 @@ from helpers.storage import checkpoints
 
 RELEASED_STATE = Path(__file__).with_name("version-1.state.safetensors")  # 8 of TINY's 12 steps
 TINY = "preset: smoke\nlayers: 2\nwidth: 8\nevaluation_size: 1\n"
-TRAIN = """\
+HANG = """\
 # %%
 if (out / "hang").exists():
     (out / "hang").unlink()
     hang()
+"""
+TRAIN = f"""{HANG}\
 import helpers
 helpers.train("trees", "smoke", checkpoint=checkpoint, seed=seed, layers=2, width=8);
 """
@@ -72,11 +74,13 @@ def test_a_killed_kernel_fails_its_own_run_alone(checkout, capfd):
     assert not (spared / "error.txt").exists()
 
 
-def test_runs_that_differ_in_sample_size_share_one_training_even_a_released_one(checkout):
+def test_runs_that_differ_in_sample_size_share_one_training_even_a_released_one(
+    checkout, one_kernel
+):
     (released,) = grid(checkout.root, "n: 8")
     files.write(released / sweep_run.STATE, RELEASED_STATE.read_bytes())
     first, second = grid(checkout.root, "n: [9, 10]")
-    assert command("sweep", "g.yaml") == 0
+    assert command("sweep", "g.yaml", "--workers", "1") == 0
     assert "Resuming from step 8" in (first / "log.txt").read_text()
     assert "Training" not in (second / "log.txt").read_text()
     assert files.sha256(first / sweep_run.MODEL) == files.sha256(second / sweep_run.MODEL)
@@ -161,10 +165,12 @@ def test_a_job_that_slurm_ends_leaves_a_reason(tmp_path, monkeypatch):
     assert "Slurm ended the job" in (folder / "error.txt").read_text()
 
 
-def test_at_the_time_limit_a_job_is_requeued_and_resumes(checkout, monkeypatch):
+def test_at_the_time_limit_a_job_is_requeued_and_runs_its_notebooks_again(checkout, monkeypatch):
+    """That a training then resumes is tested above."""
     (folder,) = grid(checkout.root, "")
+    finished = f"import shutil; shutil.copy({str(RELEASED_STATE)!r}, checkpoint)"
+    checkout.notebook("train-trees", HANG + finished, ["checkpoint"])
     files.write(folder / "hang", "")
-    files.write(folder / sweep_run.STATE, RELEASED_STATE.read_bytes())
     job = f'"{sys.executable}" -m submitit.core._submit "{folder.with_name("slurm")}"'
     node = f"""export SUBMITIT_EXECUTOR=slurm SLURM_JOB_ID=7
         {job} & echo $! > pid; wait
@@ -186,5 +192,5 @@ def test_at_the_time_limit_a_job_is_requeued_and_resumes(checkout, monkeypatch):
     done = finish(process)
     assert done.returncode == 0, done.stderr + (commands / "log").read_text()
     assert (commands / "requeued").read_text() == "requeue 7\n" and all_end([kernel])
-    assert "Resuming from step 8" in (folder / "log.txt").read_text()
+    assert list(pd.read_csv(folder.with_name("results.csv"))["status"]) == ["done"]
     assert "Traceback" not in (commands / "log").read_text()
