@@ -11,6 +11,7 @@ from transformer_lens.model_bridge import TransformerBridge
 import helpers
 from helpers.analysis.interventions import intervene
 from helpers.studies.handbuilt import wiring
+from helpers.studies.looped.expansion import _basis
 from helpers.studies.programs import renaming
 from helpers.studies.search import expansion
 
@@ -83,10 +84,9 @@ def test_the_same_weights_are_fitted_once_and_a_changed_model_again(monkeypatch)
 
 def test_the_looped_models_channels_span_its_own_three():
     planner = helpers.load("pruned", nodes=10, edges=10, loops=3)
-    found, known = (
-        centred(helpers.channels(planner).directions),
-        centred(planner.channel_axes().permute(1, 2, 0)),
-    )
+    design = planner._looped.design
+    axes = _basis(design, planner.config)[:, design.plain :].unflatten(1, (-1, 10))
+    found, known = centred(helpers.channels(planner).directions), centred(axes.permute(1, 2, 0))
     assert (
         len(found) == 3
         and torch.linalg.svdvals(torch.linalg.qr(found.T).Q.T @ known.T).min() > 0.999

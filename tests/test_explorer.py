@@ -354,6 +354,12 @@ def test_each_layer_has_its_lines_of_the_program_of_these_very_weights(trees):
     assert scene(View(trees.untrained(), two_chains()))["program"] is None
 
 
+def test_an_aim_is_judged_as_solve_judges_it_even_with_a_goal_out_of_reach(handbuilt):
+    problem = handbuilt.check("9>0,9>8,0>1,1>2,0>3,3>4|2:0")
+    view = View(handbuilt, problem, aim=(8, 4))
+    assert view.judged.goal == 4 and "(right for the new goal)" in view.summary()
+
+
 def test_the_pruned_model_paints_no_dead_end():
     pruned = helpers.load("pruned", loops=3, nodes=13, edges=12)
     picture = scene(View(pruned, two_chains()), wait=True)

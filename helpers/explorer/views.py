@@ -21,6 +21,7 @@ from helpers.explorer import one_problem
 from helpers.explorer.one_problem import Comparison, Part, Variable, Walk, study
 from helpers.inputs.arguments import choose
 from helpers.inputs.posed import Posed, read_problem
+from helpers.inputs.step_edits import judged
 from helpers.models.planner import Planner
 from helpers.tasks.problems import Node, Path, Problem
 
@@ -130,8 +131,7 @@ class View:
         """The problem that the answer is to solve: with an aim, the nearest of those goals."""
         if not self.aim:
             return self.problem
-        aimed = [Problem(self.problem.edges, self.problem.start, goal) for goal in self.aim]
-        return min(aimed, key=lambda p: (len(p.path), p.goal != self.walk.path[-1]))
+        return judged(self.walk.path, self.problem, self.aim).problem
 
     @cached_property
     def compared(self) -> Comparison:

@@ -72,10 +72,6 @@ def _basis(design: Design, config: Config) -> Matrix:
     return F.pad(_mean_free_basis(config.width - flags, size), (0, 0, 0, flags))
 
 
-def channel_axes(design: Design, config: Config) -> Float[Tensor, "width channel label"]:
-    return _basis(design, config)[:, design.plain :].unflatten(1, (-1, config.nodes))
-
-
 def _untied(linear: TiedLinear, labels: int) -> Affine:
     """For vectors that list the plain part and then each channel."""
     matrix = torch.block_diag(linear.plain, torch.kron(linear.mix, torch.eye(labels).float()))

@@ -7,8 +7,6 @@ from pathlib import Path as FilePath
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from helpers.inputs.formats import EDGE_LIST
 from helpers.inputs.graphs import MODEL_EDGES, MODEL_NODES, Limit
@@ -17,7 +15,7 @@ from helpers.interop.reference import best_tokens
 from helpers.models.transformer import Transformer
 from helpers.storage import checkpoints
 from helpers.storage.checkpoints import Info, Stored
-from helpers.studies.looped.expansion import channel_axes, expanded, expanded_config
+from helpers.studies.looped.expansion import expanded, expanded_config
 from helpers.studies.looped.model import Design, Graphs, Looped
 from helpers.studies.search.task import GRAPHS
 from helpers.studies.search.unrolled import Unrolled
@@ -52,10 +50,6 @@ class LoopedPlanner(Unrolled):
 
     def _expanded(self) -> Transformer:
         return expanded(self._looped, self.config)
-
-    def channel_axes(self) -> Float[Tensor, "width channel label"]:
-        """The direction in `model`'s residual stream of each channel's number for each label."""
-        return channel_axes(self._looped.design, self.config)
 
     def _write_tied(self, path: FilePath, notes: Info) -> None:
         sizes = {"nodes": self.config.nodes, "edges": self.config.edges}

@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -82,16 +82,20 @@ def variables(planner: Planner, batch: Batch, edits: Sequence[Edit]) -> list[Var
     return listed
 
 
-_stored = lru_cache(maxsize=None)(stored.load)
+_stored = cache(stored.load)
+
+
+@cache
+def _fitted_to(name: str) -> tuple[object, str]:
+    """The sizes and the weights of a stored program's model."""
+    record = files.read_record(stored.FOLDER / f"{name}.json")
+    return record["config"], record["fitted_to"]
 
 
 def _program(planner: Planner) -> Program | None:
     for name in stored.SHIPPED:
-        record = files.read_record(stored.FOLDER / f"{name}.json")
-        if (
-            record["config"] == planner.config.stored()
-            and record["fitted_to"] == planner.checksum()
-        ):
+        config, weights = _fitted_to(name)
+        if config == planner.config.stored() and weights == planner.checksum():
             return _stored(name)
     return None
 
