@@ -1,13 +1,17 @@
 """The Python in the manual runs, a page at a time and in order, as a reader would paste it."""
 
 import re
+from collections import Counter
 
 import pytest
 
 import helpers
 from helpers import files
+from helpers.studies.goals import audit
+from helpers.studies.programs import stored
 
 MANUAL = [files.ROOT / "README.md", *files.ROOT.glob("[dn]*/*.md")]
+STORED_RUNS = ("goals", "graphs", "cues")
 NOTEBOOKS = list(files.ROOT.glob("notebooks/*.py"))
 
 
@@ -68,6 +72,34 @@ def test_the_readme_opens_with_a_few_short_findings():
     opening = text.split("## What we found")[1].split("\n## ")[0]
     assert 1 <= len(re.findall(r"^\d+\. ", opening, re.M)) <= 5
     assert len(opening.split()) <= 200 and opening.count("![") == 1
+
+
+def test_the_readmes_figures_are_those_of_the_stored_runs():
+    text = " ".join((files.ROOT / "README.md").read_text(encoding="utf-8").split())
+    data = {name: files.read_record(files.ROOT / "data" / f"{name}.json") for name in STORED_RUNS}
+    tests = stored.load("trees").tests
+    assert f"solves {tests['program'].iloc[0].value:.1%} of trees" in text
+    assert tests["passed"].tolist() == [True, False, True, False, False]
+
+    aimed = {name: run["new goal"]["goal channel"] for name, run in data["goals"]["models"].items()}
+    share, _, _, n = aimed["trees"]
+    assert f"in {round(share * n):,} of {n:,} trials" in text
+    assert f"works only {aimed['language'][0]:.0%} of the time" in text
+
+    (mazes,) = (row for row in data["graphs"]["accuracy"] if row["set"] == "Maze-Hard")
+    assert f"solves {mazes['right'][0]:,} of {mazes['n']:,} large mazes" in text
+    numbers = sum(weight.numel() for weight in helpers.load("graphs").tied_copy().parameters())
+    assert f"A model of {numbers} numbers" in text
+
+    cued, right = data["cues"]["models"], Counter()
+    for model in cued:
+        follows = audit.STATED if model["obeys"] > 0.5 else audit.CUE
+        right.update(sign for sign, guess in audit.guesses(model).items() if guess == follows)
+    assert f"We trained {len(cued)} small models" in text
+    assert (
+        f"{right['attention']} of them rightly by their attention, and {right['accuracy']} by"
+        in text
+    )
 
 
 def test_links_lead_somewhere():
