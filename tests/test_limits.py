@@ -11,9 +11,12 @@ from helpers.inputs.limits import require_memory
 
 CAPPED = """
 import resource, psutil, pytest, torch, helpers
+from dataclasses import replace
 from helpers.analysis.interventions import Edit, Site, activations, intervene
+from helpers.models.planner import Planner
+from helpers.models.transformer import Transformer
 
-planner = helpers.load("trees")
+planner = Planner(Transformer.random(replace(helpers.load("trees").config, layers=2), 0))
 batch = planner.encode(planner.sample("deep", 100))[list(range(100)) * 100]
 planner.run(batch[:100])
 process = psutil.Process()
@@ -25,7 +28,7 @@ for call in (
     lambda: planner.run_with_cache(batch, names_filter=lambda name: "mlp" in name),
     lambda: planner.run(batch, [("hook_embed", lambda x, hook: x)]),
     lambda: intervene(planner, batch, grad=True),
-    lambda: activations(planner, batch[list(range(10_000)) * 3], "pattern"),
+    lambda: activations(planner, batch[list(range(10_000)) * 9], "pattern"),
     lambda: helpers.train("trees", "smoke", width=4096),
     lambda: helpers.sample("scc", 900_000),
 ):

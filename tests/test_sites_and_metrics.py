@@ -100,7 +100,11 @@ def test_a_metric_scores_the_patched_logits_on_its_own_scale(either, metric):
         assert found[rows].effect(1 * swept[rows, 5, 0]).value == pytest.approx(
             float(expected), abs=1e-3
         )
-    whole = helpers.patch(either, CLEAN, CORRUPTED, site="resid_post", metric=metric)
+
+
+@pytest.mark.parametrize("metric", BY_HAND)
+def test_patching_the_last_stream_has_an_effect_of_one_by_every_metric(trees, metric):
+    whole = helpers.patch(trees, CLEAN, CORRUPTED, site="resid_post", metric=metric)
     assert whole.effect[-1, -1] == pytest.approx(1, abs=1e-3)
 
 
