@@ -51,10 +51,12 @@ cycle_model = helpers.load(scc)
 tree_example = tree_model.check(files.example("tree"))
 print(tree_example)
 
-# %% [markdown] tags=["report"]
+# %% [markdown]
 # The paper saw a search *backward from the goal*. Layer 0 reads the goal. Layer 1 reads the edge
-# into the goal, which we call the edge **1 back**. Layer 2 reads the edge before that, 2 back. Here
-# is the paper's example: move the layer slider, and watch which edge the start node reads.
+# into the goal, which we call the edge **1 back**. Layer 2 reads the edge before that, 2 back.
+
+# %% [markdown] tags=["report"]
+# Here is the paper's example. Move the layer slider, and watch which edge the start node reads.
 
 # %% tags=["report"]
 HTML(standalone(tree_model, tree_example))
@@ -123,7 +125,7 @@ populations = {
 }
 
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 def strongest_attention(attention):
     """By layer and target, the mean attention of the head that gives most."""
     return attention.mean().groupby(["layer", "what is read"]).max().unstack()[TARGETS]
@@ -233,7 +235,7 @@ cycles_give = [f"{strength.value:.2f}" for strength in strengths["the cycle mode
 finding(
     f"In its first layers, the tree model looks at {listed(targets)}, in that order. They get "
     f"{listed(trees_give)} of the start node's attention. The cycle model's best heads give "
-    f"{listed(cycles_give)} to the goal and the edges back from it. The shipped models were "
+    f"{listed(cycles_give)} to the goal and the edges back from it. Our released models were "
     "selected for this attention."
 )
 

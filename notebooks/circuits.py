@@ -120,7 +120,7 @@ fig.save(out, "handbuilt-attention")
 # %% [markdown]
 # ## The finder
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # A **connection** is what one head carries from tokens of one role, such as the edge 2 back, to
 # those of another, such as the fork. The finder takes pairs of problems that differ in their goal,
 # and keeps the fewest connections that carry the difference to the answer. Their **faithfulness**
@@ -196,7 +196,7 @@ circuit_of(tree_model.untrained(), test_size)
 #
 # Read each diagram from the bottom up. A search from the goal is a staircase.
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 if tree_circuit := circuit_of(tree_model, n):
     caption = (
         "The tree model's circuit, to be read from the bottom up. Each arrow is a connection, from "
@@ -238,12 +238,12 @@ if cycle_circuit := circuit_of(cycle_model, n):
     caption = "The cycle model's circuit, drawn in the same way. The boxed numbers are heads."
     display(described(cycle_circuit.figure().save(out, "circuit-scc"), caption))
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # ## Does the same search appear in other training runs?
 #
 # Our recipe uses **growth**: a model starts with two layers, and gains the others one at a time. We
-# trained more models, with and without it. They are short (`quick`) runs, where the shipped models
-# are long ones. Together they take hours, so their results are stored.
+# stored the results of shorter training runs, with and without it. Those without it also start from
+# random position embeddings, and not sine waves.
 
 # %% [markdown]
 # The runs without growth also lack our **sinusoids**, the waves with which the positions'
@@ -283,8 +283,8 @@ reading.verdicts_by_recipe(judged)
 recipe = runs["recipe"].iloc[0]
 seeds, tested = (group[group["recipe"] == recipe] for group in (runs, judged))
 text = (
-    f"**{seeds['as in the paper'].sum()} of {len(seeds)}** `{seeds['preset'].iloc[0]}` seeds of "
-    f"the {recipe} look where the paper says, in layers 0, 1 and 2."
+    f"**{seeds['as in the paper'].sum()} of {len(seeds)}** stored runs of "
+    f"the {recipe}'s recipe look where the paper says, in layers 0, 1 and 2."
 )
 if len(tested):
     claims = ["C1", "C2"] if tested["notebook"].iloc[0] == "train-trees" else ["C10"]
@@ -344,12 +344,17 @@ steps = [chain_circuits.steps_back(record) for record in records.values()]
 backward = sum(any(1 in read for read in by_layer.values()) for by_layer in steps)
 same_layers = sum((by_layer.get(1), by_layer.get(2)) == ([1], [2]) for by_layer in steps)
 moved = sum(chain_circuits.share_shifted(record) > 0.5 for record in records.values())
-which = "trained without growth" if table == no_growth == "shipped" else "that you gave"
+is_ours = table == no_growth == "shipped"
+which = "from another recipe (with no layers added in training)" if is_ours else "that you gave"
 Markdown(
     f"Of {len(records)} tree models {which}, the finder shows that **{backward}** read the edge "
-    f"into the goal, and **{same_layers}** take the paper's two steps in layers 1 and 2. And "
-    f"{moved} keep each edge on a token of the *next* edge in the list, so that they seem to "
-    "attend to the wrong one."
+    f"into the goal, and **{same_layers}** take the paper's two steps in layers 1 and 2."
+)
+
+# %% tags=["evidence"]
+Markdown(
+    f"In {moved} of those {len(records)} models, each edge is stored one place later in the list. "
+    "The attention of such a model seems to point at the wrong edge."
 )
 
 # %% [markdown]
@@ -360,8 +365,8 @@ exact = calibration.query("missed == 0 and `false kept` == 0")
 found = "no circuit, since the goal hardly changes its answer"
 if tree_circuit:
     found = (
-        f"that {len(tree_circuit.messages)} of the {len(tree_circuit.ranking):,} connections that "
-        f"attention makes between kinds of token carry {tree_circuit.faithfulness.value:.0%} of "
+        f"that {len(tree_circuit.messages)} of attention's {len(tree_circuit.ranking):,} "
+        f"connections between kinds of token carry {tree_circuit.faithfulness.value:.0%} of "
         "the goal's effect on the answer"
     )
 finding(

@@ -33,14 +33,13 @@ sys.path.append(str(files.ROOT / "notebooks"))
 
 # %%
 import json
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 from claim_tests import known_answers, routes, search, summary
 from claim_tests.catalogue import BY_FIGURE, CLAIMS, finds_paths
 from claim_tests.samples import MOST, long_problems
-from claim_tests.summary import ANSWERS, MODELS
+from claim_tests.summary import MODELS
 from claim_tests.verdicts import Check, judge, run, verdict
 from IPython.display import Markdown, display
 
@@ -116,12 +115,12 @@ given = {"trees": trees, "scc": scc}
 models = {name: helpers.load(source) for name, source in given.items() if source}
 results = judge(CLAIMS, models, n)
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # A model may look at an edge and make no use of it. So we take two problems that differ only in
 # that edge, and need different steps. We hide the edge from every layer but one. If the model still
 # gets both right, what that layer reads is *enough*. That does not show that the layer is needed.
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 described(
     summary.draw_search(results),
     f"Two tests of the backward search, on {min(n, MOST)} graphs a bar. The edge 1 back leads into "
@@ -139,9 +138,9 @@ described(
 
 # %% tags=["report"]
 solved = {name: run(finds_paths, model, n, model.untrained()) for name, model in models.items()}
-reasons = ["The paper says that a transformer learns to find shortest paths in each kind of graph."]
+reasons = ["The paper says that a transformer learns to find shortest paths in both kinds."]
 reasons += [f"- The {MODELS[name]}, {checks[0]}." for name, checks in solved.items()]
-agreement(1, summary.overall(map(verdict, solved.values())), "\n".join(reasons))
+agreement(1, summary.overall(map(verdict, solved.values())), "\n\n".join(reasons))
 
 # %% tags=["report"]
 for figure, claims in BY_FIGURE.items():
@@ -172,17 +171,16 @@ else:
     headline = "**This run does not confirm the paper's search backward from the goal.**"
 
 # %% tags=["report"]
-seen = Counter(verdict(result.deciding("verdict")) for result in results.values())
-tally = listed(f"“{ANSWERS[word]}” for {seen[word]}" for word in ANSWERS if seen[word])
 finding(
     "The paper's main claim is a **search backward from the goal**: layer 0 reads the goal, layer "
-    "1 the edge into it, and layer 2 the edge before that. To decide a fork near the goal, what "
-    f"they read is **{is_enough('C1', 'C2')}** in the tree model, and **{is_enough('C10')}** in "
-    f"the cycle model. Do we see the paper's {len(results)} claims? The answer is {tally}.",
+    "1 the edge into it, and layer 2 the edge before that. When we hide each edge from the other "
+    f"layers, that is **{is_enough('C1', 'C2')}** for the tree model to decide a fork near the "
+    f"goal, and **{is_enough('C10')}** for the cycle model. Of the paper's {len(results)} claims, "
+    f"{summary.tally([*results.values()])}. That is in our models, and not the authors'.",
     headline=headline,
 )
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # **The verdicts are about our models, and not the authors'.** Ours gain a layer at a time as they
 # train, which favours a search of one edge a layer, and the shipped two were selected for looking
 # where the paper says. So the evidence is the test of use, and the other training runs in the

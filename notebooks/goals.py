@@ -12,7 +12,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     pip = [sys.executable, "-m", "pip", "install", "--quiet"]
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # # Can we find a model's goal, and change it?
 #
 # The paper's motive is safety. If a model searches, we would like to know what it is searching
@@ -86,13 +86,13 @@ control = objectives.misplaced(edits, found.directions[0])
 print(f"In the goal channel: {right(trees.solve(problems, edits=edits)):.1%} of {count}.")
 print(f"In another channel: {right(trees.solve(problems, edits=control)):.1%}.")
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # **A new goal.** A *channel* is a variable inside the model that holds a set of nodes. We write a
 # new goal in the one that holds the stated goal. The table gives the share of whole paths, with
 # their endings, that are right for the new goal, with 95% intervals. The next two columns are
 # controls of the same size. For comparison, the last makes no edit, and asks for the new goal.
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 # Stored by `python scripts/aim_models.py`.
 record = files.read_record(files.ROOT / "data" / "goals.json")["models"]
 NAMES = {"trees": "tree model", "scc": "cycle model", "graphs": "graphs model", "language": "GPT-2"}
@@ -237,19 +237,20 @@ table("keeps out", *EDITS)
 #
 # GPT-2 has no fitted program, and is too seldom re-aimed for its rows to say much.
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 Markdown(
     "**Objectives that it never trained on.** Given two goals, the graphs model goes to the nearer "
     f"{score('graphs', 'two goals', 'nearer first').value:.0%} of the time, the cycle model "
     f"{score('scc', 'two goals', 'nearer first').value:.0%} and the tree model "
     f"{score('trees', 'two goals', 'nearer first').value:.0%}, where a guess gets half. "
-    "Given a node to avoid as a negative goal, the cycle model finds the way round "
+    "To have it avoid a node, we subtract that node from its goal. The cycle model then goes round "
     f"{score('scc', 'detour', 'negative goal').value:.1%} of the time; with that node's edges "
     f"hidden from its search, {score('scc', 'detour', 'edges hidden').value:.1%}. "
-    f"(The graphs model has {helpers.load('graphs').loops} loops here.)"
+    f"(For edits, the [graphs model](train-graphs.ipynb) runs a fixed "
+    f"{helpers.load('graphs').loops} loops.)"
 )
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # ## Catch a wrong goal
 #
 # Suppose that in training, the edge into the goal is often listed first. That *cue* gives the goal
@@ -308,7 +309,7 @@ pd.DataFrame(
     {name: {"models": rows.sum(), **is_right[rows].sum()} for name, rows in groups.items()}
 ).T
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 fig, axes = drawing.figure(1, 3, size=(10, 3.2), sharey=True)
 LABELS = {
     "accuracy": ("share of paths right", 0.95),
@@ -326,7 +327,7 @@ axes[0].set(ylabel="obeys the stated goal\nwhen the cue disagrees")
 drawing.shared_key(fig)
 described(
     fig.save(out, "wrong-goals"),
-    "Each mark is a small model that was trained with a cue. Across: three things measured while "
+    "Each point is a small model that was trained with a cue. Across: three things measured while "
     "cue and goal agree. Up: how often it heads for the stated goal when they disagree.",
 )
 
@@ -357,24 +358,33 @@ goals = [tree.goal for tree in disagreeing]
 others = [next(b for _, b in tree.edges[1:] if b not in tree.path) for tree in disagreeing]
 before = right(cued.solve(disagreeing))
 after = right(cued.solve(disagreeing, edits=reading_first(goals)))
-print(f"Whole paths to the stated goal: {before:.0%} before, and {after:.0%} after.")
-print(f"Control: {right(cued.solve(disagreeing, edits=reading_first(others))):.0%}.")
+misled = right(cued.solve(disagreeing, edits=reading_first(others)))
+
+# %% tags=["evidence"]
+Markdown(
+    "One of these models takes its goal from the first edge. When we make its first layer read the "
+    f"edge into the stated goal there, it goes from {before:.0%} of paths right to {after:.0%}. "
+    f"Another edge gives {misled:.0%}."
+)
 
 # %% tags=["report"]
 small = min(score(model, "new goal", "goal channel") for model in ("trees", "scc", "graphs"))
 caught = is_right.sum()
 finding(
-    f"Given a new goal inside, each of our three small models takes a shortest path there "
-    f"{'' if small.value == 1 else 'at least '}{small.value:.0%} of the time, and GPT-2 "
-    f"{score('language', 'new goal', 'goal channel').value:.0%}. "
-    f"We also trained {len(runs)} models with a cue that gives the goal away. Their attention told "
-    f"whether they follow the cue or the goal for {caught['attention']}, blanking the goal for "
-    f"{caught['blanked']}, and accuracy alone for {caught['accuracy']}: too few models to rank "
-    "these. An edit took one that follows the cue "
-    f"from {before.value:.0%} right to {after.value:.0%}.",
-    headline=f"**We can re-aim the search.** Given a new goal inside, the tree model goes there "
-    f"{score('trees', 'new goal', 'goal channel').value:.0%} of the time. Some models "
-    f"chase a wrong goal: looking inside, we judged {caught['attention']} of {len(runs)} rightly.",
+    "We overwrite the goal inside a model, and leave its prompt alone. Each of our three small "
+    f"models then takes a shortest path to the new goal {'' if small.value == 1 else 'at least '}"
+    f"{small.value:.0%} of the time, and GPT-2 "
+    f"{score('language', 'new goal', 'goal channel').value:.0%}. Given two goals, which it never "
+    "trained on, the cycle model heads for the nearer "
+    f"{score('scc', 'two goals', 'nearer first').value:.0%} of the time, and the tree model "
+    f"{score('trees', 'two goals', 'nearer first').value:.0%}.\n\n"
+    f"We also trained {len(runs)} small models on prompts whose first edge often gives the goal "
+    "away. Some follow that cue, and ignore the stated goal. Can we tell which, while the two "
+    f"agree? From attention we judged {caught['attention']} of them rightly, and from accuracy "
+    f"{caught['accuracy']}. That is too few models to show that looking inside is better.",
+    headline="**We can re-aim the search.** When we write a new goal inside the tree model, it "
+    f"goes there in {score('trees', 'new goal', 'goal channel').value:.0%} of "
+    f"{score('trees', 'new goal', 'goal channel').n:,} trials.",
 )
 
 # %% [markdown]

@@ -21,7 +21,8 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 #
 # > Every cat is a dog. Every cat is a hen. Every hen is a fox. Every dog is an owl. Goal: fox.
 # > Proof: cat, **hen, fox, done**
-#
+
+# %% [markdown] tags=["evidence"]
 # The rules come in any order. To choose its first step, the model must already know which chain of
 # rules leads to the goal. The **lookahead** is the number of rules in a chain. The *second seed* is
 # another, shorter run of tuning.
@@ -117,7 +118,7 @@ if second:
 record = {"sha256": files.sha256(tuned.path), "lookahead": scores["tuned"].to_dict("records")}
 files.write_record(Path(out) / "language.json", **record)
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 points = {name: accuracy_points(table) for name, table in scores.items()}
 fig, ax = drawing.figure(size=(6.5, 3.2))
 ax.axhline(0.5, color="grey", linestyle=":", label="a guess at the fork")
@@ -189,7 +190,7 @@ traces = {
 traces["before tuning"] = tracing.trace_search(untuned, problems[: count // 2])
 traces |= {name: tracing.trace_search(models[name], problems[:count]) for name in models}
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 fig, axes = drawing.figure(1, len(models), (5.2 * len(models), 3), sharey=True, squeeze=False)
 for ax, name in zip(axes.flat, models, strict=True):
     series = {f"rule {k} back": held.to_dict() for k, held in traces[name].effects().items()}
@@ -350,10 +351,10 @@ for name, pairs in goal_pairs.items():
         "other heads": right_without(models[name], pairs, as_many_others(len(pairs))),
     }
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # To *ablate* a head is to switch it off. Does the search need heads that GPT-2 already had?
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 print("Induction heads find an earlier copy of a word, and GPT-2 had them before tuning.")
 print(f"Of {len(goal_pairs['tuned'])} first steps, those that are right (a guess gets 50%):")
 pd.DataFrame(ablations).map("{:.0%}".format).rename_axis(index="ablated")
@@ -395,7 +396,7 @@ if second:
     print(f"The two seeds share {len(shared)} of their {len(strongest['tuned'])} strongest heads.")
 pd.concat(strongest).round(2)
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # ## Does it search on ProsQA, or take the shortcut?
 #
 # A question of ProsQA (Hao et al., 2024) has some 36 rules, with many forks, and offers two nouns.
@@ -410,7 +411,7 @@ if answers_questions:
     (shown,) = prosqa_questions.sample(1)
     print(shown.text, tuned.ask(shown.text), f"The right answer: {shown.answer}", sep="\n\n")
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # A question is *proved* if each step is a stated rule, the proof stops at the right noun, and the
 # answer names it. The control walks along rules picked at random. ProsQA has two regularities that
 # a model could lean on, so we also ask questions without them.
@@ -444,10 +445,10 @@ if answers_questions:
     scored = {name: scoring.score(tuned, questions) for name, questions in sets.items()}
     proved = {name: estimate(rows["proved"]) for name, rows in scored.items()}
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # The table gives each set of questions, with its size, and how often the model gets them right.
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 if answers_questions:
     columns = ["answer right", "proved", "a random walk proves it"]
     shares = {
@@ -593,18 +594,24 @@ arrivals = listed(f"{layer.value:.1f}" for layer in trace.arrivals().values())
 in_turn = all(delay.low > 0 for delay in trace.delays().values())
 needs = ablations["tuned"]["induction heads"].high < ablations["tuned"]["other heads"].low
 text = (
-    f"Tuned on rules in English, **GPT-2 searches {trace.direction()}**. It takes in the rules 1, "
-    f"2 and 3 steps from the goal around layers {arrivals}"
-    f"{', one after another' if in_turn else ', too close to be sure of their order'}, and "
-    f"{'needs' if needs else 'was not shown to need'} the induction heads that it had before, "
-    "which find an earlier copy of a word. It "
-    f"gets {after.value:.1%} of {after.n} proofs of {LENGTH} steps right, against "
-    f"{prior.value:.0%} of {prior.n} before tuning."
+    f"Tuned on chains of rules in English, **GPT-2 searches {trace.direction()}**. It takes in the "
+    f"rules 1, 2 and 3 steps from the goal at layers {arrivals} on average"
+    f"{'' if in_turn else ', which is too close to be sure of their order'}. "
+    f"It gets {after.value:.1%} of {after.n} proofs of {LENGTH} steps right, against "
+    f"{prior.value:.0%} of {prior.n} before tuning. It "
+    f"{'needs' if needs else 'was not shown to need'} GPT-2's *induction heads*, which find an "
+    "earlier copy of a word."
 )
 if has_test_score:
     text += (
-        " On the test set of the logic benchmark ProsQA, it gives the right answer with a valid "
-        f"proof **{test['proved'] / test['n']:.1%}** of the time ({test['n']} questions)."
+        "\n\nOn ProsQA's test set, it gives the right answer with a valid proof "
+        f"**{test['proved'] / test['n']:.1%}** of the time ({test['n']} questions)."
+    )
+if answers_questions and not both_right.all():
+    text += (
+        " But many such questions have several right first steps, and **its search is not exact**. "
+        "We made harder ones with only one, in pairs that differ by two words and need different "
+        f"steps. It gets both right in {int(both_right.sum())} of {len(both_right)} pairs."
     )
 headline = (
     f"**GPT-2 searches {trace.direction()}** when tuned on rules in English. It then gets "
@@ -612,7 +619,7 @@ headline = (
 )
 finding(text, headline=headline)
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 if answers_questions:
     lowest = proved[main_set].value - 0.05
     walk = estimate(scored["twins"]["a random walk proves it"])
@@ -629,10 +636,4 @@ if answers_questions:
         "To choose its first step on such questions, it searches "
         f"{compared['GPT-2'].direction()}."
     )
-    if not both_right.all():
-        text += (
-            f" **That search is not exact.** We made {len(both_right)} pairs of questions that "
-            "differ by two words, and need different first steps. It gets both right in "
-            f"{int(both_right.sum())}."
-        )
     display(Markdown(text))

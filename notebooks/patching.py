@@ -69,7 +69,8 @@ described(
     goal_patch.figure().save(out, "figure-2"),
     "Figure 2. The goal of Figure 1's tree is changed from 4 to 11, so the two paths part at the "
     "fork 0. The map gives the effect of patching each token (across) as it enters each "
-    "layer (down). The paper found the effect on the goal at layer 0, and on the fork after.",
+    "layer (down), at the site resid_pre. The paper found the effect on the goal at layer 0, "
+    "and on the fork after.",
 )
 
 # %% [markdown]
@@ -165,7 +166,7 @@ goal_effects = {"the tree model": role_effects(tree_model, tree_pairs)}
 cycle_pairs = population(cycle_model, change_goal, "scc", n)
 goal_effects["the cycle model"] = role_effects(cycle_model, cycle_pairs)
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 fig, widest = draw_effects(goal_effects)
 described(
     fig,

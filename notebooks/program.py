@@ -12,7 +12,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
     pip = [sys.executable, "-m", "pip", "install", "--quiet"]
     subprocess.run([*pip, f"git+{REPOSITORY}", *kept], check=True)
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # # What program does the model run?
 #
 # The paper follows the tree model's search back from the goal for three layers, and ends "still
@@ -103,7 +103,8 @@ described(
     picture.draw_search(found, twins[:1], terms, program, runs.loc["trees"]).save(out, "program"),
     "The tree model chooses between two branches by searching back from the goal. Left: the nodes "
     "that each of its layers marks, on one tree. Right: what that layer does, in words and in the "
-    "program that we fitted to the model.",
+    "program that we fitted to the model. There, “own” is a token's own node, and “look” is "
+    "attention by the line's score.",
     headline=True,
 )
 
@@ -433,39 +434,51 @@ def all_hold(results):
 
 
 finding(
-    "**The tree model grows a set of nodes back "
-    f"from the goal** ({all_hold(steering)}). Layers 4 and 5 find an edge that leads towards "
-    f"that set, and add the edge's ancestors, which it has already gathered ({all_hold(late)}). "
-    "MLP 0 enlarges what layer 0 wrote, MLP 3 passes the set on, MLP 5 lets only a child be the "
-    "answer, and the rest are spare "
-    f"({all_hold(mlps)}). The path ends when layer 3, seeking an edge onward, finds the "
-    f"prompt's colon ({all_hold(stopping)}).",
+    "**The tree model grows a set of nodes back from the goal.** Layers 1 and 2 add one node each. "
+    "Layers 4 and 5 jump several edges at once, because each edge's token has by then gathered "
+    "the nodes above it. The last MLP lets only a child be the answer. We tested this account by "
+    f"editing the model as it runs: {all_hold(steering | late | mlps | stopping)}.\n\n"
+    "We also fitted a program to each model's insides, and set five tests of how closely it "
+    f"follows them. The cycle model's program passes {of_cycles.tests.passed.sum()}, and the tree "
+    f"model's, which is printed here, passes {program.tests.passed.sum()}.",
     headline="**We can read what the model knows, and print its program.** Fitted to the tree "
     f"model's insides, these {len(program.source.splitlines())} lines of Python find "
-    f"{program.tests['program'].iloc[0].value:.1%} of paths by themselves.",
+    f"{program.tests['program'].iloc[0].value:.1%} of paths, though they only approximate it.",
 )
 
-# %% tags=["report"]
+# %% tags=["evidence"]
+Markdown(
+    f"- Writing other nodes into the set steers the search ({all_hold(steering)}).\n"
+    "- Layers 4 and 5 find an edge that leads towards the set, and add the nodes above that edge "
+    f"({all_hold(late)}).\n"
+    "- MLP 0 restates each token's nodes, MLP 3 repeats the set for layer 4, and MLP 5 lets only a "
+    f"child through. The other MLPs can be removed ({all_hold(mlps)}).\n"
+    "- The path ends when layer 3 looks for an edge onward, and finds the prompt's colon instead "
+    f"({all_hold(stopping)})."
+)
+
+# %% tags=["evidence"]
 Markdown(
     "Our account of **the cycle model** is that it takes the child that its search reaches more "
     f"strongly ({all_hold(comparing)}). "
-    f"Between routes of 7 and 8 edges it is right in {right_at_7:.0%} of cases. There the "
+    f"Between routes of 7 and 8 edges it is right in {right_at_7:.0%} of cases, so near-ties "
+    "far from the goal are its weak spot. There the "
     f"list's order {'outweighs' if order_wins else 'is not shown to outweigh'} a route's length: "
     f"it moves the choice by {order.value:.2f} logits, and the extra edge {edge.value:.2f}."
 )
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # ## The whole program
 #
 # `helpers.decompile` [fits a short program](../docs/channels.md#programs) to an unchanged model.
 # Its variables are sets of nodes. Five tests on fresh problems ask whether it is the model's own.
 # They have 95% intervals, beside two controls: a program fitted to the model's answers alone,
 # and that of another training run. The third test makes the model attend as the program says. The
-# fourth compares the variables with the model's own *channels*, where 1 is a perfect match. The
+# fourth compares the variables with the sets that the model holds, where 1 is a perfect match. The
 # fifth switches a head off in both, and asks if the same problems fail, where 0.5 is a guess.
 
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 def in_digits(cell):
     if not isinstance(cell, tuple):
         return cell
@@ -515,17 +528,17 @@ pd.DataFrame({name: [*map(str, layers)] for name, layers in shared.items()}).T
 # %%
 stored.with_heads_off("trees").map("{:.0%}".format)
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 ours, ceiling = shared.values()
 worst = min(range(6), key=lambda layer: ours[layer].value)
-_, _, _, r_squared, auc = program.tests["program"]
+_, _, _, r_squared, _ = program.tests["program"]
 Markdown(
     f"**What is left.** The cycle model's program passes {of_cycles.tests.passed.sum()} of the "
     f"five tests, and the tree model's {program.tests.passed.sum()}. That one's variables miss "
-    f"{1 - r_squared.value:.0%} of the variance in what the heads write, and it ranks "
-    f"{1 - auc.value:.0%} of the pairs of a failure and a success wrongly. It is weakest in layer "
-    f"{worst}. On deep trees it foretells {ours[worst].value:.0%} of that layer's attention, where "
-    f"a program that treats all nodes alike could reach about {ceiling[worst].value:.0%}."
+    f"{1 - r_squared.value:.0%} of the variance in what the heads write. It is weakest in layer "
+    f"{worst}, where it foretells {ours[worst].value:.0%} of the attention on deep trees. The "
+    "model's attention also shifts with the nodes' names, which a program ignores, so the ceiling "
+    f"is about {ceiling[worst].value:.0%}."
 )
 
 # %% [markdown]
@@ -549,17 +562,18 @@ stored.attention().map(lambda share: f"{share.value:.2f}")
 main = runs.filter(like="trees", axis=0).filter(regex="^layer [1-9]")
 main
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 shipped = main.loc["trees"]
 is_alike = (main == shipped) & (shipped != "")
 seeds = is_alike.filter(like="seed", axis=0)
 in_all = [layer.split()[1] for layer in seeds if seeds[layer].all()]
 others = [layer for layer in seeds if not seeds[layer].all()]
 Markdown(
-    f"**Other training runs.** We decompiled {len(seeds)} more tree models alike. All share this "
-    f"program's main matching term in layers {listed(in_all)}, but not in {listed(others)}. "
-    "They began with two layers and small trees, and grew. One that did not grow shares "
-    f"{is_alike.loc['trees-quick-no-growth'].sum()} of them."
+    f"**Other training runs.** We decompiled {len(seeds)} more tree models alike. In layers "
+    f"{listed(in_all)}, all their programs pick edges mainly by the same comparison as this one, "
+    f"but not in {listed(others)}. Like this model, they began training with two layers and gained "
+    "the rest. A model that had all six from the start is alike in "
+    f"{is_alike.loc['trees-quick-no-growth'].sum()} layers."
 )
 
 # %% [markdown]
@@ -582,7 +596,7 @@ print(f"{len(differences) - len(wrong)} of {len(differences)} are given back.", 
 # %% tags=["report"]
 listing(program.source, "The tree model's program")
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 listing(of_cycles.source, "The cycle model's program")
 
 # %% [markdown]
@@ -633,10 +647,11 @@ Markdown(
 # And naming the nodes that each layer depends on passed causal scrubbing, with an error of 0.02
 # (`scrubbing`).
 
-# %% [markdown] tags=["report"]
-# **Earlier work.** Channels are a tensor product representation, as fitted by McCoy et al.
-# (arXiv:1812.08718) and Lee et al. (arXiv:2605.09967). arXiv:2602.08857 decompiles small
-# transformers to RASP. Brinkmann et al. (arXiv:2402.11917) found the backward search in a tree
+# %% [markdown] tags=["evidence"]
+# **Earlier work.** We read a set of nodes as a sum of directions, which we call a *channel*. That
+# is a tensor product representation, as fitted by McCoy et al. (arXiv:1812.08718) and Lee et al.
+# (arXiv:2605.09967). arXiv:2602.08857 turns small transformers into programs in the language RASP.
+# Brinkmann et al. (arXiv:2402.11917) found the backward search in a tree
 # model, and Saparov et al. (arXiv:2412.04703) sets of reachable nodes that expand in each layer.
 
 # %% [markdown]

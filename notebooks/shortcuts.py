@@ -15,7 +15,7 @@ if "google.colab" in sys.modules and not util.find_spec("helpers"):
 # %% [markdown]
 # # Can a logic benchmark be passed without finding the proof?
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # ProsQA (Hao et al., 2024) is a benchmark for search in language models. A question gives some 36
 # rules, such as "Tom is a terpus" and "Every terpus is a brimpus", and asks "Is Tom a lempus or
 # scrompus?" It is meant to need a chain of three to six rules from the person. We try **shortcuts**
@@ -251,7 +251,7 @@ for name, questions in sets.items():
     print(f"{name}: trained on {len(training)} questions, and scored on {len(testing)}")
 pd.DataFrame(scores).map("{:.1%}".format).rename_axis("pick the candidate that is")
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 tried = [*SHORTCUTS, CLASSIFIER]
 fig, ax = drawing.figure(size=(8, 5))
 for index, (name, by_rule) in enumerate(scores.items()):
@@ -283,15 +283,14 @@ described(
 first = next(iter(sets))
 two, three = (scores[first][f"not within {k} rules of another person"].value for k in (2, 3))
 at_chance = sum(score.low <= 0.5 <= score.high for score in scores["twins"].values())
-where = "its own questions" if prosqa else "questions drawn as its own are"
+where = "its own questions" if prosqa else "questions like its own"
 finding(
-    "The benchmark ProsQA lists rules about several people, and asks which of two nouns one of "
-    "them is. Its proofs take "
-    f"three rules or more. Yet on {where}, rejecting the noun that lies within two rules of "
-    f"someone else is right **{two:.1%}** of the time. (Within three, which is itself a search, "
-    f"it is {three:.1%}.) So we wrote questions in which only the rules' direction tells the nouns "
-    f"apart. There, {at_chance} of the {len(tried)} shortcuts that we tried score 50%, within "
-    "their intervals."
+    "The logic benchmark **ProsQA** lists rules such as “Every terpus is a brimpus”, and asks "
+    "which of two nouns a person is. Its proofs take three rules or more. But one can just rule "
+    "out the noun that is within two rules of a different person, which is right "
+    f"**{two:.1%}** of the time on {where} ({three:.1%} within three rules). So we wrote fairer "
+    f"questions. On those, {at_chance} of the {len(tried)} shortcuts that we tried cannot be told "
+    "from a guess."
 )
 
 # %% [markdown]

@@ -71,7 +71,7 @@ from helpers.studies.search import explanation
 from helpers.studies.search.planner import SearchPlanner
 from helpers.studies.search.recipe import best_try
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # The **graphs model** is *given* its shape. It reads a list of edges, each as a pair of nodes. For
 # every node it keeps three *marks* between 0 and 1, and a *tally*, their running sum. In a loop,
 # one attention head scores each edge by the marks at its ends, and a small MLP makes new marks.
@@ -246,15 +246,15 @@ sets[seeds] = sets["right"].tolist()
 with pd.option_context("display.max_rows", None):
     display(sets[["n", *seeds]])
 
-# %% [markdown] tags=["report"]
+# %% [markdown] tags=["evidence"]
 # The table counts the shortest paths that the shipped model writes when it stops by itself, with
 # the lower end of a 95% interval. Beside it is the worst of five training runs. These are stored
 # results.
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 KINDS = {
-    "forks": "equal arms and rival routes, to 500 steps",
-    "usual": "nine kinds, to 400 nodes",
+    "forks": "two routes from one fork, to 500 steps",
+    "usual": "nine kinds of graph, to 400 nodes",
     "2,000 nodes": "four kinds of 2,000 nodes",
     "10,000 nodes": "four kinds of 10,000 nodes",
     "set aside": "five kinds that were set aside",
@@ -373,14 +373,14 @@ pd.DataFrame(rows).T.fillna("")
 # %% tags=["report"]
 mazes, right = sets.loc["published", "Maze-Hard"], groups["seed 0"].sum()
 finding(
-    f"The **graphs model** has {numbers} numbers, and trained on graphs of at most "
-    f"{recipe.stages[0].nodes} nodes. Stopping by itself, it finds a shortest path in "
-    f"{right:,} of {groups['n'].sum():,} problems, of up to 10,000 nodes or 500 steps. A short "
-    f"program for breadth-first search matches its state after every loop in {explained} of "
-    f"{checked} problems. It is given much more structure than the paper's models are.",
-    headline=f"**A looped model of {numbers} numbers learns breadth-first search.** Trained on "
-    f"graphs of {recipe.stages[0].nodes} nodes, it finds a shortest path through "
-    f"{mazes['seed 0']:,} of {mazes['n']:,} large mazes.",
+    f"The **graphs model** repeats one layer until it has finished. It has {numbers} numbers, and "
+    "much more built-in structure than the paper's models. It trained on graphs of at most "
+    f"{recipe.stages[0].nodes} nodes, and is the best of several tries on larger ones. It finds a "
+    f"shortest path in {right:,} of {groups['n'].sum():,} new problems, of up to 10,000 nodes, "
+    f"including {mazes['seed 0']:,} of the {mazes['n']:,} mazes of the benchmark Maze-Hard. The "
+    f"program below matches its state after every loop in {explained} of {checked} problems.",
+    headline=f"**A model of {numbers} numbers learns breadth-first search,** by repeating one "
+    f"layer. Trained on small graphs, it solves {mazes['seed 0']:,} of {mazes['n']:,} large mazes.",
 )
 
 # %% [markdown]

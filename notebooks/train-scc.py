@@ -169,9 +169,9 @@ drawing.failures(wrong)
 shuffled = accuracy.loc["scc", "shuffled"]
 finding(
     "The **cycle model** is a transformer trained on graphs with cycles. It writes a whole "
-    f"shortest path on **{shuffled['model']:.4g}%** of {shuffled['n']:,.0f} shuffled graphs of "
-    f"{planner.config.nodes} nodes, in a stored evaluation. Training never drew them under "
-    "these node names, but may have under others. Rules that ignore the goal get at most "
+    f"shortest path on **{shuffled['model']:.4g}%** of {shuffled['n']:,.0f} new graphs of "
+    f"{planner.config.nodes} nodes, in a stored test. (Training may have had the same graphs with "
+    "other node names.) Rules that ignore the goal get at most "
     f"{shuffled[list(evaluation.RULES)].max():.1f}%."
 )
 

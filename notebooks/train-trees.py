@@ -170,7 +170,7 @@ accuracy = evaluation.accuracy(counts)
 shuffled = accuracy.xs("shuffled", level="order").loc[FAMILIES]
 best_rule = shuffled[list(evaluation.RULES)].max(axis=1)
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 fig, ax = drawing.figure(size=(7, 2.6))
 bars = {"the tree model": shuffled["model"], "the best rule that ignores the goal": best_rule}
 styles = (-0.2, BLUE, "%.4g%%"), (0.2, GREY, "%.1f%%")
@@ -223,11 +223,12 @@ shapes = pd.DataFrame(record["counts"])
 shapes["share"] = [f"{proportion(row.right, row.n):.1%}" for row in shapes.itertuples()]
 shapes.set_index(["family", "held_out"])
 
-# %% tags=["report"]
+# %% tags=["evidence"]
 unseen = shapes.query("held_out")
 Markdown(
-    f"Has it only learnt the trees' shapes? Another, `{record['preset']}` model never saw one "
-    f"shape in {record['one_shape_in']}. In a stored run, it gets at least "
+    "A test tree may be a training tree with other node names. Has it only learnt the shapes? We "
+    f"trained another model with one shape in {record['one_shape_in']} held out, by the preset "
+    f"`{record['preset']}`. In a stored run, it gets at least "
     f"**{(unseen['right'] / unseen['n']).min():.1%}** of paths right on those shapes "
     f"({unseen['n'].min():,} trees of each kind)."
 )
@@ -256,9 +257,9 @@ drawing.failures(wrong)
 finding(
     f"The **tree model** is a transformer of {planner.config.layers} layers. Given a tree's edges "
     f"in a random order, it writes the whole path to the goal **{shuffled['model'].min():.4g}%** "
-    f"of the time. That is on the hardest of three kinds of {planner.config.nodes}-node tree, in a "
-    f"stored evaluation on {shuffled['n'].min():,} trees of each, which training never drew under "
-    f"these node names. Rules that ignore the goal get at most {best_rule.max():.1f}%."
+    f"of the time or more, on each of three kinds of {planner.config.nodes}-node tree (a stored "
+    f"test of {shuffled['n'].min():,} new problems each). Rules that ignore the goal get at most "
+    f"{best_rule.max():.1f}%."
 )
 
 # %% [markdown]

@@ -59,6 +59,13 @@ def test_the_opening_is_five_findings_in_200_plain_words_and_one_picture(paper):
     assert len(text.split()) <= 200 and not re.findall(JARGON, text)
 
 
+def test_what_is_not_folded_away_takes_ten_minutes_to_read(paper):
+    """At 250 words a minute, without the programs."""
+    in_sight = re.sub(r"<(style|script|details|pre)\b.*?</\1>", " ", paper, flags=re.S)
+    assert len(words(in_sight).split()) <= 2500
+    assert in_sight.count('<div class="answer">') == paper.count('<div class="answer">') > 0
+
+
 def test_the_papers_figures_come_in_order_each_with_its_verdict(paper):
     listed = re.findall(r"Figure (\d): (.*\S)", words(part(paper, "nav")))
     judged = re.findall(r"<strong>Figure (\d): (.*?)\.</strong>", paper)
@@ -96,7 +103,8 @@ def test_each_output_goes_where_its_note_says(tmp_path):
     cells = [
         new.new_markdown_cell("# Does it plan?\n\nMethod."),
         new.new_markdown_cell("## Part\n[a](../docs/a.md) [b](claims.ipynb#Part)", **tagged),
-        cell(agreement(2, "We agree", "Reasons.")),
+        cell(agreement(2, "We agree", "Reasons.\n\nA table.")),
+        new.new_markdown_cell("Folded.", metadata={"tags": ["evidence"]}),
         cell(described(drawing.figure()[0], "Figure 2. Axes.")),
         cell(listing("if a < b:\n    pass", "Our program")),
         cell(finding("It is **0.5 <b>right</b>.** More.", headline=True)),
@@ -109,6 +117,8 @@ def test_each_output_goes_where_its_note_says(tmp_path):
     order = ['href="#our-program"', "Figure 2. Axes.", "Reasons.", "<h2>Does it plan?", "More."]
     order += ["<h3>Part", 'a <a href="claims.html#Part">b', "if a &lt; b:\n    pass", "still open"]
     assert re.search(".*".join(map(re.escape, order)), paper, re.S)
+    folds = re.findall("<details>.*?</details>", paper, re.S)
+    assert [words(fold).split()[2] for fold in folds] == ["A", "Folded."]
     assert all(text in own and text not in paper for text in ("Method.", "the_code &lt; 1"))
 
 
@@ -120,8 +130,18 @@ def test_no_page_is_wider_than_a_small_screen(page, out, width):
     page.on("pageerror", lambda error: errors.append(error))
     for path in out.glob("*.html"):
         page.goto(path.as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach((fold) => (fold.open = true))")
         assert page.evaluate("document.documentElement.scrollWidth") <= width, path.name
     assert not errors
+
+
+@pytest.mark.browser
+def test_the_contents_lead_to_a_program_that_is_folded_away(page, out):
+    page.goto((out / "paper.html").as_uri())
+    program = page.locator("#the-cycle-models-program")
+    expect(program).to_be_hidden()
+    page.get_by_role("link", name="The cycle model's program").click()
+    expect(program).to_be_in_viewport()
 
 
 @pytest.mark.browser

@@ -30,6 +30,8 @@ def finding(text: str, headline: str | bool = False) -> Markdown:
 def agreement(figure: int, verdict: str, reasons: str) -> Markdown:
     """Whether we agree with the paper's figure of that number. The report puts it under ours.
 
+    Only the first paragraph of the `reasons` is in plain sight there.
+
     >>> agreement(2, "We agree", "The effect moves to the fork.").data
     '**Figure 2: We agree.**\\n\\nThe effect moves to the fork.'
     """

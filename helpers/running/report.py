@@ -1,7 +1,8 @@
 """paper.html, and a page for each notebook, from the executed notebooks.
 
-A notebook's cells tagged `report` make its section, without their code. The notes that `findings`
-leaves on an output move it: to the section's top, the page's opening, or the paper's figures.
+A notebook's cells tagged `report` make its section, without their code, and those tagged `evidence`
+are folded away under it. The notes that `findings` leaves on an output move it: to the section's
+top, the page's opening, or the paper's figures.
 """
 
 import re
@@ -29,7 +30,7 @@ class Piece(NamedTuple):
     content: str
     notes: dict[str, Any]
     notebook: str
-    in_report: bool
+    tags: Collection[str]  # of its cell
 
     @property
     def number(self) -> int:
@@ -55,10 +56,9 @@ class Notebook(NamedTuple):
     stored: bool  # and not computed by this run
     pieces: list[Piece]
 
-    @property
-    def section(self) -> list[Piece]:
-        """Its finding, and then whatever else it gives the report that has no other place."""
-        given = [piece for piece in self.pieces if piece.in_report]
+    def tagged(self, tag: str) -> list[Piece]:
+        """Its finding first, and then whatever else has that tag and no other place."""
+        given = [piece for piece in self.pieces if tag in piece.tags]
         own = [p for p in given if not (p.number or p.opens or "under" in p.notes)]
         return sorted(own, key=lambda piece: "finding" not in piece.notes)
 
@@ -90,14 +90,14 @@ class _Renderer(mistune.HTMLRenderer):
 def _pieces(name: str, cell: NotebookNode) -> Iterator[Piece]:
     tags = cell.metadata.get("tags", ())
     if cell.cell_type == "markdown":
-        yield Piece("text/markdown", TITLE.sub("", cell.source), {}, name, "report" in tags)
+        yield Piece("text/markdown", TITLE.sub("", cell.source), {}, name, tags)
     elif "setup" not in tags:
-        yield Piece("code", cell.source, {}, name, False)
+        yield Piece("code", cell.source, {}, name, ())
     for output in cell.get("outputs", ()):
         data = output.get("data") or {"text/plain": output.get("text", "")}
         if kind := next((kind for kind in KINDS if kind in data), None):
             notes = output.get("metadata", {}).get(kind, {})
-            yield Piece(kind, data[kind], notes, name, "report" in tags)
+            yield Piece(kind, data[kind], notes, name, tags)
 
 
 def _read(folder: Path, name: str, stored: bool) -> Notebook:
@@ -136,13 +136,14 @@ def write(out: Path, names: Sequence[str], stored: Sequence[str] = ()) -> None:
         page = templates.get_template("notebook.html").render(notebook=notebook)
         files.write(out / f"{notebook.name}.html", page)
 
-    pieces = [piece for notebook in notebooks for piece in notebook.pieces if piece.in_report]
+    pieces = [
+        piece for notebook in notebooks for piece in notebook.pieces if "report" in piece.tags
+    ]
     page = templates.get_template("paper.html").render(
         headlines=[piece for piece in pieces if piece.headline],
         pictures=[piece for piece in pieces if piece.opens],
         figures=sorted((piece for piece in pieces if piece.number), key=lambda piece: piece.number),
         verdicts={piece.notes["under"]: piece for piece in pieces if "under" in piece.notes},
-        listings=[piece for piece in pieces if "listing" in piece.notes],
-        notebooks=[notebook for notebook in notebooks if notebook.section],
+        notebooks=[notebook for notebook in notebooks if notebook.tagged("report")],
     )
     files.write(out / "paper.html", page)

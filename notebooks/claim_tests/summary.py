@@ -1,10 +1,12 @@
 """The claims' results in words and in a picture, arranged by the paper's figures."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from helpers import drawing
 from helpers.analysis.measurements import TARGETS
 from helpers.drawing.canvas import BLUE, ORANGE, Figure
+from helpers.running.findings import listed
 
 from .search import LAYERS
 from .verdicts import NOT_AT_HAND, Check, Result, verdict
@@ -17,6 +19,13 @@ ANSWERS = {
     "refuted": "no",
     "inconclusive": "too close to call",
     "not applicable": "not tested",
+}
+SEEN = {
+    "supported": "see {}",
+    "partly": "partly see {}",
+    "refuted": "do not see {}",
+    "inconclusive": "cannot decide {}",
+    "not applicable": "do not test {}",
 }
 
 
@@ -41,26 +50,45 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+def tally(results: Sequence[Result]) -> str:
+    """How many of the claims we see."""
+    seen = Counter(verdict(result.deciding("verdict")) for result in results)
+    counts = [SEEN[word].format(seen[word]) for word in SEEN if seen[word]]
+    return f"we {listed(counts)}"
+
+
+def _close_call(result: Result) -> str:
+    weakest = min(result.deciding("verdict"), key=Check.at_worst)
+    doubt = "Its interval lies across the pass mark."
+    if weakest.at_best() < 1:
+        doubt = "It misses the pass mark, but may be near enough to count in part."
+    return f"{result.claim.id} is too close to call. Its weakest check is the {weakest}. {doubt}"
+
+
 def on_figure(results: Sequence[Result]) -> tuple[str, str]:
-    """Whether we agree, and why: a row for each claim, and the figures of each close call."""
-    every, rows, close_calls = [], [], []
+    """Whether we agree, and why: a tally, a row for each claim, and the close calls' figures."""
+    every, rows, notes = [], [], []
     for result in results:
         claim = result.claim
         verdicts = [verdict(result.deciding(kind)) for kind in KINDS]
         every += verdicts
         rows.append([f"{claim.text} ({claim.id})", *(ANSWERS[word] for word in verdicts)])
         if verdicts[0] == "inconclusive":
-            checks = result.deciding("verdict")
-            passed = f"{sum(check.at_worst() >= 1 for check in checks)} of {len(checks)}"
-            weakest = min(checks, key=Check.at_worst)
-            doubt = "it reaches its mark"
-            if weakest.at_best() < 1:
-                doubt = 'it gets half way from its control to its mark, to count "in part"'
-            close_calls.append(
-                f"Claim {claim.id} passes {passed} checks. The weakest is {weakest}. "
-                f"The close call is whether {doubt}."
-            )
-    reasons = [table(["The paper says", *KINDS.values()], rows), *close_calls]
+            notes.append(_close_call(result))
+        if not claim.tests:
+            notes.append(f"{claim.id} has no test. {claim.note}")
+    used = sum(verdict(result.deciding("causal")) == "supported" for result in results)
+    gist = (
+        f"Of the paper's claims about it, {tally(results)}. Editing the model fully confirms "
+        f"{used or 'none'}."
+    )
+    if len(results) == 1 and (checks := results[0].deciding("verdict")):
+        weakest = min(checks, key=Check.at_worst)
+        gist = (
+            f"The paper says: {results[0].claim.text} Our weakest measure of that is "
+            f"{weakest.measured.value:.2f}, against a pass mark of {weakest.threshold:.2f}."
+        )
+    reasons = [gist, table(["The paper says", *KINDS.values()], rows), *notes]
     return overall(every), "\n\n".join(reasons)
 
 

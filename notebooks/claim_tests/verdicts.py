@@ -14,7 +14,7 @@ from helpers.models.planner import Planner
 from helpers.stats import UNDEFINED, Estimate
 from helpers.tasks.sampling import NoSuchProblem
 
-VERSION = 3  # of the tests; docs/formats.md says which verdicts each version changed
+VERSION = 3  # of the tests; CHANGELOG.md says which verdicts each version changed
 NOT_AT_HAND = "needs a model, layer or graph not at hand"
 
 
