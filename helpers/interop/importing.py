@@ -1,7 +1,6 @@
 """A planner from someone else's small model: a state dict, a GPT-2 or a TransformerBridge."""
 
 import pickle
-import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
@@ -21,7 +20,6 @@ from helpers.interop.trial import ACTIVATIONS, Norm, Reading
 from helpers.models.encoders import NumberEncoder, count_nodes
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer, causal
-from helpers.speed.onednn import quicken
 from helpers.storage import sealed
 from helpers.tasks.catalogue import find_task
 from helpers.tasks.families import FAMILIES
@@ -116,6 +114,7 @@ def from_bridge(model: "TransformerBridge", claimed: Claimed) -> Planner:
     config = Config(claimed.task_name, 1, 1, 1, encoder.nodes, encoder.edges, encoder.format)
     planner = Planner(Transformer.outline(bridge.resized(config, model)), encoder=encoder)
     planner.model = model
+    trial.warn_at_chance(trial.score(planner, Reference(model).forward), planner)
     return planner
 
 
@@ -201,6 +200,7 @@ def from_weights(weights: Weights, claimed: Claimed, stated: Parts) -> Planner:
     planner = _planner(weights, config, encoder, reading)
     if reading.norm == "rms" or not (config.attn_only or reading.activation.startswith("gelu")):
         planner.model = _as_bridge(planner, reading)
+    trial.warn_at_chance(scored(reading), planner)
     return planner
 
 
@@ -292,17 +292,5 @@ def _forward(planner: Planner) -> Callable[..., Tensor]:
     """Without TransformerLens if it can be, since importing that takes seconds."""
     if not planner.is_plain:
         return Reference(planner.model).forward
-    net = quicken(Transformer.holding(planner.config, planner.weights()))
+    net = Transformer.holding(planner.config, planner.weights())
     return lambda tokens, position_ids, readable: net(tokens, position_ids, causal(readable))
-
-
-def warn_at_chance(planner: Planner) -> None:
-    right, chance, _ = trial.score(planner, _forward(planner))
-    if right.low <= chance:
-        warnings.warn(
-            f"This model is no better than chance: its first step is right in {right.value:.0%} "
-            f"of {right.n} {planner.task.families[0]} graphs, and a guess in {chance:.0%}. Check "
-            "the order of `vocab`, and `format`, `task`, `edges`, `heads`, `norm` and "
-            "`activation`. A model of another architecture must be loaded as a TransformerBridge.",
-            stacklevel=4,
-        )

@@ -22,7 +22,6 @@ from helpers.interop.importing import (
     read_gpt2,
     read_pickle,
     unwrapped,
-    warn_at_chance,
 )
 from helpers.interop.model import Model
 from helpers.interop.trial import ACTIVATIONS
@@ -127,8 +126,7 @@ def load(
         )
         advice = AS_A_BRIDGE if isinstance(source, nn.Module) else advice
         raise ValueError(f"Cannot load a {type(source).__name__}. {advice}")
-    warn_at_chance(_as_stated(planner, {name: stated[name] for name in checked_after}))
-    return planner
+    return _as_stated(planner, {name: stated[name] for name in checked_after})
 
 
 def _is_gpt2(source: object) -> bool:

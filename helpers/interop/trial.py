@@ -167,3 +167,15 @@ def _keyword(reading: Reading, other: Reading) -> str:
     """The keyword of `load` that gives this reading and not the other."""
     name = "norm" if reading.norm != other.norm else "activation"
     return f"{name}={getattr(reading, name)!r}"
+
+
+def warn_at_chance(score: Score, planner: Planner) -> None:
+    if not score.beats_chance:
+        right, family = score.right, planner.task.families[0]
+        warnings.warn(
+            f"This model is no better than chance: its first step is right in {right.value:.0%} "
+            f"of {right.n} {family} graphs, and a guess in {score.chance:.0%}. Check "
+            "the order of `vocab`, and `format`, `task`, `edges`, `heads`, `norm` and "
+            "`activation`. A model of another architecture must be loaded as a TransformerBridge.",
+            stacklevel=5,
+        )
