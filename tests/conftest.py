@@ -1,5 +1,5 @@
 import gc
-from contextlib import nullcontext
+from contextlib import ExitStack, chdir, nullcontext
 
 import pytest
 
@@ -34,15 +34,18 @@ def family(planner):
 
 
 @pytest.fixture(scope="session")
-def kernel():
-    """Each new kernel spends seconds on imports."""
-    with kernels.started() as started:
+def kernel(tmp_path_factory):
+    """Each new kernel spends seconds on imports. It works outside the checkout, as a user's may."""
+    with ExitStack() as running:
+        with chdir(tmp_path_factory.mktemp("elsewhere")):
+            started = running.enter_context(kernels.started())
         yield started
 
 
 @pytest.fixture
 def one_kernel(kernel, monkeypatch):
-    """For a sweep with one worker, whose runs then take turns on that kernel."""
+    """Commands then see one core, and run every notebook on that kernel."""
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     monkeypatch.setattr(kernels, "started", lambda threads=1: nullcontext(kernel))
     return kernel
 

@@ -92,8 +92,10 @@ def finish(process):
 
 def hanging_kernel(process, folder):
     """Wait until a notebook that writes to the folder has called `hang()`."""
+    deadline = time.monotonic() + 120
     while not (folder / "hanging").exists():
-        assert process.poll() is None, process.communicate()
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
         time.sleep(0.1)
     (folder / "hanging").unlink()
     return psutil.Process(int((folder / "kernel").read_text()))

@@ -16,7 +16,6 @@ from stubs import command
 from helpers import files
 from helpers.running import grids, notebooks, reproduction
 
-COMMAND = Path(sys.executable).with_name("planning-circuits")
 IN_REPORT = (*reproduction.IN_TURN, *reproduction.STORED)
 
 
@@ -65,11 +64,8 @@ def test_every_notebook_is_listed():
     assert {path.stem for path in files.ROOT.glob("notebooks/*.py")} == set(notebooks.EVERY)
 
 
-def test_every_notebook_runs_on_smoke(tmp_path, monkeypatch):
-    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # other tests have the other cores
-    arguments = [COMMAND, "reproduce", "--preset", "smoke", "--out", "out"]
-    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_every_notebook_runs_on_smoke(tmp_path, one_kernel):
+    assert command("reproduce", "--preset", "smoke", "--out", str(tmp_path / "out")) == 0
     figures = {path.name for path in (tmp_path / "out" / "figures").iterdir()}
     assert figures >= {f"figure-{n}.{kind}" for n in range(1, 6) for kind in ("png", "pdf")}
     page = (tmp_path / "out" / "paper.html").read_text(encoding="utf-8")
@@ -102,7 +98,7 @@ def test_a_sweep_runs_the_real_notebooks_and_circuits_reads_its_table(tmp_path, 
     good, bad, _ = (out / name for name in grids.read(tmp_path / "g.yaml"))
     files.write(bad / "model.safetensors", "not a checkpoint")
 
-    assert command("sweep", str(tmp_path / "g.yaml"), "--out", str(out), "--workers", "1") == 1
+    assert command("sweep", str(tmp_path / "g.yaml"), "--out", str(out)) == 1
     assert "train-trees.ipynb failed in cell" in capsys.readouterr().err
     table = pd.read_csv(out / "results.csv")
     assert list(table["status"]) == ["done", "failed", "done"] and (out / "summary.png").exists()
@@ -114,8 +110,7 @@ def test_a_sweep_runs_the_real_notebooks_and_circuits_reads_its_table(tmp_path, 
 
 
 def test_help_does_not_import_torch():
-    code = "import atexit, sys, helpers.cli; atexit.register(lambda: print('torch' in sys.modules))"
-    printed = subprocess.check_output(
-        [sys.executable, "-c", f"{code}; helpers.cli.main(['--help'])"], text=True
-    )
-    assert "reproduce" in printed and printed.endswith("False\n")
+    script = Path(sys.executable).with_name("planning-circuits")
+    arguments = [sys.executable, "-X", "importtime", script, "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "reproduce" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -80,7 +81,7 @@ def test_runs_that_differ_in_sample_size_share_one_training_even_a_released_one(
     (released,) = grid(checkout.root, "n: 8")
     files.write(released / sweep_run.STATE, RELEASED_STATE.read_bytes())
     first, second = grid(checkout.root, "n: [9, 10]")
-    assert command("sweep", "g.yaml", "--workers", "1") == 0
+    assert command("sweep", "g.yaml") == 0
     assert "Resuming from step 8" in (first / "log.txt").read_text()
     assert "Training" not in (second / "log.txt").read_text()
     assert files.sha256(first / sweep_run.MODEL) == files.sha256(second / sweep_run.MODEL)
@@ -184,13 +185,20 @@ def test_at_the_time_limit_a_job_is_requeued_and_runs_its_notebooks_again(checko
         scontrol='echo "$@" > requeued',
     )
     monkeypatch.setenv("PATH", path)
-    process = checkout.start("sweep", "g.yaml", "--executor", "slurm", "--slurm", "time=0:30:00")
-    kernel = hanging_kernel(process, folder)
-    first = psutil.Process(int((commands / "pid").read_text()))
-    for member in (*first.children(recursive=True), first):  # Slurm warns them all
-        member.send_signal(signal.SIGUSR2)
-    done = finish(process)
-    assert done.returncode == 0, done.stderr + (commands / "log").read_text()
+    monkeypatch.setenv("PYTHONPATH", str(checkout.root))
+
+    def warn_of_the_time_limit():
+        kernel = hanging_kernel(None, folder)
+        first = psutil.Process(int((commands / "pid").read_text()))
+        for member in (*first.children(recursive=True), first):  # Slurm warns them all
+            member.send_signal(signal.SIGUSR2)
+        return kernel
+
+    with ThreadPoolExecutor() as scheduler:
+        warned = scheduler.submit(warn_of_the_time_limit)
+        status = command("sweep", "g.yaml", "--executor", "slurm", "--slurm", "time=0:30:00")
+    assert status == 0, (commands / "log").read_text()
+    kernel = warned.result()
     assert (commands / "requeued").read_text() == "requeue 7\n" and all_end([kernel])
     assert list(pd.read_csv(folder.with_name("results.csv"))["status"]) == ["done"]
     assert "Traceback" not in (commands / "log").read_text()

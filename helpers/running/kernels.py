@@ -16,6 +16,8 @@ from jupyter_client.kernelspec import KernelSpecManager
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**29), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 # Imports and figures make objects by the million, and each collection walks through all of them.
 COLLECT_LESS = "__import__('gc').set_threshold(5000)"
+# What outlives a notebook is mostly its imports, so later collections can pass over it.
+RESET = "get_ipython().reset(); __import__('gc').collect(); __import__('gc').freeze()"
 
 
 class Kernel(KernelManager):
@@ -30,7 +32,7 @@ class Kernel(KernelManager):
         self.disconnect()  # papermill leaves it open
         self.latest = AsyncKernelClient(parent=self, **self.get_connection_info(session=True))
         if is_used:
-            self.latest.execute("get_ipython().reset()", silent=True)
+            self.latest.execute(RESET, silent=True)
         return self.latest
 
     def disconnect(self) -> None:
