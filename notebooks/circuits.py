@@ -345,9 +345,9 @@ backward = sum(any(1 in read for read in by_layer.values()) for by_layer in step
 same_layers = sum((by_layer.get(1), by_layer.get(2)) == ([1], [2]) for by_layer in steps)
 moved = sum(chain_circuits.share_shifted(record) > 0.5 for record in records.values())
 is_ours = table == no_growth == "shipped"
-which = "from another recipe (with no layers added in training)" if is_ours else "that you gave"
+which = "that did not gain layers in training, as ours does," if is_ours else "that you gave,"
 Markdown(
-    f"Of {len(records)} tree models {which}, the finder shows that **{backward}** read the edge "
+    f"Of {len(records)} tree models {which} the finder shows that **{backward}** read the edge "
     f"into the goal, and **{same_layers}** take the paper's two steps in layers 1 and 2."
 )
 

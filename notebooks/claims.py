@@ -173,10 +173,10 @@ else:
 # %% tags=["report"]
 finding(
     "The paper's main claim is a **search backward from the goal**: layer 0 reads the goal, layer "
-    "1 the edge into it, and layer 2 the edge before that. When we hide each edge from the other "
-    f"layers, that is **{is_enough('C1', 'C2')}** for the tree model to decide a fork near the "
-    f"goal, and **{is_enough('C10')}** for the cycle model. Of the paper's {len(results)} claims, "
-    f"{summary.tally([*results.values()])}. That is in our models, and not the authors'.",
+    "1 the edge into it, and layer 2 the edge before that. Near the goal, we let only "
+    f"that layer read each. That is **{is_enough('C1', 'C2')}** for the tree "
+    f"model, and **{is_enough('C10')}** for the cycle model. "
+    f"{summary.tally([*results.values()])} That is in our models, and not the authors'.",
     headline=headline,
 )
 

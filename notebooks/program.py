@@ -104,7 +104,7 @@ described(
     "The tree model chooses between two branches by searching back from the goal. Left: the nodes "
     "that each of its layers marks, on one tree. Right: what that layer does, in words and in the "
     "program that we fitted to the model. There, “own” is a token's own node, and “look” is "
-    "attention by the line's score.",
+    "attention: the softmax of the scores.",
     headline=True,
 )
 
@@ -434,9 +434,10 @@ def all_hold(results):
 
 
 finding(
-    "**The tree model grows a set of nodes back from the goal.** Layers 1 and 2 add one node each. "
-    "Layers 4 and 5 jump several edges at once, because each edge's token has by then gathered "
-    "the nodes above it. The last MLP lets only a child be the answer. We tested this account by "
+    "**The tree model grows a set of nodes back from the goal.** Layers 1 and 2 add one node each, "
+    "and layer 3 finds the fork's children. Layers 4 and 5 jump several edges at once, since an "
+    "edge has by then read some of those above it. The last MLP lets only a child be the answer. "
+    "We tested this account by "
     f"editing the model as it runs: {all_hold(steering | late | mlps | stopping)}.\n\n"
     "We also fitted a program to each model's insides, and set five tests of how closely it "
     f"follows them. The cycle model's program passes {of_cycles.tests.passed.sum()}, and the tree "

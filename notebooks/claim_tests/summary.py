@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from helpers import drawing
 from helpers.analysis.measurements import TARGETS
 from helpers.drawing.canvas import BLUE, ORANGE, Figure
-from helpers.running.findings import listed
 
 from .search import LAYERS
 from .verdicts import NOT_AT_HAND, Check, Result, verdict
@@ -19,13 +18,6 @@ ANSWERS = {
     "refuted": "no",
     "inconclusive": "too close to call",
     "not applicable": "not tested",
-}
-SEEN = {
-    "supported": "see {}",
-    "partly": "partly see {}",
-    "refuted": "do not see {}",
-    "inconclusive": "cannot decide {}",
-    "not applicable": "do not test {}",
 }
 
 
@@ -53,8 +45,26 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def tally(results: Sequence[Result]) -> str:
     """How many of the claims we see."""
     seen = Counter(verdict(result.deciding("verdict")) for result in results)
-    counts = [SEEN[word].format(seen[word]) for word in SEEN if seen[word]]
-    return f"we {listed(counts)}"
+    in_part = f", and {seen['partly']} more in part" if seen["partly"] else ""
+    return f"We see {seen['supported']} of the paper's {len(results)} claims{in_part}."
+
+
+def _gist(results: Sequence[Result]) -> str:
+    """A tally, and then the first thing that falls short."""
+    for result in results:
+        if verdict(result.deciding("verdict")) == "refuted":
+            return f"{tally(results)} One that we do not see is: “{result.claim.text}”"
+    for result in results:
+        if verdict(checks := result.deciding("verdict")) == "inconclusive":
+            weakest = min(checks, key=Check.at_worst)
+            return (
+                f"The {weakest.name} is {weakest.measured:.2f}. For the paper's claim, our pass "
+                f"mark is {weakest.threshold:.2f}."
+            )
+    for result in results:
+        if verdict(result.deciding("causal")) in ("partly", "refuted"):
+            return f"{tally(results)} But the model's answers do not fully depend on what we see."
+    return tally(results)
 
 
 def _close_call(result: Result) -> str:
@@ -77,18 +87,7 @@ def on_figure(results: Sequence[Result]) -> tuple[str, str]:
             notes.append(_close_call(result))
         if not claim.tests:
             notes.append(f"{claim.id} has no test. {claim.note}")
-    used = sum(verdict(result.deciding("causal")) == "supported" for result in results)
-    gist = (
-        f"Of the paper's claims about it, {tally(results)}. Editing the model fully confirms "
-        f"{used or 'none'}."
-    )
-    if len(results) == 1 and (checks := results[0].deciding("verdict")):
-        weakest = min(checks, key=Check.at_worst)
-        gist = (
-            f"The paper says: {results[0].claim.text} Our weakest measure of that is "
-            f"{weakest.measured.value:.2f}, against a pass mark of {weakest.threshold:.2f}."
-        )
-    reasons = [gist, table(["The paper says", *KINDS.values()], rows), *notes]
+    reasons = [_gist(results), table(["The paper says", *KINDS.values()], rows), *notes]
     return overall(every), "\n\n".join(reasons)
 
 
