@@ -1,5 +1,6 @@
 """Every fast path equals the reference, on random graphs, sizes and edits."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -13,6 +14,7 @@ from helpers.interop.reference import Reference
 from helpers.models.planner import Planner
 from helpers.models.transformer import Config, Transformer
 from helpers.speed import fast
+from helpers.studies.programs.subjects import read_subject
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-3}
 
@@ -142,3 +144,17 @@ def test_autocast_leaves_nothing_behind(both):
     with torch.autocast("cpu", torch.bfloat16):
         intervene(both[0], batch)
     agree(both, lambda planner: intervene(planner, batch))
+
+
+def test_what_is_kept_is_not_shared_by_the_same_weights_with_another_activation(trees):
+    nets = (
+        Transformer.holding(replace(trees.config, relu=r), trees.weights()) for r in (False, True)
+    )
+    first, second = map(Planner, nets)
+    batch = first.encode_prompts(first.sample("deep", 4))
+    intervene(first, batch)  # which keeps the edge lists' keys and values
+    kept = activations(second, batch, "resid_post", 5, at=batch.last)
+    second.fast = False
+    expected = activations(second, batch, "resid_post", 5, at=batch.last)
+    torch.testing.assert_close(kept, expected, atol=1e-2, rtol=1e-3)
+    assert len({read_subject(each, None, None).fingerprint for each in (first, second)}) == 2

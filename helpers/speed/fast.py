@@ -79,7 +79,7 @@ class Fast:
 
     @cached_property
     def weights(self) -> str:
-        return f"{checksum(self.net.parameters())} {self.net.config}"
+        return f"{checksum(self.net.parameters())} {self.net.config.stored()}"
 
     @cached_property
     def allowance(self) -> float:

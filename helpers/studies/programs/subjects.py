@@ -58,7 +58,7 @@ class Subject:
         if torch.is_autocast_enabled("cpu"):
             return None
         inputs = checksum([self.prompts.tokens, self.prompts.position_ids, self.labels])
-        return f"{self.model.config} {self.model.checksum()} {inputs} {self.forms}"
+        return f"{self.model.config.stored()} {self.model.checksum()} {inputs} {self.forms}"
 
     @property
     def is_looped(self) -> bool:
