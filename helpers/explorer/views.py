@@ -21,7 +21,7 @@ from helpers.explorer import one_problem
 from helpers.explorer.one_problem import Comparison, Part, Variable, Walk, study
 from helpers.inputs.arguments import choose
 from helpers.inputs.posed import Posed, read_problem
-from helpers.inputs.step_edits import judged
+from helpers.inputs.step_edits import nearest_aimed
 from helpers.models.planner import Planner
 from helpers.tasks.problems import Node, Path, Problem
 
@@ -131,7 +131,7 @@ class View:
         """The problem that the answer is to solve: with an aim, the nearest of those goals."""
         if not self.aim:
             return self.problem
-        return judged(self.walk.path, self.problem, self.aim).problem
+        return nearest_aimed(self.walk.path, self.problem, self.aim)
 
     @cached_property
     def compared(self) -> Comparison:

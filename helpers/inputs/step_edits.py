@@ -30,8 +30,8 @@ def read_edits(edits: Edit | Iterable[Edit]) -> list[Edit]:
     return listed
 
 
-def judged(path: Path, problem: Problem, goals: Sequence[Node]) -> Answer:
-    """As an answer for the nearest of the goals. If several tie, for the one that it heads for."""
+def nearest_aimed(path: Path, problem: Problem, goals: Sequence[Node]) -> Problem:
+    """The problem with the nearest goal. If several tie, with the one that the path heads for."""
     reach = distances(problem.children, problem.start)
     least = min(reach[goal] for goal in goals if goal in reach)
     nearest = [with_goal(problem, goal) for goal in goals if reach.get(goal) == least]
@@ -39,7 +39,7 @@ def judged(path: Path, problem: Problem, goals: Sequence[Node]) -> Answer:
     def right_steps(aimed: Problem) -> int:
         return len([*takewhile(lambda s: s[1] in aimed.right_steps(s[0]), pairwise(path))])
 
-    return Answer(path, max(nearest, key=right_steps))
+    return max(nearest, key=right_steps)
 
 
 class StepEdits:
@@ -88,7 +88,9 @@ class StepEdits:
 
     def judged(self, row: int, path: Path) -> Answer:
         problem = self.problems[row]
-        return judged(path, problem, self.goals[row]) if self.goals else Answer(path, problem)
+        if self.goals:
+            problem = nearest_aimed(path, problem, self.goals[row])
+        return Answer(path, problem)
 
     def _laid_out(self, edit: Edit) -> Edit:
         """A prepared edit, whose mask and value reach as far as any answer can."""
