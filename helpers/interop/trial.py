@@ -13,6 +13,7 @@ from helpers.models.planner import Planner
 from helpers.models.transformer import Resid, Tap, Transformer, causal
 from helpers.speed.onednn import quicken
 from helpers.stats import Estimate, proportion
+from helpers.tasks import forks
 
 GRAPHS = 200
 CLEARLY = 0.1  # one loss must be lower than another by this share, and three standard errors
@@ -62,8 +63,7 @@ class Score(NamedTuple):
 def score(planner: Planner, run: Callable[..., Tensor]) -> Score:
     """`run(tokens, position_ids, readable)` gives logits, for prompts that `planner` writes."""
     problems = planner.sample(planner.task.families[0], GRAPHS)
-    forks = [p for p in problems if len(p.right_steps(p.start)) < len(p.children[p.start])]
-    problems = forks or problems
+    problems = [problem for problem in problems if forks.can_go_wrong(problem)] or problems
     batch = planner.encode_prompts(problems)
     parts = [part for _, part in batch.chunks()]
     logits = torch.cat([run(p.tokens, p.position_ids, p.readable)[:, -1] for p in parts])
@@ -74,11 +74,10 @@ def score(planner: Planner, run: Callable[..., Tensor]) -> Score:
         steps = planner.encoder.step_ids(problem)
         row[[steps[node] for node in problem.right_steps(problem.start)]] = True
     hits = int(is_right.gather(1, logits.argmax(1, keepdim=True)).sum())
-    guesses = [len(p.right_steps(p.start)) / len(p.children[p.start]) for p in problems]
     for_right = logits.masked_fill(~is_right, -torch.inf).logsumexp(1)
     for_wrong = logits.masked_fill(is_right, -torch.inf).logsumexp(1)
     losses = F.softplus(for_wrong - for_right).clamp(min=1e-12)
-    return Score(proportion(hits, len(problems)), sum(guesses) / len(problems), losses)
+    return Score(proportion(hits, len(problems)), forks.chance(problems), losses)
 
 
 class _MLP(nn.Module):

@@ -1,9 +1,11 @@
 """Graphs with one deciding fork, at the start, whose shape tells nothing about the way to go."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 from random import Random
+from statistics import fmean
 
-from helpers.tasks.problems import Edge, Shape
+from helpers.tasks.problems import Edge, Problem, Shape
 
 
 def star(rng: Random, arms: int, length: int, extras: int = 0) -> Shape:
@@ -30,3 +32,13 @@ def rivals(rng: Random, length: int, longer_by: int = 1, closed: bool = False) -
     shorter = range(length + 1)
     longer = [0, *range(length + 1, 2 * length + longer_by), length]
     return [*pairwise(shorter), *pairwise(longer), *[(length, 0)] * closed], 0, length
+
+
+def can_go_wrong(problem: Problem) -> bool:
+    """Whether some child of the start is a wrong first step."""
+    return len(problem.right_steps(problem.start)) < len(problem.children[problem.start])
+
+
+def chance(problems: Iterable[Problem]) -> float:
+    """That a first step to any child is right."""
+    return fmean(len(p.right_steps(p.start)) / len(p.children[p.start]) for p in problems)

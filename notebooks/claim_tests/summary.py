@@ -8,7 +8,7 @@ from helpers.analysis.measurements import TARGETS
 from helpers.drawing.canvas import BLUE, ORANGE, Figure
 
 from .search import LAYERS
-from .verdicts import NOT_AT_HAND, Check, Result, verdict
+from .verdicts import NOT_AT_HAND, Result, verdict
 
 MODELS = {"trees": "tree model", "scc": "cycle model"}
 KINDS = {"verdict": "Do we see it?", "causal": "Does the model use it?"}
@@ -51,24 +51,24 @@ def tally(results: Sequence[Result]) -> str:
 
 def _gist(results: Sequence[Result]) -> str:
     """A tally, and then the first thing that falls short."""
-    for result in results:
-        if verdict(result.deciding("verdict")) == "refuted":
-            return f"{tally(results)} One that we do not see is: “{result.claim.text}”"
-    for result in results:
-        if verdict(checks := result.deciding("verdict")) == "inconclusive":
-            weakest = min(checks, key=Check.at_worst)
-            return (
-                f"The {weakest.name} is {weakest.measured:.2f}. For the paper's claim, our pass "
-                f"mark is {weakest.threshold:.2f}."
-            )
-    for result in results:
-        if verdict(result.deciding("causal")) in ("partly", "refuted"):
-            return f"{tally(results)} But the model's answers do not fully depend on what we see."
+
+    def first(kind: str, *words: str) -> Result | None:
+        return next((each for each in results if verdict(each.deciding(kind)) in words), None)
+
+    if unseen := first("verdict", "refuted"):
+        return f"{tally(results)} One that we do not see is: “{unseen.claim.text}”"
+    if close := first("verdict", "inconclusive"):
+        return (
+            f"The {close.weakest.name} is {close.weakest.measured:.2f}. For the paper's claim, our "
+            f"pass mark is {close.weakest.threshold:.2f}."
+        )
+    if first("causal", "partly", "refuted"):
+        return f"{tally(results)} But the model's answers do not fully depend on what we see."
     return tally(results)
 
 
 def _close_call(result: Result) -> str:
-    weakest = min(result.deciding("verdict"), key=Check.at_worst)
+    weakest = result.weakest
     doubt = "Its interval lies across the pass mark."
     if weakest.at_best() < 1:
         doubt = "It misses the pass mark, but may be near enough to count in part."

@@ -155,6 +155,11 @@ class Result(NamedTuple):
         """The checks behind the `verdict`, or behind `causal`."""
         return self.checks.get(getattr(self.claim, kind), [])
 
+    @property
+    def weakest(self) -> Check:
+        """Of the checks behind the `verdict`, if there are any."""
+        return min(self.deciding("verdict"), key=Check.at_worst)
+
     def record(self) -> dict[str, object]:
         """As claims.json stores it. Its own figures are those of the verdict's weakest check."""
         tests, checks = self.claim.tests, self.deciding("verdict")
@@ -169,7 +174,7 @@ class Result(NamedTuple):
             "known_answer_control": bool(tests) and all(test.known for test in tests),
             "calibrated": [kind for test in tests if test.known for kind in tests[test]],
             "note": self.claim.note,
-            **(min(checks, key=Check.at_worst).record() if checks else absent),
+            **(self.weakest.record() if checks else absent),
             "checks": [
                 check.record() | {"question": test.question, "decides": tests[test]}
                 for test, its_checks in self.checks.items()

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from helpers.analysis.interventions import activations
 from helpers.models.batches import Batch
+from helpers.studies.programs import renaming
 from helpers.studies.programs.channels import Channels, Reading
 from program_tests.edits import arms, steps_below
 
@@ -56,9 +57,9 @@ def shared_attention(
     found: Channels, batch: Batch, predicted: Float[Tensor, "tree layer head query key"]
 ) -> dict[str, Float[Tensor, "tree layer"]]:
     """At the fork, the sum of the smaller of two weights: the model's, and a forecast's."""
-    planner, generator = found.subject.model, torch.Generator().manual_seed(0)
-    renamings = torch.rand(len(batch), RENAMINGS, len(found.labels), generator=generator)
-    renamed = found.subject.renamed(batch, renamings.argsort(-1))
+    planner = found.subject.model
+    renamings = renaming.at_random(len(batch), RENAMINGS, len(found.labels), seed=0)
+    renamed = found.subject.renamed(batch, renamings)
     assert isinstance(renamed, Batch)
     others = activations(planner, renamed, "pattern", at=batch.answer)
     forecasts = {

@@ -248,7 +248,7 @@ class Channels:
 
     def _explained(self, prompts: Prompts) -> Float[Tensor, " layer"]:
         layers = range(self.subject.sizes[0])
-        renamings = _renamings(len(prompts), len(self.labels), seed=1)
+        renamings = renaming.at_random(len(prompts), RENAMINGS, len(self.labels), seed=1)
         streams = _runs(
             self.subject, prompts, renamings, [Site("resid_post", n).hook for n in layers]
         )
@@ -260,11 +260,6 @@ class Channels:
             missed = changes(stream - foretold).square().sum()
             explained.append(1 - missed / changes(stream).square().sum())
         return torch.stack(explained)
-
-
-def _renamings(prompts: int, labels: int, seed: int) -> Renamings:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.rand(prompts, RENAMINGS, labels, generator=generator).argsort(-1)
 
 
 def _runs(
@@ -301,7 +296,8 @@ def _writers(subject: Subject, prompts: Prompts) -> Iterator[Writer]:
     sites = ("z", "attn_out", "resid_post", *["mlp_out"] * subject.has_mlps)
     embedding = Site("resid_pre", 0)
     names = [Site(name, n).hook for group in groups.values() for n in group for name in sites]
-    renamings, real = _renamings(len(prompts), len(subject.labels), seed=0), real_tokens(prompts)
+    renamings = renaming.at_random(len(prompts), RENAMINGS, len(subject.labels), seed=0)
+    real = real_tokens(prompts)
     seen = _runs(subject, prompts, renamings, [embedding.hook, *names])
 
     # A token holds its own symbol, with a channel for each form that a label is written in.

@@ -12,6 +12,7 @@ from helpers.studies.programs.channels import Channels, channels
 from helpers.studies.programs.machine import Machine
 from helpers.studies.programs.program import Program, margins
 from helpers.studies.programs.prompts import Layout
+from helpers.tasks import forks
 
 TERMS_A_HEAD = 10
 MOST_WEIGHTS = 300_000  # of attention, for one prompt: the tree model has 13,824
@@ -94,7 +95,7 @@ def _check(planner: Planner) -> None:
     problems = observing.at_forks(planner, 300, "is it trained")
     logits = intervene(planner, planner.encode_prompts(problems))[:, observing.answer_ids(planner)]
     right = estimate(margins(logits, planner, problems) > 0)
-    chance = observing.chance(problems)
+    chance = forks.chance(problems)
     if right.low <= chance:
         raise ValueError(
             f"This model is right at {right.value:.0%} of forks, and a guess at {chance:.0%}, so "

@@ -18,6 +18,7 @@ from helpers.stats import UNDEFINED, Estimate, estimate
 from helpers.studies.programs import decompiler, fitting, observing, renaming, stored
 from helpers.studies.programs.machine import Head
 from helpers.studies.programs.program import Program, margins
+from helpers.tasks.forks import chance
 from helpers.tasks.problems import Problem
 
 PATHS, FORKS = 1000, 500  # problems for the first test, and for the others
@@ -47,7 +48,7 @@ class Exam:
         for layer, head in product(range(planner.config.layers), range(planner.config.heads)):
             right = self._is_right(self.forks, [Edit(Site("z", layer, head=head), "mean")])
             # At chance, which problems it fails is luck, and no program could tell.
-            if (~right).sum() >= FEWEST and estimate(right).low > observing.chance(self.forks):
+            if (~right).sum() >= FEWEST and estimate(right).low > chance(self.forks):
                 self.survived[layer, head] = right
 
     def _is_right(self, problems: Sequence[Problem], edits: Sequence[Edit]) -> Tensor:

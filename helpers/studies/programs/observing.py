@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from random import Random
-from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from helpers.models.planner import Planner
 from helpers.studies.programs.channels import Channels
 from helpers.studies.programs.machine import Head, Patterns, Queries, Strengths
 from helpers.studies.programs.prompts import Inputs, Layout
+from helpers.tasks.forks import can_go_wrong
 from helpers.tasks.problems import Problem
 from helpers.tasks.sampling import ORDERS
 
@@ -112,12 +112,7 @@ def draw(planner: Planner, n: int, seed: str, nodes: int | None = None) -> list[
 def at_forks(planner: Planner, n: int, seed: str) -> list[Problem]:
     """Up to `n` problems whose first step can be wrong."""
     drawn = draw(planner, 4 * n, seed)
-    return [p for p in drawn if len(p.right_steps(p.start)) < len(p.children[p.start])][:n]
-
-
-def chance(problems: Sequence[Problem]) -> float:
-    """That a first step to any child is right."""
-    return fmean(len(p.right_steps(p.start)) / len(p.children[p.start]) for p in problems)
+    return [problem for problem in drawn if can_go_wrong(problem)][:n]
 
 
 def to_fit_on(planner: Planner, n: int, seed: int) -> list[Problem]:

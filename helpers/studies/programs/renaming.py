@@ -26,6 +26,11 @@ LEAST_SHARE = 0.02  # of that part's variance, for a channel to count
 ROUNDS = 8  # of alternating least squares
 
 
+def at_random(prompts: int, each: int, labels: int, seed: int) -> Renamings:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.rand(prompts, each, labels, generator=generator).argsort(-1)
+
+
 def changes(runs: Tensor) -> Tensor:
     """Less their mean over the renamings, which holds all that does not depend on a label."""
     return runs - runs.mean(1, keepdim=True)
